@@ -1,0 +1,79 @@
+"""What an artifact folder holds, and the facts that its readers need about the model."""
+
+import json
+from pathlib import Path
+from typing import Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from onnxmill.errors import BadInputError
+
+Precision: TypeAlias = Literal["int8", "int4", "fp32", "fp16"]
+Provider: TypeAlias = Literal["cpu", "cuda", "dml"]
+Exporter: TypeAlias = Literal["native", "optimum"]
+
+WEIGHTS = "weights.data"
+ENGINE_GRAPH = "engine.onnx"
+GENAI_GRAPH = "model.onnx"
+LOGITS_GRAPH = "logits.onnx"
+OPTIMUM_GRAPH = "optimum.onnx"
+GENAI_CONFIG = "genai_config.json"
+SPEC = "onnxmill.json"
+
+FORMAT_VERSION = 1
+
+
+class ModelSpec(BaseModel):
+    """The contents of `onnxmill.json`. It is hashed into the version, so it holds no times."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    exporter: Exporter = "native"
+    model_type: str
+    precision: Precision
+    provider: Provider = "cpu"
+    graphs: tuple[str, ...]
+
+    vocab_size: int
+    context_length: int
+    bos_token_id: int | None = None
+    eos_token_ids: tuple[int, ...] = ()
+    # Ids whose logit is pinned to the lowest float; no metric may count them.
+    masked_token_ids: tuple[int, ...] = ()
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    kv_type: Literal["float32", "float16"] = "float32"
+
+    # Each is the greatest length at which the feature has no effect yet.
+    sliding_window: int | None = None
+    sparse_window: int | None = None
+    rope_switch: int | None = None
+
+    # False where a row's logits would depend on its neighbours: run one row per call.
+    batchable: bool = True
+
+    def write(self, folder: Path) -> None:
+        (folder / SPEC).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / SPEC
+        try:
+            stored = json.loads(path.read_bytes())
+            if isinstance(stored, dict) and stored.get("format_version", 0) > FORMAT_VERSION:
+                raise BadInputError(
+                    f"{folder} has artifact format {stored['format_version']}, and this release "
+                    f"reads up to {FORMAT_VERSION}. Upgrade onnxmill."
+                )
+            return cls.model_validate(stored)
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInputError(
+                f"{folder} is not an onnxmill artifact: it has no {SPEC}. "
+                "Make one with `onnxmill export`, then `onnxmill pull`."
+            ) from None
+        except (ValueError, TypeError, ValidationError):
+            raise BadInputError(f"{path} is damaged. Pull the model again.") from None

@@ -1,0 +1,1 @@
+"""Batch jobs: prompt files in, a resumable job folder out."""

@@ -1,0 +1,27 @@
+"""Failures that users are meant to read: each message names the cause and the remedy."""
+
+
+class OnnxmillError(Exception):
+    """The work failed, and trying again unchanged will not help."""
+
+    exit_code = 1
+
+
+class PassingFaultError(OnnxmillError):
+    """The network or a service failed; the same call may succeed later."""
+
+
+class BadInputError(OnnxmillError):
+    """A flag, recipe, file or model that we cannot accept."""
+
+    exit_code = 2
+
+
+class UnsupportedModelError(BadInputError):
+    """A model, or a setting of it, that we would not compute correctly."""
+
+
+class GateRefusalError(OnnxmillError):
+    """The artifact differs too much from PyTorch, so it was not published."""
+
+    exit_code = 3

@@ -1,0 +1,1 @@
+"""Architecture and stored weights to ONNX."""

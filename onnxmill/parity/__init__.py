@@ -1,0 +1,1 @@
+"""The gate: proof that an artifact computes what PyTorch computes."""

@@ -1,0 +1,1 @@
+"""Array mathematics: rotation, rounding and packing."""

@@ -1,0 +1,1 @@
+"""Getting a model's files: download, checkpoint reading, patches and tokenizers."""

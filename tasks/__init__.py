@@ -1,0 +1,1 @@
+"""Prefect tasks, one per stage. They only call the library."""
