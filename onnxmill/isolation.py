@@ -1,0 +1,174 @@
+"""Calls a function in a child process that is offline and holds no credentials.
+
+The child gives all of its memory back when it ends, and ends when its parent does. This keeps a
+model's remote code from reaching secrets or the network by accident; it is not a sandbox.
+"""
+
+import json
+import os
+import pickle
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from onnxmill import errors
+from onnxmill.errors import OnnxmillError
+from onnxmill.progress import Progress, silent
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# A list of what may pass, since no list of the names that hold secrets is ever complete.
+_INHERITED_NAMES = frozenset({"CONDA_PREFIX", "LANG", "PATH", "TMPDIR", "TZ", "VIRTUAL_ENV"})
+_INHERITED_PREFIXES = ("DYLD_", "KMP_", "LC_", "LD_", "MALLOC_", "MKL_", "OMP_", "PYTHON")
+_LAST_WORDS_BYTES = 600
+
+
+class ChildFailedError(OnnxmillError):
+    """The function raised something other than one of our errors; the traceback is in a note."""
+
+
+class ChildDiedError(OnnxmillError):
+    """The child ended without an answer."""
+
+
+def run_isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Return `function(*args, **kwargs)`, computed in a child process.
+
+    `function` lives at module level. Calls to a `progress=` argument are relayed, and our own
+    errors are raised again here. The result travels as JSON and is checked against the function's
+    return annotation: unpickling it would let the child run code beside our credentials.
+    """
+    progress: Any = kwargs.get("progress", silent)
+    relayed = {**kwargs, "progress": None} if "progress" in kwargs else kwargs
+    job = pickle.dumps((sys.path, pickle.dumps((function, args, relayed))))
+
+    with (
+        tempfile.TemporaryDirectory(prefix="onnxmill-child-") as home,
+        (Path(home) / "output.log").open("w+b") as log,
+    ):
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=_clean_environment(home),
+        )
+        assert child.stdin is not None and child.stdout is not None
+        with suppress(BrokenPipeError), child:
+            try:
+                child.stdin.write(job)
+                child.stdin.flush()
+                outcome = _follow(child.stdout, progress)
+                if outcome is not None:
+                    return _unpack(outcome, function)
+                child.wait()
+            finally:
+                child.kill()
+        log.seek(0)
+        raise _death(function.__name__, child.wait(), log.read()[-_LAST_WORDS_BYTES:])
+
+
+def _clean_environment(home: str) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _INHERITED_NAMES or name.startswith(_INHERITED_PREFIXES)
+    }
+    return inherited | {
+        # An empty home hides ~/.aws and the Hub's token from the libraries that look there.
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "HF_HUB_OFFLINE": "1",
+        "TRANSFORMERS_OFFLINE": "1",
+    }
+
+
+def _follow(messages: Iterable[bytes], progress: Progress) -> dict[str, Any] | None:
+    """Relay progress until the child's last message; None if it died before that was whole."""
+    for line in messages:
+        try:
+            message: dict[str, Any] = json.loads(line)
+        except ValueError:
+            continue  # Printed by the interpreter's start-up, before the child took over stdout.
+        if "progress" not in message:
+            return message
+        progress(*message["progress"])
+    return None
+
+
+def _unpack(outcome: dict[str, Any], function: Callable[..., R]) -> R:
+    if "result" in outcome:
+        annotation = get_type_hints(function).get("return", Any)
+        result: R = TypeAdapter(annotation).validate_python(outcome["result"])
+        return result
+    kind = vars(errors).get(outcome["kind"])
+    if isinstance(kind, type) and issubclass(kind, OnnxmillError):
+        raise kind(outcome["message"])
+    failure = ChildFailedError(f"{outcome['kind']}: {outcome['message']}")
+    failure.add_note(outcome["traceback"])
+    raise failure
+
+
+def _death(job: str, code: int, last_words: bytes) -> ChildDiedError:
+    if code == -signal.SIGKILL:
+        return ChildDiedError(
+            f"The process running {job} was killed, most likely for lack of memory. "
+            "Free some, or use a larger machine."
+        )
+    how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+    output = last_words.decode(errors="replace").strip() or "(nothing)"
+    return ChildDiedError(f"The process running {job} died ({how}). It last wrote: {output}")
+
+
+def _serve() -> None:
+    """The child's side: read the job, run it, and answer in JSON lines."""
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # What libraries print goes to the log, not into our messages.
+
+    def send(**message: Any) -> None:
+        print(json.dumps(message), file=channel, flush=True)
+
+    sys.path[:], call = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
+    sys.stdin = Path(os.devnull).open()  # noqa: SIM115  A question would wait for ever.
+    sys.addaudithook(_refuse_network)
+    try:
+        function, args, kwargs = pickle.loads(call)
+        if "progress" in kwargs:
+            kwargs["progress"] = lambda *update: send(progress=to_jsonable_python(update))
+        send(result=to_jsonable_python(function(*args, **kwargs)))
+    except Exception as error:
+        ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        kind = next(ours, type(error))
+        send(kind=kind.__name__, message=str(error), traceback=traceback.format_exc())
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    """The parent holds the pipe's other end, which closes however the parent ends."""
+    os.read(lifeline, 1)
+    os._exit(1)
+
+
+def _refuse_network(event: str, args: tuple[Any, ...]) -> None:
+    looks_up = event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
+    sends = event in ("socket.connect", "socket.sendto", "socket.sendmsg")
+    if looks_up or (sends and args[0].family != socket.AF_UNIX):
+        raise PermissionError("onnxmill runs model code offline, and it tried to use the network")
+
+
+if __name__ == "__main__":
+    _serve()
