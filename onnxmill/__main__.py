@@ -1,0 +1,4 @@
+from onnxmill.cli.main import main
+
+if __name__ == "__main__":
+    main()

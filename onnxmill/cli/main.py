@@ -1,0 +1,64 @@
+"""The `onnxmill` command. Commands import what is heavy inside their functions."""
+
+import json
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from onnxmill import __version__
+from onnxmill.cli.output import debugging, print_note, show_logs
+from onnxmill.errors import OnnxmillError
+
+app = typer.Typer(
+    name="onnxmill",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 refused by the gate.",
+)
+
+# One line per command, in the order of `--help`.
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"onnxmill {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def onnxmill(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """From a Hugging Face language model to finished answers in a bucket."""
+
+
+def main() -> None:
+    show_logs()
+    try:
+        app()
+    except Exception as error:
+        if debugging():
+            raise
+        _fail(error)
+
+
+def _fail(error: Exception) -> NoReturn:
+    exit_code = 1
+    if isinstance(error, OnnxmillError):
+        message, exit_code = str(error), error.exit_code
+    elif isinstance(error, OSError):
+        message = str(error)
+    else:
+        message = (
+            f"Unexpected {type(error).__name__}: {error}\n"
+            "This may be a bug in onnxmill. Set ONNXMILL_DEBUG=1 to see where it happened."
+        )
+    print_note(f"Error: {message}")
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message, "exit_code": exit_code}))
+    sys.exit(exit_code)

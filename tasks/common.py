@@ -1,0 +1,115 @@
+"""What all stages share: retries, timeouts, logs, progress, and states that say what went wrong."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+import httpx
+from prefect import Task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.states import Failed, State
+
+from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
+from onnxmill.progress import Progress
+from onnxmill.tasks.terminal import terminal_progress
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+RETRY_DELAYS = [10.0, 60.0, 300.0]
+_SECONDS_BETWEEN_UI_UPDATES = 3
+
+logger = logging.getLogger(__name__)
+
+
+def is_passing_fault(_task: Any, _run: Any, state: State[Any]) -> bool:
+    """The retry condition: a refusal, bad input or a bug would only happen again."""
+    if passing := isinstance(state.data, PassingFaultError):
+        logger.warning("%s Trying again shortly.", state.data)
+    return passing
+
+
+def stage(name: str, timeout: timedelta | None) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Makes a task that retries passing faults, and leaves it to storage to say what is done."""
+
+    def decorate(work: Callable[P, R]) -> Task[P, R]:
+        return Task(
+            work,
+            name=name,
+            task_run_name=name,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(RETRY_DELAYS),
+            retry_delay_seconds=RETRY_DELAYS,
+            retry_condition_fn=is_passing_fault,
+            timeout_seconds=timeout.total_seconds() if timeout else None,
+        )
+
+    return decorate
+
+
+def explained(run: Callable[P, R]) -> Callable[P, R]:
+    """Goes under `@flow`: our errors end the run in a state whose message is theirs alone.
+
+    Whoever called the flow still gets the exception.
+    """
+
+    @functools.wraps(run)
+    def run_and_explain(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except OnnxmillError as error:
+            return Failed(name=_state_name(error), message=str(error), data=error)
+
+    return run_and_explain
+
+
+def _state_name(error: OnnxmillError) -> str:
+    if isinstance(error, GateRefusalError):
+        return "Refused"
+    return "BadInput" if isinstance(error, BadInputError) else "Failed"
+
+
+def run_progress() -> Progress:
+    """A `Progress` for the current task: one bar in Prefect's UI, and the terminal's if any."""
+    terminal = terminal_progress.get()
+    bar: UUID | None = None
+    last_update = float("-inf")
+
+    def update(activity: str, done: int, total: int) -> None:
+        nonlocal bar, last_update
+        terminal(activity, done, total)
+        finished = 0 < total <= done
+        if not finished and time.monotonic() - last_update < _SECONDS_BETWEEN_UI_UPDATES:
+            return
+        percent = min(100.0, 100 * done / total) if total else 0.0
+        try:
+            if bar is None:
+                bar = create_progress_artifact(percent, description=activity)
+            else:
+                update_progress_artifact(bar, percent, description=activity)
+        except httpx.HTTPError as error:
+            logger.debug("Progress did not reach the UI, and the work goes on: %s", error)
+        last_update = time.monotonic()
+
+    return update
+
+
+def _send_library_logs_to_runs() -> None:
+    """The library logs without knowing Prefect; within a run, the UI shows that too."""
+    handler = APILogHandler()
+    handler.addFilter(lambda _: bool(FlowRunContext.get() or TaskRunContext.get()))
+    library = logging.getLogger("onnxmill")
+    library.addHandler(handler)
+    if library.level == logging.NOTSET:
+        library.setLevel(logging.INFO)
+
+
+_send_library_logs_to_runs()
