@@ -1,0 +1,1 @@
+"""Prompt files as people save them, read as a stream of records."""

@@ -1,0 +1,147 @@
+"""JSONL and JSON arrays."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from onnxmill.batch.readers.record import MAX_NESTING, MAX_RECORD_CHARACTERS, Record, too_long
+from onnxmill.batch.readers.text import BAD_BYTES, has_bad_bytes, whole_lines
+from onnxmill.errors import BadInputError
+
+_TOO_DEEP = ("nested_too_deeply", f"The row nests over {MAX_NESTING} levels deep. Flatten it.")
+_NOT_SPACE = re.compile(r"\S")
+
+
+def read_json_lines(pieces: Iterator[str]) -> Iterator[Record]:
+    for number, line in whole_lines(pieces):
+        place = f"line {number}"
+        if line is None:
+            yield too_long(place)
+        elif line.strip(" \t\n\x1a"):
+            yield _parse_line(place, line)
+
+
+def read_json_document(pieces: Iterator[str]) -> Iterator[Record]:
+    """The items of an array, or objects that follow each other over several lines each."""
+    cursor = _Cursor(pieces)
+    in_array = cursor.take("[")
+    for item in count(1):
+        if in_array and cursor.take("]"):
+            break
+        if not cursor.peek():
+            if in_array:
+                raise cursor.refusal("the array is never closed, so the file is cut short")
+            break
+        place = f"line {cursor.line}, item {item}"
+        value, source = cursor.value()
+        yield _checked(place, {"prompt": value} if isinstance(value, str) else value, source)
+        if in_array and not cursor.take(",") and cursor.peek() not in ("]", ""):
+            raise cursor.refusal("a comma is missing")
+    if cursor.peek():
+        raise cursor.refusal("there is more text after the array")
+
+
+def _parse_line(place: str, line: str) -> Record:
+    try:
+        return _checked(place, json.loads(line), line)
+    except RecursionError:
+        return Record(place, fault=_TOO_DEEP)
+    except json.JSONDecodeError as error:
+        reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+    except ValueError:
+        reason = "a number has too many digits"
+    message = f"The line is not valid JSON: {reason}. Each line must hold one whole object."
+    return Record(place, fault=("invalid_json_line", message))
+
+
+def _checked(place: str, value: Any, source: str) -> Record:
+    if not isinstance(value, dict):
+        message = 'The row is not a JSON object. Write it as {"prompt": "…"}.'
+        return Record(place, fault=("invalid_json_line", message))
+    if source.count("{") + source.count("[") > MAX_NESTING and _nests_too_deeply(value):
+        return Record(place, fault=_TOO_DEEP)
+    # An escape such as \ud83d can also leave half a character.
+    if has_bad_bytes(json.dumps(value, ensure_ascii=False) if "\\u" in source else source):
+        return Record(place, value, BAD_BYTES)
+    return Record(place, value)
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+class _Cursor:
+    """A position in a JSON text, of which only the current value and a margin are in memory."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self._pieces = pieces
+        self._decoder = json.JSONDecoder()
+        self._text = ""
+        self._at = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self._at += 1
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        """The next value, and its text."""
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise self.refusal(f"it nests over {MAX_NESTING} levels deep") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                fits = len(self._text) - self._at <= MAX_RECORD_CHARACTERS
+                if fits and self._read_more():
+                    continue
+                self.line = line
+                limit = "" if fits else f", or an item has over {MAX_RECORD_CHARACTERS:,} characters"
+                raise self.refusal(error.msg.removesuffix(" at") + limit) from None
+            except ValueError:
+                raise self.refusal("a number has too many digits") from None
+            source = self._text[self._at : end]
+            self._advance(end)
+            return value, source
+
+    def refusal(self, reason: str) -> BadInputError:
+        return BadInputError(
+            f"It is not valid JSON at line {self.line}: {reason}. Correct it, or use JSONL, "
+            "where a bad line costs only itself."
+        )
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """At least double what is unread, so that a long value is parsed only a few times."""
+        unread, added = [self._text[self._at :]], 0
+        for piece in self._pieces:
+            unread.append(piece)
+            added += len(piece)
+            if added > max(len(unread[0]), 2**16):
+                break
+        self._text, self._at = "".join(unread), 0
+        return added > 0
