@@ -1,0 +1,125 @@
+"""Text to token ids and back, from an artifact's tokenizer files and without transformers."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from onnxmill.engine.chat_template import ChatTemplate
+from onnxmill.engine.request import Request, RequestError
+from onnxmill.errors import BadInputError
+
+# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._config = dict(json.loads((folder / "tokenizer_config.json").read_bytes()))
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise BadInputError(
+                f"The tokenizer in {folder} cannot be read ({error}). Pull the model again."
+            ) from None
+        # A file saved during training can ask for both, and would silently cut prompts.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self._named_tokens = _named_tokens(self._config)
+        self._bos = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
+        self._decoder = repr(self._backend.decoder)
+        self.token_bytes = cache(self._token_bytes)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        file = self._folder / "chat_template.jinja"
+        source = file.read_text("utf-8") if file.exists() else self._config.get("chat_template")
+        if isinstance(source, list):
+            source = {named["name"]: named["template"] for named in source}.get("default")
+        return ChatTemplate(source, self._named_tokens) if source else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Raw text as token ids. A text that spells out its BOS does not get a second one."""
+        encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if ids[:2] == [self._bos] * 2 and encoding.sequence_ids[0] is None:
+            return ids[1:]
+        return ids
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, str]], now: datetime | None = None
+    ) -> str:
+        if self.chat_template is None:
+            raise RequestError(
+                "This model has no chat template, so it takes no `messages` and no system "
+                "message. Send a `prompt`, or use an instruction-tuned model.",
+                "no_chat_template",
+                "messages",
+            )
+        return self.chat_template.render(messages, now or datetime.now())
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], now: datetime | None = None
+    ) -> list[int]:
+        # The template writes the BOS itself, if the model wants one.
+        return self.encode(self.render_chat(messages, now), add_special_tokens=False)
+
+    def is_templated(self, request: Request) -> bool:
+        """Whether the answer is a new turn, as opposed to the continuation of raw text."""
+        lone_turn = request.plain and [turn.role for turn in request.messages] == ["user"]
+        return bool(request.messages) and not (lone_turn and self.chat_template is None)
+
+    def encode_request(self, request: Request, now: datetime | None = None) -> list[list[int]]:
+        """The token ids of each of the request's prompts."""
+        if self.is_templated(request):
+            turns = [turn.model_dump(exclude_none=True) for turn in request.messages]
+            return [self.encode_chat(turns, now)]
+        prompts = request.prompts or (request.messages[0].content,)
+        return [self.encode(p) if isinstance(p, str) else list(p) for p in prompts]
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def opening_bytes(self, token: int) -> bytes:
+        """What a token spells at the start of a text, where SentencePiece drops its space."""
+        spelled = self.token_bytes(token)
+        dropped = spelled.startswith(b" ") and self.decode([token]).encode() == spelled[1:]
+        return spelled[1:] if dropped else spelled
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What a token spells in the middle of a text. It may be part of a character."""
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:  # Embedding tables are often padded past the vocabulary.
+            return b""
+        if "ByteLevel" in self._decoder and _BYTE_OF.keys() >= set(piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if "ByteFallback" in self._decoder and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        once, twice = self.decode([token], False), self.decode([token, token], False)
+        return twice[len(once) :].encode()
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which older files store as objects."""
+    spelled = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in spelled.items() if isinstance(text, str)}
