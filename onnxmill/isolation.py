@@ -4,6 +4,7 @@ The child gives all of its memory back when it ends, and ends when its parent do
 model's remote code from reaching secrets or the network by accident; it is not a sandbox.
 """
 
+import errno
 import json
 import os
 import pickle
@@ -152,9 +153,17 @@ def _serve() -> None:
             kwargs["progress"] = lambda *update: send(progress=to_jsonable_python(update))
         send(result=to_jsonable_python(function(*args, **kwargs)))
     except Exception as error:
-        ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        kind = next(ours, type(error))
-        send(kind=kind.__name__, message=str(error), traceback=traceback.format_exc())
+        kind, message = _describe(error)
+        send(kind=kind.__name__, message=message, traceback=traceback.format_exc())
+
+
+def _describe(error: Exception) -> tuple[type, str]:
+    if isinstance(error, MemoryError):
+        return OnnxmillError, "Out of memory. Free some, or use a larger machine."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return OnnxmillError, "The disk is full. Free some space, or choose another --work-dir."
+    ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    return next(ours, type(error)), str(error)
 
 
 def _exit_with_parent(lifeline: int) -> None:

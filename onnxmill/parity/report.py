@@ -52,7 +52,7 @@ class Report(BaseModel):
     graphs: dict[str, Figures] = {}
     kinds: dict[str, Figures] = {}
     tokenizer_cases: int = 0
-    # Measured for fp16 artifacts only, and None if it was not finite.
+    # Measured for fp16 artifacts only.
     peak_activation: float | None = None
     reference: str = ""
 

@@ -8,7 +8,7 @@ from onnxmill.artifact import Precision
 
 _MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
 # One prompt may be this many times worse than the mean's limit. docs/gate.md has the measurements.
-_WORST_PROMPT_FACTOR = 4
+WORST_PROMPT_FACTOR = 4
 _MAX_FP32_LOGIT_ERROR = 0.005
 
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -54,7 +54,7 @@ class GateSettings(BaseModel):
         exact = precision == "fp32"
         return Limits(
             max_kl=max_kl,
-            max_prompt_kl=self.max_prompt_kl or _WORST_PROMPT_FACTOR * max_kl,
+            max_prompt_kl=self.max_prompt_kl or WORST_PROMPT_FACTOR * max_kl,
             max_logit_error=self.max_logit_error or (_MAX_FP32_LOGIT_ERROR if exact else None),
         )
 

@@ -1,13 +1,26 @@
 """The PyTorch reference: transformers' own modeling code, in fp32.
 
 Nothing here comes from the builder, not even its checkpoint reader, so that a mistake there cannot
-be repeated here. Importing this package does not import torch; its modules do.
+be repeated here. Importing this package or its `job` does not import torch.
 """
 
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from onnxmill.errors import BadInputError
+from onnxmill.source.remote_code import needs_remote_code
+
+
+def runs_remote_code(model: Path, trusted: bool) -> bool:
+    needed = needs_remote_code(model)
+    if needed and not trusted:
+        raise BadInputError(
+            "PyTorch can run this model only with the Python code in its repository. "
+            "Read that code, then pass --trust-remote-code."
+        )
+    return needed
 
 
 def reference_logits(
