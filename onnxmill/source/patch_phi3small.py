@@ -145,14 +145,23 @@ PATCHES = (
                     # transformers 5 calls this after loading. It must draw no weights, and must
                     # rebuild the buffers that no file holds. They come from the config: the
                     # saved `inv_freq` may be rounded to bf16.
-                    if hasattr(module, "rotary_emb"):
-                        fresh = type(module.rotary_emb).from_config(self.config)
+                    if isinstance(module, RotaryEmbedding):
+                        with torch.device("cpu"):
+                            fresh = RotaryEmbedding.from_config(self.config)
                         for name in fresh._non_persistent_buffers_set:
-                            setattr(module.rotary_emb, name, getattr(fresh, name))
+                            setattr(module, name, getattr(fresh, name))
                     if hasattr(module, "dummy_tokens_mask"):
                         mask = torch.zeros(self.config.vocab_size, dtype=torch.bool)
                         mask[self.config.dummy_token_indices] = True
                         module.dummy_tokens_mask = mask
+                """,
+            ),
+            Edit(
+                file=_MODEL,
+                code="self.rotary_emb = RotaryEmbedding.from_config(...)",
+                new="""
+                with torch.device("cpu"):  # its autocast fails on transformers 5's meta device
+                    self.rotary_emb = RotaryEmbedding.from_config(self.config)
                 """,
             ),
         ),

@@ -70,8 +70,7 @@ def convert(path: Path) -> Tokenizer:
 def complete_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """`settings`, with what the remote tokenizer class would add to them."""
     defaults = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT, "padding_side": "left"}
-    fixed = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": False}
-    return defaults | settings | fixed
+    return defaults | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:

@@ -10,15 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import AddedToken, Tokenizer
 
 from onnxmill.errors import BadInputError
+from onnxmill.isolation import run_isolated
 from onnxmill.source import tiktoken_vocabulary
 from onnxmill.source.tokenizer_settings import ROLES, read_json, read_settings
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
+_OLDER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_REMEDY = "Save the tokenizer again with `save_pretrained`."
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -42,10 +45,10 @@ def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
     else:
         tokenizer = _load(model)
         _add_tokens(tokenizer, settings)
-        _honour_bos_setting(tokenizer, settings)
     # A fine-tuning script often leaves these switched on, and they would cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    settings |= _marks_added(tokenizer)
 
     out.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(out / TOKENIZER), pretty=False)
@@ -71,13 +74,36 @@ def _ids(config: dict[str, Any], key: str) -> list[int]:
 
 def _load(model: Path) -> Tokenizer:
     path = model / TOKENIZER
-    if not path.exists():
-        raise BadInputError(f"{model} has no {TOKENIZER}.")
-    try:
-        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
+    if path.exists():
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise BadInputError(
+                f"{path} is not a readable tokenizer ({error}). {_REMEDY}"
+            ) from None
+        # transformers rebuilds one that stems from SentencePiece as it loads it: the settings
+        # decide where a space and a BOS go. For the others the file is the whole truth.
+        if not getattr(tokenizer.model, "byte_fallback", False):
+            return tokenizer
+    elif not any((model / name).exists() for name in _OLDER_VOCABULARIES):
         raise BadInputError(
-            f"{path} is not a readable tokenizer ({error}). Save it again with `save_pretrained`."
+            f"The model has no tokenizer: none of {TOKENIZER}, {', '.join(_OLDER_VOCABULARIES)} "
+            "is there. Call the tokenizer's `save_pretrained` on the model's folder."
+        )
+    return Tokenizer.from_str(run_isolated(_convert_with_transformers, model))
+
+
+def _convert_with_transformers(model: Path) -> str:
+    """Runs in a child process, because importing transformers imports torch."""
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        return str(loaded.backend_tokenizer.to_str())
+    except Exception as error:  # whatever the converter for that file format trips over
+        raise BadInputError(
+            f"transformers cannot turn this model's tokenizer into a {TOKENIZER} "
+            f"({type(error).__name__}: {error}). Add that file to the model's folder."
         ) from None
 
 
@@ -94,8 +120,7 @@ def _add_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
         if tokenizer.token_to_id(content) != int(token_id):
             raise BadInputError(
                 f"The tokenizer's settings give {content!r} the id {token_id}, but its vocabulary "
-                f"gives it {tokenizer.token_to_id(content)}. The files come from different "
-                "saves: save the tokenizer again with `save_pretrained`."
+                f"gives it {tokenizer.token_to_id(content)}. {_REMEDY}"
             )
 
     added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
@@ -109,24 +134,7 @@ def _special_tokens(settings: dict[str, Any]) -> Iterator[str]:
     yield from settings.get("additional_special_tokens", ())
 
 
-def _honour_bos_setting(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """Make `tokenizer.json` start a prompt as the settings say, and never end it with EOS.
-
-    `add_eos_token` is a leftover of training: a prompt that ends with EOS is already over.
-    """
-    bos, eos = settings.get("bos_token"), settings.get("eos_token")
-    probe = tokenizer.encode("a")
-    marks = probe.special_tokens_mask
-    starts_with_bos = bool(marks) and marks[0] == 1 and probe.tokens[0] == bos
-    ends_with_eos = len(marks) > 1 and marks[-1] == 1 and probe.tokens[-1] == eos
-    wants_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
-    if wants_bos != starts_with_bos or ends_with_eos:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=["BOS", "$A"] if wants_bos else ["$A"],
-            special_tokens=(
-                [{"id": "BOS", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}]
-                if wants_bos
-                else []
-            ),
-        )
-    settings.update(add_bos_token=wants_bos, add_eos_token=False)
+def _marks_added(tokenizer: Tokenizer) -> dict[str, bool]:
+    """What `tokenizer.json` does, for the readers that go by the settings instead."""
+    marks = tokenizer.encode("a").special_tokens_mask
+    return {"add_bos_token": marks[:1] == [1], "add_eos_token": marks[1:][-1:] == [1]}

@@ -8,9 +8,9 @@ from onnxmill.errors import BadInputError
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-# These name remote code, or places on the machine that saved the files.
+# These name remote code, or places and secrets on the machine that saved the files.
 _DROPPED = frozenset(
-    {"auto_map", "name_or_path", "is_local", "local_files_only", "trust_remote_code", "cache_dir"}
+    {"auto_map", "trust_remote_code", "name_or_path", "cache_dir", "token", "use_auth_token"}
 )
 
 
