@@ -12,7 +12,7 @@ class Logprob:
 
     token_id: int
     utf8: bytes  # may be part of a character
-    logprob: float | None  # None for an echoed prompt's first token, which nothing predicts
+    logprob: float
     top: tuple["Logprob", ...] = ()
     text_offset: int = 0
 
@@ -107,8 +107,7 @@ def _text_choice(choice: Choice) -> dict[str, Any]:
         "token_logprobs": [entry.logprob for entry in choice.logprobs],
         "text_offset": [entry.text_offset for entry in choice.logprobs],
         "top_logprobs": [
-            None if entry.logprob is None else {e.token: e.logprob for e in (*entry.top, entry)}
-            for entry in choice.logprobs
+            {e.token: e.logprob for e in (*entry.top, entry)} for entry in choice.logprobs
         ],
     }
     return {"text": choice.text, "logprobs": logprobs}

@@ -1,0 +1,87 @@
+"""How many threads, slots and cached tokens one model gets on this machine."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+
+from onnxmill.artifact import ModelSpec
+from onnxmill.engine.request import RequestError
+from onnxmill.engine.row import Row
+from onnxmill.errors import BadInputError
+from onnxmill.resources import available_memory, format_size, parse_size, usable_cores
+
+MIN_CHUNK = 2
+
+_MAX_SLOTS = 96
+_CHUNK_SIZE = 256
+# Without a stated budget, leave the rest of the machine this share of what it has free.
+_HEADROOM = 0.2
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_slots: int
+    cache_tokens: int
+    chunk_size: int
+    rope_switch: int | None = None
+    share_prefixes: bool = True
+
+    def check_fits(self, row: Row) -> None:
+        if row.size > self.cache_tokens:
+            raise RequestError(
+                f"This request needs a cache of {row.size:,} tokens, and the memory budget has "
+                f"room for {self.cache_tokens:,}. Allow more memory, or lower max_tokens.",
+                "insufficient_memory",
+                "max_tokens",
+            )
+
+
+def choose_limits(
+    spec: ModelSpec,
+    weight_bytes: int,
+    memory: int | str | None = None,
+    max_slots: int | None = None,
+    chunk_size: int | None = None,
+) -> Limits:
+    """`memory` is for the weights, the working arrays and the cache together."""
+    max_slots = _at_least(1, "max_slots", _MAX_SLOTS if max_slots is None else max_slots)
+    chunk_size = _at_least(
+        MIN_CHUNK, "chunk_size", _CHUNK_SIZE if chunk_size is None else chunk_size
+    )
+    budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
+
+    # A call's logits exist twice, and a token's activations are some 32 hidden states wide.
+    floats_per_position = 2 * spec.vocab_size + 32 * spec.heads * spec.head_size
+    fixed = weight_bytes + 4 * floats_per_position * max(max_slots, chunk_size)
+    token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
+    cache_tokens = (budget - fixed) // token_bytes
+    if cache_tokens < 1:
+        source = "is free for it" if memory is None else "is allowed"
+        raise BadInputError(
+            f"The model needs over {format_size(fixed)} of memory, and {format_size(budget)} "
+            f"{source}. Allow more with `memory`, or export at a lower precision."
+        )
+    return Limits(
+        max_slots=max_slots if spec.batchable else 1,
+        cache_tokens=cache_tokens,
+        chunk_size=chunk_size,
+        rope_switch=spec.rope_switch,
+        share_prefixes=spec.batchable,
+    )
+
+
+def choose_threads(threads: int | None = None) -> int:
+    if threads is not None:
+        return _at_least(1, "threads", threads)
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
+        return int(stated)
+    # Two threads on one core would only share its vector units.
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def _at_least(least: int, name: str, value: int) -> int:
+    if not isinstance(value, int) or value < least:
+        raise BadInputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return value

@@ -1,0 +1,177 @@
+"""An artifact, loaded and ready to answer."""
+
+import operator
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.engine.answer import Language
+from onnxmill.engine.completion import Completion
+from onnxmill.engine.generation import Generation, Key, Observer, Outcome
+from onnxmill.engine.grammar import Grammars
+from onnxmill.engine.limits import choose_limits, choose_threads
+from onnxmill.engine.native_runner import NativeRunner
+from onnxmill.engine.prompt import check_prompt
+from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.engine.row import Row
+from onnxmill.engine.runner import Logits, Runner
+from onnxmill.engine.scheduler import Scheduler
+from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.errors import BadInputError
+
+RequestLike: TypeAlias = str | Mapping[str, Any] | Request
+
+
+class Model:
+    """The engine over one artifact folder.
+
+    `memory` bounds the weights and one call's cache together. None of the settings changes an
+    answer, except `session_options` that change the graph's optimization.
+    """
+
+    def __init__(
+        self,
+        folder: Path | str,
+        threads: int | None = None,
+        memory: int | str | None = None,
+        session_options: ort.SessionOptions | None = None,
+        max_slots: int | None = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        folder = Path(folder)
+        self.spec = ModelSpec.read(folder)
+        check_runnable(self.spec)
+        self.tokenizer = Tokenizer(folder)
+        self.limits = choose_limits(self.spec, _weight_bytes(folder), memory, max_slots, chunk_size)
+        self._language = Language(self.spec, self.tokenizer, Grammars(self.tokenizer, self.spec))
+        self._runner = _open_runner(folder, self.spec, _options(session_options, threads))
+
+    def generate(
+        self, requests: RequestLike | Iterable[RequestLike], **defaults: Any
+    ) -> list[Completion]:
+        """Answer strings or OpenAI request bodies, in order. A bad one raises `RequestError`.
+
+        `defaults` fill in the fields that a request leaves out; `raw` and `system` count too.
+        """
+        if isinstance(requests, str | Mapping | Request):
+            requests = [requests]
+        parsed, completions = [], {}
+        for index, request in enumerate(requests):
+            try:
+                parsed.append(_parse(request, **defaults))
+            except RequestError as error:
+                raise _numbered(index, error) from None
+        with closing(self.run(enumerate(parsed))) as outcomes:
+            for index, outcome in outcomes:
+                if isinstance(outcome, RequestError):
+                    raise _numbered(index, outcome)
+                completions[index] = outcome
+        return [completions[index] for index in range(len(parsed))]
+
+    def stream(self, request: RequestLike, **defaults: Any) -> Generator[str, None, None]:
+        """One answer in pieces: whole characters, and never a part of a stop string."""
+        if isinstance(request, Mapping):
+            request = {**request, "stream": None}
+        with closing(self._scheduler()) as scheduler:
+            generation: Generation[None] = Generation(scheduler, self._language)
+            answer, *others = generation.add(None, _parse(request, **defaults))
+            if others:
+                raise RequestError("A stream holds one choice. For more, use generate.", param="n")
+            shown = 0
+            while scheduler.busy:
+                for _, outcome in generation.step():
+                    if isinstance(outcome, RequestError):
+                        raise outcome
+                if piece := answer.visible_text()[shown:]:
+                    shown += len(piece)
+                    yield piece
+
+    def run(
+        self,
+        requests: Iterable[tuple[Key, Request]],
+        *,
+        on_step: Callable[[], None] | None = None,
+        observe: Observer[Key] | None = None,
+        now: datetime | None = None,
+    ) -> Generator[tuple[Key, Outcome], None, None]:
+        """Answer any number of requests, reading them lazily and yielding each as it finishes.
+
+        A bad request yields its error and costs only itself. Closing the generator abandons the
+        rest, as does an exception from `on_step`, which follows every prefill chunk and decoding
+        round. `now` is the time that a chat template sees; a job that may resume should fix it.
+        """
+        with closing(self._scheduler()) as scheduler:
+            generation = Generation(scheduler, self._language, observe, now)
+            for outcomes in generation.run(iter(requests)):
+                yield from outcomes
+                if on_step:
+                    on_step()
+
+    def logits(self, token_ids: Sequence[int], last: int | None = None) -> Logits:
+        """[tokens, vocab], or only the `last` rows of that, through the engine's own prefill."""
+        tokens = [operator.index(token) for token in token_ids]
+        check_prompt(tokens, 0, self.spec, "token_ids")
+        if last is not None and last < 1:
+            raise RequestError("`last` must be at least 1.", param="last")
+        row = Row(tokens, 0, first_scored=max(len(tokens) - last, 0) if last else 0)
+        self.limits.check_fits(row)
+        result = np.empty((len(tokens) - row.first_scored, self.spec.vocab_size), np.float32)
+        with closing(self._scheduler()) as scheduler:
+            scheduler.add([row])
+            while row.cached < len(tokens):
+                for _, positions, logits in scheduler.step():
+                    result[[position - row.first_scored for position in positions]] = logits
+        return result
+
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self._runner, self.limits)
+
+
+def check_runnable(spec: ModelSpec) -> None:
+    if spec.provider != "cpu":
+        raise BadInputError(
+            f"This artifact was built for {spec.provider}, and onnxmill generates only on the CPU. "
+            "Run it with onnxruntime-genai (`onnxmill pull` gives you the folder), or export "
+            "the model again with `--provider cpu`."
+        )
+
+
+def _parse(
+    request: RequestLike, raw: bool = False, system: str | None = None, **defaults: Any
+) -> Request:
+    if isinstance(request, Request):
+        return request
+    return parse_request(request, defaults, raw=raw, system=system)
+
+
+def _numbered(index: int, error: RequestError) -> RequestError:
+    return RequestError(f"Request {index}: {error}", error.code, error.param)
+
+
+def _weight_bytes(folder: Path) -> int:
+    patterns = (WEIGHTS, ENGINE_GRAPH, f"{OPTIMUM_GRAPH}*")
+    return sum(file.stat().st_size for pattern in patterns for file in folder.glob(pattern))
+
+
+def _options(given: ort.SessionOptions | None, threads: int | None) -> ort.SessionOptions:
+    options = given
+    if options is None:
+        options = ort.SessionOptions()
+        options.enable_mem_pattern = False  # It plans per input shape, and ours seldom repeat.
+    if threads is not None or not options.intra_op_num_threads:
+        options.intra_op_num_threads = choose_threads(threads)
+    return options
+
+
+def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> Runner:
+    if spec.exporter == "optimum":
+        from onnxmill.optimum.runner import OptimumRunner
+
+        return OptimumRunner(folder, spec, options)
+    return NativeRunner(folder, spec, options)

@@ -1,0 +1,54 @@
+"""A request's prompts as token ids, checked against one model's vocabulary and context."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from onnxmill.artifact import ModelSpec
+from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.tokenizer import Tokenizer
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    max_tokens: int
+
+
+def encode_prompts(
+    request: Request, tokenizer: Tokenizer, spec: ModelSpec, now: datetime | None = None
+) -> list[Prompt]:
+    """Needs no weights. `now` is the time that a chat template sees."""
+    if request.logit_bias:
+        _check_vocabulary(list(request.logit_bias), spec, "logit_bias")
+    prompts = []
+    for tokens in tokenizer.encode_request(request, now):
+        max_tokens = request.max_tokens
+        if max_tokens is None:
+            # A limit that the caller never asked for gives way to the context.
+            max_tokens = max(1, min(request.default_max_tokens, spec.context_length - len(tokens)))
+        check_prompt(tokens, max_tokens, spec, "messages" if request.messages else "prompt")
+        prompts.append(Prompt(tokens, max_tokens))
+    return prompts
+
+
+def check_prompt(tokens: list[int], max_tokens: int, spec: ModelSpec, param: str) -> None:
+    if not tokens:
+        raise RequestError("The prompt has no tokens. Give it some text.", param=param)
+    if len(tokens) + max_tokens > spec.context_length:
+        raise RequestError(
+            f"The prompt has {len(tokens):,} tokens and the answer may take {max_tokens:,}, but "
+            f"the model's context is {spec.context_length:,}. Shorten the prompt or lower "
+            "max_tokens.",
+            "context_length_exceeded",
+            param,
+        )
+    _check_vocabulary(tokens, spec, param)
+
+
+def _check_vocabulary(tokens: list[int], spec: ModelSpec, param: str) -> None:
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < spec.vocab_size:
+            raise RequestError(
+                f"`{param}` has token id {token}, but this model's ids run from 0 to "
+                f"{spec.vocab_size - 1}.",
+                param=param,
+            )

@@ -1,0 +1,192 @@
+"""The fields of an OpenAI body that come in several shapes, each read into one."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from onnxmill.engine.request_error import RequestError, brief, invalid
+
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 1024
+MAX_SCHEMA_BYTES = 256_000
+MAX_SCHEMA_DEPTH = 64
+
+# These cannot change an answer.
+_BOOKKEEPING = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "stream_options",
+        "user",
+    }
+)
+# Features that we lack, each with the values that do not ask for it.
+_SWITCHED_OFF: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "num_beams": (1,),
+    "stream": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+    name: str | None = None
+
+
+def stated_fields(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are not null, with the length limit under one name."""
+    fields = {name: value for name, value in body.items() if value is not None}
+    if "max_completion_tokens" in fields:
+        limit = fields.pop("max_completion_tokens")
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise invalid("max_tokens", "differs from `max_completion_tokens`. Give only one")
+    return fields
+
+
+def drop_inert(fields: dict[str, Any]) -> None:
+    if fields.get("best_of") == fields.get("n"):
+        fields.pop("best_of", None)
+    for name in _BOOKKEEPING.intersection(fields):
+        del fields[name]
+    for name, off in _SWITCHED_OFF.items():
+        if name in fields and fields.pop(name) not in off:
+            raise RequestError(
+                f"`{name}` is not supported. Remove it, or set it to {json.dumps(off[0])}.",
+                "unsupported_parameter",
+                name,
+            )
+
+
+def read_text(value: object, param: str) -> str:
+    if not isinstance(value, str):
+        raise invalid(param, f"must be text, not {brief(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise invalid(param, "holds half of a surrogate pair, which is not text") from None
+    return value
+
+
+def take_input(
+    fields: dict[str, Any], as_chat: bool
+) -> tuple[tuple[Message, ...], tuple[str | tuple[int, ...], ...]]:
+    messages, prompt = fields.pop("messages", None), fields.pop("prompt", None)
+    if (messages is None) == (prompt is None):
+        raise RequestError("Give either `messages` or `prompt`.", "invalid_request", "messages")
+    if messages is not None:
+        if not isinstance(messages, list) or not messages:
+            raise invalid("messages", "must be a list of at least one message")
+        return tuple(_message(turn, f"messages[{i}]") for i, turn in enumerate(messages)), ()
+    if as_chat:
+        return (Message(role="user", content=read_text(prompt, "prompt")),), ()
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return (), tuple(_prompt(one) for one in (prompt if several else [prompt]))
+
+
+def _prompt(prompt: object) -> str | tuple[int, ...]:
+    if isinstance(prompt, str):
+        return read_text(prompt, "prompt")
+    if isinstance(prompt, list) and prompt and all(type(t) is int and t >= 0 for t in prompt):
+        return tuple(prompt)
+    raise invalid("prompt", "must be text, a list of token ids, or a list of either")
+
+
+def _message(turn: object, param: str) -> Message:
+    if not isinstance(turn, Mapping):
+        raise invalid(param, "must be an object with `role` and `content`")
+    stated = {key: value for key, value in turn.items() if value not in (None, [])}
+    role, content = stated.pop("role", None), stated.pop("content", None)
+    if not isinstance(role, str) or role not in _ROLES:
+        raise invalid(f"{param}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
+    name = read_text(stated.pop("name"), f"{param}.name") if "name" in stated else None
+    if stated:
+        raise invalid(param, f"has {brief(next(iter(stated)))}, which is not supported")
+    param += ".content"
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+            raise invalid(param, "may hold only text parts: no images, audio or files")
+        content = "\n".join(read_text(part.get("text"), param) for part in content)
+    elif content is None and role == "assistant":
+        content = ""
+    return Message(role=_ROLES[role], content=read_text(content, param), name=name)
+
+
+def read_stop(stop: object) -> tuple[str, ...]:
+    stops = tuple(
+        read_text(s, "stop") for s in (stop if isinstance(stop, list | tuple) else [stop])
+    )
+    if len(stops) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in stops):
+        raise invalid("stop", f"takes up to {MAX_STOPS} strings of 1-{MAX_STOP_LENGTH} characters")
+    return stops
+
+
+def take_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
+    count = fields.pop("logprobs", None)
+    param, most = "logprobs", 5
+    if chat:
+        if not isinstance(count, bool | None):
+            raise invalid("logprobs", "must be true or false in a chat. Count with `top_logprobs`")
+        if not count and "top_logprobs" in fields:
+            raise invalid("top_logprobs", "needs `logprobs` to be true")
+        param, most = "top_logprobs", 20
+        count = fields.pop("top_logprobs", 0) if count else None
+    if count is None or (type(count) is int and 0 <= count <= most):
+        return count
+    raise invalid(param, f"must be a whole number from 0 to {most}")
+
+
+def read_json_schema(response_format: object) -> str | None:
+    match response_format:
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return '{"type": "object"}'
+        case {"type": "json_schema", "json_schema": {**named}}:
+            if extra := named.keys() - {"name", "description", "schema", "strict"}:
+                problem = f"has {brief(min(extra, key=str))} beside `schema`. Put it inside"
+                raise invalid("response_format", problem)
+            return _schema_text(named.get("schema", {}))
+    raise invalid(
+        "response_format",
+        'must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}',
+    )
+
+
+def _schema_text(schema: object) -> str:
+    if not isinstance(schema, dict):
+        raise invalid("response_format", "needs a `schema` that is a JSON object")
+    level: list[object] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        level = [child for node in level for child in _children(node)]
+    if level:
+        raise invalid("response_format", f"has a schema nested over {MAX_SCHEMA_DEPTH} deep")
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError):
+        raise invalid("response_format", "has a schema that is not plain JSON") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise invalid("response_format", f"has a schema of over {MAX_SCHEMA_BYTES:,} bytes")
+    return text
+
+
+def _children(node: object) -> Iterator[object]:
+    if isinstance(node, dict | list):
+        yield from node.values() if isinstance(node, dict) else node
