@@ -1,0 +1,1 @@
+"""What the export flow decides and remembers. Nothing here knows Prefect."""
