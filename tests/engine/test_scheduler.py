@@ -1,0 +1,131 @@
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxmill.engine.limits import Limits
+from onnxmill.engine.row import Row
+from onnxmill.engine.scheduler import Scheduler
+from tests.support.fake_runner import FakeRunner
+
+
+def limits(max_slots=4, cache_tokens=10**6, chunk_size=256, **rest):
+    return Limits(max_slots, cache_tokens, chunk_size, **rest)
+
+
+def expected_cache(tokens, prompt_length, switch):
+    """What the row's cache must hold, worked out from the request alone."""
+    long_rope = switch is not None and len(tokens) > switch
+    chunked = max(prompt_length, switch + 1) if long_rope else prompt_length
+    kinds = ("many" if 1 < chunked > i else "one" for i in range(len(tokens)))
+    return tuple((token, kind, long_rope) for token, kind in zip(tokens, kinds, strict=True))
+
+
+def drive(waves, limits, cancel=0.0, steps_between=3):
+    """Run waves of (prompt, max_tokens), checking every position. Returns the runner, and the
+    rows in the order in which they left."""
+    runner, chance = FakeRunner(), random.Random(0)
+    scheduler = Scheduler(runner, limits)
+    waves, prompt_lengths, left = list(waves), {}, []
+
+    def retire(row):
+        scheduler.remove(row)
+        del prompt_lengths[row]
+        left.append(row)
+
+    step = 0
+    while waves or scheduler.busy:
+        if waves and step % steps_between == 0:
+            rows = [Row(*request) for request in waves.pop(0)]
+            prompt_lengths |= {row: len(row.tokens) for row in rows}
+            scheduler.add(rows)
+        scores = scheduler.step()
+        assert scores or not scheduler.busy, "stuck"
+        assert sum(len(part.rows) for part in scores) <= limits.max_slots
+        for part in scores:
+            for row, position, seen in zip(*part, strict=True):
+                assert position == len(row.tokens) - 1
+                assert seen == expected_cache(row.tokens, prompt_lengths[row], limits.rope_switch)
+                row.tokens.append(chance.randrange(2))
+                if len(row.tokens) - prompt_lengths[row] == row.max_tokens:
+                    retire(row)
+        if prompt_lengths and chance.random() < cancel:
+            retire(chance.choice(list(prompt_lengths)))
+        step += 1
+    scheduler.close()
+    assert runner.peak_tokens <= limits.cache_tokens
+    assert not runner.pools
+    return runner, left
+
+
+# Two tokens only, so that prompts often share a start; the padding spreads them over pools.
+prompts = st.builds(
+    lambda padding, ending: [0] * padding + ending,
+    st.sampled_from([0, 0, 0, 0, 60, 300, 1100]),
+    st.lists(st.integers(0, 1), min_size=1, max_size=10),
+)
+waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), max_size=4)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    waves=waves,
+    max_slots=st.integers(1, 8),
+    spare=st.sampled_from([0, 50, 700, 3000, 10**6]),
+    chunk_size=st.sampled_from([2, 3, 7, 256]),
+    rope_switch=st.sampled_from([None, 1, 6, 68]),
+    share_prefixes=st.booleans(),
+    cancel=st.sampled_from([0.0, 0.1]),
+)
+def test_every_row_is_computed_as_it_would_be_alone(waves, spare, cancel, **chosen):
+    sizes = [Row(*request).size for wave in waves for request in wave]
+    _, left = drive(waves, limits(cache_tokens=max(sizes, default=1) + spare, **chosen), cancel)
+    assert len(left) == len(sizes)
+
+
+def test_a_freed_slot_is_refilled_before_the_next_decode():
+    runner, _ = drive([[([i, i], 3 + i % 5) for i in range(40)]], limits(max_slots=4))
+    assert runner.decode_widths == sorted(runner.decode_widths, reverse=True)
+    assert runner.decode_widths.count(4) >= len(runner.decode_widths) - 2
+
+
+def test_the_longest_answers_start_first_but_never_overtake_an_earlier_wave():
+    first, second = [([1, 1], 2), ([2, 2], 9), ([3, 3], 5)], [([4, 4], 50)]
+    _, left = drive([first, second], limits(max_slots=1), steps_between=1)
+    assert [row.max_tokens for row in left] == [9, 5, 2, 50]
+
+
+def test_a_shared_prefix_is_computed_once():
+    requests = [([7] * 500 + [i, i, i], 1 + i % 3) for i in range(10, 30)]
+    runner, _ = drive([requests], limits())
+    assert runner.prefilled == 500 + 20 * 3
+
+
+def test_a_repeated_prompt_recomputes_only_its_last_two_tokens():
+    runner, _ = drive([[(list(range(50)), 4)] * 3], limits())
+    assert runner.prefilled == 50 + 2 + 2
+
+
+def test_rows_of_like_size_share_one_pool_sized_for_them():
+    runner, _ = drive([[([i] * (20 + 9 * i), 30) for i in range(50)]], limits(max_slots=96))
+    assert runner.opened == [(50, 512)]
+    assert set(runner.decode_widths) == {50}
+
+
+def test_short_rows_do_not_get_a_long_rows_slots():
+    requests = [([i, i], 10) for i in range(30)] + [([1] * 8000, 10)]
+    runner, _ = drive([requests], limits(max_slots=96))
+    assert runner.opened == [(1, 8064), (30, 64)]
+
+
+def test_short_rows_get_the_whole_budget_once_the_long_ones_are_done():
+    requests = [([i] * 4000, 3) for i in range(4)] + [([i, i], 10) for i in range(64)]
+    runner, _ = drive([requests], limits(max_slots=64, cache_tokens=8200))
+    assert runner.opened == [(2, 4032), (64, 64)]
+
+
+def test_latecomers_join_the_running_rows_in_one_call():
+    waves = [[([i] * (10 + 20 * i), 100)] for i in range(16)]
+    runner, _ = drive(waves, limits(max_slots=16))
+    assert max(runner.decode_widths) == 16
+    assert len(runner.opened) <= 8

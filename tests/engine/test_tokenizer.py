@@ -1,0 +1,153 @@
+import json
+from datetime import datetime
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from onnxmill.artifact import ModelSpec
+from onnxmill.engine.answer import Answer, Language
+from onnxmill.engine.grammar import Grammars
+from onnxmill.engine.prompt import encode_prompts
+from onnxmill.engine.request import RequestError, parse_request
+from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.errors import BadInputError
+
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+BOS, EOS, END_OF_TURN = 0, 1, 2
+SPECIAL = ["<s>", "</s>", "<end>"]
+
+
+def sentencepiece_like():
+    pieces = [*SPECIAL, "▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    model = models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    return backend
+
+
+def byte_level():
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def make(folder, build=sentencepiece_like, template=TEMPLATE):
+    backend = build()
+    backend.add_special_tokens(SPECIAL)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.enable_truncation(4)
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return Tokenizer(folder)
+
+
+def scripted(tokenizer, source, script):
+    """The choice that results when the model's favourite tokens are `script`."""
+    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 16, "context_length": 600}
+    spec = ModelSpec(
+        model_type="none", precision="fp32", graphs=(), vocab_size=300, **sizes
+    ).model_copy(update={"eos_token_ids": (EOS, END_OF_TURN)})
+    request = parse_request(source, {"temperature": 0})
+    [prompt] = encode_prompts(request, tokenizer, spec)
+    answer = Answer(request, prompt, 0, Language(spec, tokenizer, Grammars(tokenizer, spec)))
+    for position in range(answer.row.first_scored, spec.context_length):
+        token = script[max(position + 1 - len(prompt.tokens), 0)]
+        answer.take(position, np.eye(300, dtype=np.float32)[token], token)
+        if answer.finish_reason:
+            return answer.choice()
+    raise AssertionError("the answer never ended")
+
+
+@pytest.mark.parametrize("build", [sentencepiece_like, byte_level])
+def test_there_is_exactly_one_bos(tmp_path, build):
+    tokenizer = make(tmp_path, build)
+    for source in ("a b", {"prompt": "a b"}, {"prompt": "<s>a b"}):
+        [ids] = tokenizer.encode_request(parse_request(source))
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)
+
+
+@pytest.mark.parametrize("build", [sentencepiece_like, byte_level])
+def test_token_bytes_spell_the_whole_text(tmp_path, build):
+    tokenizer, text = make(tmp_path, build), "a b  é\n😀 語\x00\xad"
+    first, *rest = tokenizer.encode(text, add_special_tokens=False)
+    spelled = tokenizer.opening_bytes(first) + b"".join(map(tokenizer.token_bytes, rest))
+    assert spelled.decode() == text
+    assert tokenizer.token_bytes(299) == b""
+
+
+def test_a_continuation_keeps_its_leading_space_and_a_new_turn_does_not(tmp_path):
+    tokenizer = make(tmp_path)
+    script = [*tokenizer.encode("b a", add_special_tokens=False), EOS]
+    assert scripted(tokenizer, {"prompt": "a"}, script).text == " b a"
+    assert scripted(tokenizer, "a", script).text == "b a"
+
+
+def test_an_echo_has_offsets_into_its_text(tmp_path):
+    tokenizer = make(tmp_path)
+    script = [*tokenizer.encode("b", add_special_tokens=False), EOS]
+    choice = scripted(tokenizer, {"prompt": "a b", "echo": True, "logprobs": 0}, script)
+    assert choice.text == "a b b"
+    entries = [(entry.token, entry.text_offset) for entry in choice.logprobs]
+    assert entries == [("<s>", 0), ("a", 0), (" b", 1), (" b", 3)]
+
+
+@pytest.mark.parametrize("end", [EOS, END_OF_TURN])
+def test_every_end_token_stops_unless_ignored(tmp_path, end):
+    tokenizer = make(tmp_path, byte_level)
+    a, b = tokenizer.encode("ab", add_special_tokens=False)
+    choice = scripted(tokenizer, {"prompt": "x", "max_tokens": 2}, [a, end])
+    assert (choice.text, choice.token_ids, choice.finish_reason) == ("a", [a, end], "stop")
+    choice = scripted(tokenizer, {"prompt": "x", "max_tokens": 3, "ignore_eos": True}, [a, end, b])
+    assert (choice.text, choice.finish_reason) == ("ab", "length")
+
+
+def test_a_stop_string_may_span_tokens_and_characters(tmp_path):
+    tokenizer = make(tmp_path, byte_level)
+    script = tokenizer.encode("aé!é😀 never", add_special_tokens=False)
+    choice = scripted(tokenizer, {"prompt": "é😀", "stop": "é😀", "logprobs": 0}, script)
+    assert (choice.text, choice.finish_reason, len(choice.token_ids)) == ("aé!", "stop", 10)
+    assert [entry.token for entry in choice.logprobs] == ["a", "bytes:\\xc3", "bytes:\\xa9", "!"]
+
+
+def test_without_a_template_a_string_is_raw_text_and_a_chat_is_refused(tmp_path):
+    tokenizer = make(tmp_path, template=None)
+    assert tokenizer.encode_request(parse_request("a b")) == [tokenizer.encode("a b")]
+    with pytest.raises(RequestError, match="no chat template"):
+        tokenizer.encode_request(parse_request({"messages": [{"role": "user", "content": "a"}]}))
+
+
+def test_templates_get_transformers_helpers(tmp_path):
+    template = (
+        "{{ strftime_now('%Y') }}{% for m in messages %}\n{% generation %}{{ m.content | tojson }}"
+        "{% endgeneration %}{% break %}{% endfor %}{{ eos_token if tools is none }}"
+    )
+    turns = [{"role": "user", "content": "<é{{ 1 }}>"}] * 2
+    rendered = make(tmp_path, template=template).render_chat(turns, datetime(2001, 1, 1))
+    assert rendered == '2001"<é{{ 1 }}>"</s>'
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [("{{ raise_exception('No system role') }}", "No system"), ("{{ messages.pop() }}", "unsafe")],
+)
+def test_a_template_that_refuses_or_oversteps_costs_one_request(tmp_path, template, reason):
+    with pytest.raises(RequestError, match=reason):
+        make(tmp_path, template=template).encode_request(parse_request("a"))
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_file_is_reported(tmp_path, name):
+    make(tmp_path)
+    (tmp_path / name).write_text("{")
+    with pytest.raises(BadInputError, match="Pull the model again"):
+        Tokenizer(tmp_path)
