@@ -18,7 +18,7 @@ from botocore.exceptions import ClientError
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.store.disk import BLOCK_BYTES, atomic_file, copy_stream, explained
 from onnxmill.store.s3_connection import connection, status_of
-from onnxmill.store.s3_reader import CHECKSUM_FIELD, ObjectReader, TransitDamageError
+from onnxmill.store.s3_reader import CHECKSUM_FIELD, ObjectReader
 from onnxmill.store.storage import (
     Entry,
     MissingObjectError,
@@ -28,6 +28,7 @@ from onnxmill.store.storage import (
     check_key,
     check_prefix,
     ignore_bytes,
+    until_undamaged,
 )
 
 if TYPE_CHECKING:
@@ -39,9 +40,8 @@ T = TypeVar("T")
 PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
 _PARALLEL_PARTS = 4
-_READ_ATTEMPTS = 4
 # The user metadata by which a writer recognises its own object after a reply was lost.
-_WRITER_FIELD = "writer"
+_WRITER_FIELD = "onnxmill-writer"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class S3Storage(Storage):
             with ObjectReader(self.bucket, self._key(key)) as reader:
                 return reader.readall()
 
-        return _until_undamaged(attempt)
+        return until_undamaged(attempt)
 
     def open(self, key: str, start: int = 0) -> BinaryIO:
         return io.BufferedReader(ObjectReader(self.bucket, self._key(key), start), BLOCK_BYTES)
@@ -75,7 +75,7 @@ class S3Storage(Storage):
             with self.open(key) as source, atomic_file(path) as target:
                 copy_stream(source, target, on_bytes)
 
-        _until_undamaged(attempt)
+        until_undamaged(attempt)
 
     def write(self, key: str, data: bytes) -> None:
         arguments = self._put_arguments(key, data)
@@ -120,12 +120,16 @@ class S3Storage(Storage):
         return Entry(key, head["ContentLength"], head["ETag"].strip('"'), head["LastModified"])
 
     def list(self, prefix: str = "", *, recursive: bool = True) -> Iterator[Entry]:
-        for page in self._object_pages(prefix, recursive):
-            for item in page.get("Contents", ()):
-                # Consoles and mounts mark a folder with an object whose key ends in a slash.
-                if not item["Key"].endswith("/"):
-                    key = item["Key"].removeprefix(self._folder())
-                    yield Entry(key, item["Size"], item["ETag"].strip('"'), item["LastModified"])
+        root = self._folder()
+        entries = [
+            Entry(o["Key"].removeprefix(root), o["Size"], o["ETag"].strip('"'), o["LastModified"])
+            for page in self._object_pages(prefix, recursive)
+            for o in page.get("Contents", ())
+            # Consoles and mounts mark a folder with an object whose key ends in a slash.
+            if not o["Key"].endswith("/")
+        ]
+        # Not every server sorts as AWS does: SeaweedFS lists `a/x` before `a.txt`.
+        return iter(sorted(entries, key=lambda entry: entry.key))
 
     def folders(self, prefix: str = "") -> Iterator[str]:
         for page in self._object_pages(prefix, recursive=False):
@@ -230,13 +234,6 @@ class S3Storage(Storage):
 
 def _invoke(operation: str, arguments: dict[str, str], s3: "S3Client") -> dict[str, Any]:
     return dict(getattr(s3, operation)(**arguments))
-
-
-def _until_undamaged(read: Callable[[], T]) -> T:
-    for _ in range(_READ_ATTEMPTS - 1):
-        with suppress(TransitDamageError):
-            return read()
-    return read()
 
 
 def _metadata(sha256: str) -> dict[str, str]:

@@ -2,27 +2,34 @@
 
 import hashlib
 import io
+import math
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from botocore.exceptions import IncompleteReadError
 
-from onnxmill.errors import PassingFaultError
 from onnxmill.store.disk import BLOCK_BYTES
 from onnxmill.store.s3_connection import connection
-from onnxmill.store.storage import DamagedObjectError, ObjectChangedError
+from onnxmill.store.storage import DamagedObjectError, ObjectChangedError, TransitDamageError
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
     from botocore.response import StreamingBody
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import GetObjectOutputTypeDef, HeadObjectOutputTypeDef
 
 # The user metadata in which our own writes record the object's SHA-256.
-CHECKSUM_FIELD = "sha256"
+CHECKSUM_FIELD = "onnxmill-sha256"
+# An ETag tells the number of parts, not their size. These are the defaults of common clients.
+_USUAL_PART_BYTES = [mebibytes << 20 for mebibytes in (8, 5, 16, 50, 64)]
 
 
-class TransitDamageError(PassingFaultError):
-    """The bytes that arrived are not the ones that the server holds."""
+class Digest(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
 
 
 class EtagDigest:
@@ -56,15 +63,22 @@ class ObjectReader(io.RawIOBase):
         self._bucket, self._key, self._uri = bucket, key, f"s3://{bucket}/{key}"
         self._body: StreamingBody | None = None
         self._position = start
+        head: HeadObjectOutputTypeDef | GetObjectOutputTypeDef
         if start:
             head = connection().call(self._uri, lambda s3: s3.head_object(Bucket=bucket, Key=key))
-            self._size, self._etag, metadata = head["ContentLength"], head["ETag"], head["Metadata"]
         else:
             got = connection().call(self._uri, lambda s3: s3.get_object(Bucket=bucket, Key=key))
-            self._size, self._etag, metadata = got["ContentLength"], got["ETag"], got["Metadata"]
-            self._body = got["Body"]
-        self._sha256 = {name.lower(): value for name, value in metadata.items()}.get(CHECKSUM_FIELD)
-        self._digest: hashlib._Hash | EtagDigest | None = None
+            head, self._body = got, got["Body"]
+        self._size, self._etag = head["ContentLength"], head["ETag"]
+
+        metadata = {name.lower(): value for name, value in head["Metadata"].items()}
+        self._sha256 = metadata.get(CHECKSUM_FIELD)
+        self._new_digest: Callable[[], Digest] | None = None
+        if self._sha256:
+            self._new_digest = hashlib.sha256
+        elif "kms" not in head.get("ServerSideEncryption", ""):
+            self._new_digest = _digest_for(self._etag, self._size)
+        self._digest: Digest | None = None
         self._digested = 0
 
     def readable(self) -> bool:
@@ -130,6 +144,8 @@ class ObjectReader(io.RawIOBase):
             self._body = None
 
     def _check(self, start: int, block: bytes) -> None:
+        if self._new_digest is None:
+            return
         if start == 0:
             self._digest, self._digested = self._new_digest(), 0
         if self._digest is None or start != self._digested:
@@ -142,26 +158,26 @@ class ObjectReader(io.RawIOBase):
         if received == (self._sha256 or self._etag.strip('"')):
             return
         # An ETag need not be a checksum, so only a second reading can tell what went wrong.
-        if received != self._read_again():
+        if received != self._read_again(self._new_digest()):
             raise TransitDamageError(f"{self._uri} was damaged on its way here. Run again.")
         if self._sha256:
             raise DamagedObjectError(
                 f"{self._uri} is damaged: it no longer has the SHA-256 that it was written with."
             )
 
-    def _read_again(self) -> str:
-        digest = self._new_digest()
+    def _read_again(self, digest: Digest) -> str:
         self.seek(0)
         while self._position < self._size:
             digest.update(self._next_block(BLOCK_BYTES))
         return digest.hexdigest()
 
-    def _new_digest(self) -> "hashlib._Hash | EtagDigest":
-        if self._sha256:
-            return hashlib.sha256()
-        if not re.search(r"-\d+\"?$", self._etag):
-            return EtagDigest(part_size=None)
-        first_part = connection().call(
-            self._uri, lambda s3: s3.head_object(Bucket=self._bucket, Key=self._key, PartNumber=1)
-        )
-        return EtagDigest(first_part["ContentLength"])
+
+def _digest_for(etag: str, size: int) -> Callable[[], Digest] | None:
+    """How to check an object that another program wrote, if its ETag looks like a checksum."""
+    form = re.fullmatch(r'"?[0-9a-f]{32}(?:-(?P<parts>\d+))?"?', etag)
+    if form is None:
+        return None
+    if form["parts"] is None:
+        return partial(EtagDigest, None)
+    fitting = [part for part in _USUAL_PART_BYTES if math.ceil(size / part) == int(form["parts"])]
+    return partial(EtagDigest, fitting[0]) if fitting else None

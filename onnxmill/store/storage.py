@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, TypeVar
 
-from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
+
+T = TypeVar("T")
 
 # Told how many bytes of one file have been moved so far.
 OnBytes: TypeAlias = Callable[[int], None]
@@ -23,6 +26,10 @@ class MissingObjectError(BadInputError):
 
 class DamagedObjectError(OnnxmillError):
     """The stored bytes are not the ones that were written."""
+
+
+class TransitDamageError(PassingFaultError):
+    """The bytes that arrived are not the ones that the server holds."""
 
 
 class ObjectChangedError(OnnxmillError):
@@ -105,6 +112,14 @@ class Storage(ABC):
 
     @abstractmethod
     def abort(self, upload: Upload) -> None: ...
+
+
+def until_undamaged(read: Callable[[], T], attempts: int = 4) -> T:
+    """Repeat a whole read for as long as its bytes are damaged on the way."""
+    for _ in range(attempts - 1):
+        with suppress(TransitDamageError):
+            return read()
+    return read()
 
 
 def check_key(key: str) -> str:

@@ -1,0 +1,159 @@
+"""A model on the Hugging Face Hub, fetched through the Hub's client and kept in its cache."""
+
+import errno
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+
+from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
+from onnxmill.progress import Progress, silent
+from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
+from onnxmill.source.memo import Memo, recall, remember
+from onnxmill.source.stored import link
+from onnxmill.store.disk import explained
+from onnxmill.store.folder import FolderStorage
+from onnxmill.store.manifest import FileRecord
+
+logger = logging.getLogger(__name__)
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LISTING_TIMEOUT_SECONDS = 30
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class HubSource:
+    origin: str
+    revision: str
+    # Every file of the commit, with its SHA-256 where the Hub gives one.
+    files: dict[str, str | None]
+
+    @classmethod
+    def resolve(cls, repo: str, revision: str | None) -> Self:
+        listing = _listing(repo, revision or "main")
+        metadata_files(listing.files, repo)
+        weight_entry(listing.files, repo)
+        return cls(repo, listing.revision, listing.files)
+
+    def fetch_metadata(self, dest: Path) -> None:
+        for name in metadata_files(self.files, self.origin):
+            FolderStorage(dest).upload(name, self._fetch(name))
+
+    def fetch_weights(self, dest: Path, progress: Progress = silent) -> None:
+        names = [weight_entry(self.files, self.origin)]
+        if is_index(names[0]):
+            names += shards_in(self._fetch(names[0]).read_bytes(), self.files, self.origin)
+        for done, name in enumerate(names):
+            progress(f"Downloading {name}", done, len(names))
+            link(self._fetch(name), dest / name)
+        progress("Downloading", len(names), len(names))
+
+    def check_unchanged(self) -> None:
+        """A commit cannot change."""
+
+    def _fetch(self, name: str) -> Path:
+        """The file in the Hub's cache. The client checks only its size, so we check its hash."""
+        for again in (False, True):
+            with _explained_for(self.origin, self.revision):
+                path = Path(
+                    hf_hub_download(self.origin, name, revision=self.revision, force_download=again)
+                )
+            expected = self.files[name]
+            if not expected or FileRecord.of(FolderStorage(path.parent), name).sha256 == expected:
+                return path.absolute()
+        raise PassingFaultError(
+            f"{name} of {self.origin} arrived twice with the wrong SHA-256. "
+            "Check any proxy or mirror (HF_ENDPOINT), then run again."
+        )
+
+
+def _listing(repo: str, revision: str) -> Memo:
+    key = f"{constants.ENDPOINT}/{repo}@{revision}"
+    known = recall(key)
+    if known and _COMMIT.fullmatch(revision):
+        return known
+    try:
+        with _explained_for(repo, revision):
+            info = HfApi().model_info(
+                repo, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+            )
+    except _UnreachableError:
+        known = known or _cached_snapshot(repo, revision)
+        if known is None:
+            raise
+        if not constants.HF_HUB_OFFLINE:
+            logger.warning(
+                "The Hub cannot be reached; using %s as it was at commit %s.", repo, known.revision
+            )
+        return known
+    if not _COMMIT.fullmatch(info.sha or ""):
+        raise OnnxmillError(f"The Hub named no commit for {repo}. Check HF_ENDPOINT.")
+    files = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
+    listing = Memo(revision=info.sha, files=files)
+    remember(key, listing)
+    return listing
+
+
+def _cached_snapshot(repo: str, revision: str) -> Memo | None:
+    """What another program, such as transformers, has left in the Hub's cache."""
+    config = try_to_load_from_cache(repo, CONFIG, revision=revision)
+    if not isinstance(config, str):
+        return None
+    snapshot = Path(config).parent
+    return Memo(revision=snapshot.name, files={path.name: None for path in snapshot.iterdir()})
+
+
+class _UnreachableError(PassingFaultError):
+    """The Hub gave no answer, or it is out of order."""
+
+
+@contextmanager
+def _explained_for(repo: str, revision: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            with explained(Path(constants.HF_HUB_CACHE)):
+                raise
+        raise _explain(error, repo, revision) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str) -> OnnxmillError:
+    # When a file's HEAD fails, the client reports only that the file is not cached.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.HFValidationError):
+        return BadInputError(
+            f"{repo!r} is not a recipe, a folder, an s3:// prefix or a Hub id such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return BadInputError(
+            f"{repo} is gated. Ask for access at https://huggingface.co/{repo}. {_LOG_IN}, "
+            "with the account that was given it."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return BadInputError(f"{repo} has no revision {revision!r}. Name a branch, tag or commit.")
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return BadInputError(
+            f"{repo} is no folder here, and the Hub has no such model that you may read "
+            f"(HTTP {status}). Check the spelling. If it is private: {_LOG_IN}."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return _UnreachableError(
+            f"{repo} is not wholly in the Hub's cache, and HF_HUB_OFFLINE is set. Unset it."
+        )
+    # The client's network errors differ by release: it has used three HTTP libraries.
+    cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+    return _UnreachableError(
+        f"Cannot fetch {repo} from {constants.ENDPOINT}: {cause}. "
+        "Check the network, any proxy and HF_ENDPOINT, or export a local copy of the model."
+    )

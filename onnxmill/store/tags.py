@@ -1,0 +1,78 @@
+"""One model's tags, and every move that each has made."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from pydantic import AwareDatetime, Field
+
+from onnxmill.store.names import VERSION_LENGTH, check_tag, is_name
+from onnxmill.store.records import Record, now
+from onnxmill.store.storage import Storage
+
+Mover: TypeAlias = Literal["export", "hand"]
+
+
+class Move(Record):
+    """The contents of `TAG.json`, and of each file in the tag's history."""
+
+    # None when the tag was removed.
+    version: str | None = Field(pattern=rf"^[0-9a-f]{{{VERSION_LENGTH}}}$")
+    by: Mover
+    time: AwareDatetime
+    # Counts the tag's moves, so their order does not rest on the clocks of several machines.
+    number: int = Field(ge=1)
+    nonce: str = Field(pattern=r"^[0-9a-f]+$")
+    # What an export last gave this tag. While exports give the same, a move by hand stands.
+    last_exported: str | None
+
+
+@dataclass(frozen=True)
+class Tags:
+    """`tags/TAG.json` is the latest move. Each is also kept as an object of its own in
+    `history/TAG/`, so that two writers at once lose no entry."""
+
+    model: Storage
+
+    def latest_move(self, tag: str) -> Move | None:
+        return Move.read(self.model, f"tags/{check_tag(tag)}.json")
+
+    def version(self, tag: str) -> str | None:
+        move = self.latest_move(tag)
+        return move.version if move else None
+
+    def names(self) -> list[str]:
+        """Removed tags too, since they still have a history."""
+        files = (entry.key.removeprefix("tags/") for entry in self.model.list("tags"))
+        stems = (file.removesuffix(".json") for file in files if file.endswith(".json"))
+        return list(filter(is_name, stems))
+
+    def versions(self) -> dict[str, str]:
+        return {tag: version for tag in self.names() if (version := self.version(tag))}
+
+    def history(self, tag: str) -> list[Move]:
+        """Oldest first. The last is in force."""
+        latest = self.latest_move(tag)
+        kept = (Move.read(self.model, entry.key) for entry in self.model.list(f"history/{tag}"))
+        earlier = [move for move in kept if move and move != latest]
+        return [*earlier, latest] if latest else earlier
+
+    def move(self, tag: str, version: str | None, by: Mover) -> None:
+        previous = self.latest_move(tag)
+        if previous:
+            # Its writer may have died between its two writes.
+            self._keep(tag, previous)
+        last_exported = previous.last_exported if previous else None
+        move = Move(
+            version=version,
+            by=by,
+            time=now(),
+            number=previous.number + 1 if previous else 1,
+            nonce=secrets.token_hex(4),
+            last_exported=version if by == "export" else last_exported,
+        )
+        move.write(self.model, f"tags/{tag}.json")
+        self._keep(tag, move)
+
+    def _keep(self, tag: str, move: Move) -> None:
+        move.write(self.model, f"history/{tag}/{move.number:08}-{move.nonce}.json")
