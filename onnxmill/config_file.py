@@ -3,12 +3,12 @@
 import difflib
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from onnxmill.errors import BadInputError
@@ -63,6 +63,19 @@ def validated(model: type[Model], keys: Mapping[str, Any], origin: object) -> Mo
     except ValidationError as error:
         mistakes = dict.fromkeys(_explain(model, details) for details in error.errors())
         raise BadInputError("\n".join(f"{origin}: {mistake}" for mistake in mistakes)) from None
+
+
+def checked_by(check: Callable[[str], object]) -> AfterValidator:
+    """Lets a check that raises `BadInputError` guard a field, so that its key is named too."""
+
+    def validate(value: str) -> str:
+        try:
+            check(value)
+        except BadInputError as error:
+            raise ValueError(str(error)) from None
+        return value
+
+    return AfterValidator(validate)
 
 
 def nearest_name(name: str, valid: Sequence[str]) -> str | None:

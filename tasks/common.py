@@ -2,9 +2,12 @@
 
 import functools
 import logging
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -15,6 +18,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.states import Failed, State
+from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress
@@ -25,8 +29,24 @@ R = TypeVar("R")
 
 RETRY_DELAYS = [10.0, 60.0, 300.0]
 _SECONDS_BETWEEN_UI_UPDATES = 3
+_TIMEOUT_VARIABLE = "ONNXMILL_STAGE_TIMEOUT"
 
 logger = logging.getLogger(__name__)
+
+
+class StageTimeoutError(OnnxmillError):
+    """A stage ran past its time limit."""
+
+
+class _OutOfTimeError(TimeoutError):
+    """Tells our limit from a socket's."""
+
+
+_STATE_NAMES = {
+    GateRefusalError: "Refused",
+    BadInputError: "BadInput",
+    StageTimeoutError: "TimedOut",
+}
 
 
 def is_passing_fault(_task: Any, _run: Any, state: State[Any]) -> bool:
@@ -40,8 +60,13 @@ def stage(name: str, timeout: timedelta | None) -> Callable[[Callable[P, R]], Ta
     """Makes a task that retries passing faults, and leaves it to storage to say what is done."""
 
     def decorate(work: Callable[P, R]) -> Task[P, R]:
+        @functools.wraps(work)
+        def work_in_time(*args: P.args, **kwargs: P.kwargs) -> R:
+            with _time_limit(name, timeout):
+                return work(*args, **kwargs)
+
         return Task(
-            work,
+            work_in_time,
             name=name,
             task_run_name=name,
             cache_policy=NO_CACHE,
@@ -49,10 +74,27 @@ def stage(name: str, timeout: timedelta | None) -> Callable[[Callable[P, R]], Ta
             retries=len(RETRY_DELAYS),
             retry_delay_seconds=RETRY_DELAYS,
             retry_condition_fn=is_passing_fault,
-            timeout_seconds=timeout.total_seconds() if timeout else None,
         )
 
     return decorate
+
+
+@contextmanager
+def _time_limit(name: str, usual: timedelta | None) -> Iterator[None]:
+    """A task's own timeout is fixed at import, and fails without naming the stage."""
+    seconds = usual.total_seconds() if usual else None
+    if chosen := os.environ.get(_TIMEOUT_VARIABLE):
+        if not chosen.isdecimal() or not int(chosen):
+            raise BadInputError(f"{_TIMEOUT_VARIABLE} must be a number of seconds, not {chosen!r}.")
+        seconds = int(chosen)
+    try:
+        with interrupt_after(seconds, _OutOfTimeError):
+            yield
+    except _OutOfTimeError:
+        raise StageTimeoutError(
+            f"The {name} stage was stopped after {seconds:,.0f} seconds. Run again to resume; "
+            f"if it needs longer, set {_TIMEOUT_VARIABLE} to more seconds."
+        ) from None
 
 
 def explained(run: Callable[P, R]) -> Callable[P, R]:
@@ -66,15 +108,28 @@ def explained(run: Callable[P, R]) -> Callable[P, R]:
         try:
             return run(*args, **kwargs)
         except OnnxmillError as error:
-            return Failed(name=_state_name(error), message=str(error), data=error)
+            names = (name for kind, name in _STATE_NAMES.items() if isinstance(error, kind))
+            return Failed(name=next(names, "Failed"), message=str(error), data=error)
 
     return run_and_explain
 
 
-def _state_name(error: OnnxmillError) -> str:
-    if isinstance(error, GateRefusalError):
-        return "Refused"
-    return "BadInput" if isinstance(error, BadInputError) else "Failed"
+def require_lasting_paths(store: str | None, **locations: str) -> None:
+    """A worker deletes the folder that a run starts in, so nothing may be relative to it."""
+    context = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.work_pool_name):
+        return
+    store = store or os.environ.get("ONNXMILL_STORE")
+    for parameter, location in {"store": store, **locations}.items():
+        if not location or not is_lasting(location):
+            raise BadInputError(
+                f"On a worker, `{parameter}` must be s3://… or an absolute path on a disk that "
+                f"outlives the run. It is {repr(location) if location else 'not set'}."
+            )
+
+
+def is_lasting(location: str) -> bool:
+    return "://" in location or Path(location).is_absolute()
 
 
 def run_progress() -> Progress:

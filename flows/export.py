@@ -1,0 +1,91 @@
+"""download → patch → export → quantize → validate → publish"""
+
+import logging
+from pathlib import Path
+
+from prefect import flow
+
+from onnxmill import paths
+from onnxmill.artifact import Exporter, Precision, Provider
+from onnxmill.exporting.builds import Build, held_build
+from onnxmill.exporting.plan import Plan
+from onnxmill.exporting.result import ExportResult
+from onnxmill.exporting.stages import Job, earlier_refusal
+from onnxmill.recipe import resolve_recipe
+from onnxmill.source.download import Source
+from onnxmill.store.manifest import Manifest
+from onnxmill.store.work import work_folder
+from onnxmill.tasks import export as tasks
+from onnxmill.tasks.common import explained, require_lasting_paths
+
+logger = logging.getLogger(__name__)
+
+
+@flow(name="export", persist_result=False)
+@explained
+def export(
+    source: str,
+    name: str | None = None,
+    revision: str | None = None,
+    precision: Precision | None = None,
+    provider: Provider | None = None,
+    exporter: Exporter | None = None,
+    trust_remote_code: bool | None = None,
+    tag: str | None = None,
+    force: bool = False,
+    store: str | None = None,
+    work_dir: str | None = None,
+) -> ExportResult:
+    """Export a model to ONNX, compare it with PyTorch, and publish it if it passes.
+
+    Args:
+        source: A recipe's name or file, a Hub id, a folder or an s3:// prefix.
+        name: The model's name in the registry. Empty fields keep the recipe's values.
+        revision: A Hub branch, tag or commit.
+        precision: By default int8 on a CPU, and fp16 on a GPU.
+        provider: The ONNX Runtime provider that will run the artifact.
+        exporter: Choose optimum for an architecture that onnxmill does not build.
+        trust_remote_code: Let the model's own Python code run, offline, to check the artifact.
+        tag: The tag to move. Overriding the recipe's precision or provider gets a tag of its own.
+        force: Build and validate even if nothing has changed.
+        store: The registry: a folder or s3://bucket/prefix.
+        work_dir: Scratch space, with room for the artifact.
+    """
+    require_lasting_paths(store)
+    recipe = resolve_recipe(
+        source,
+        name=name,
+        revision=revision,
+        precision=precision,
+        provider=provider,
+        exporter=exporter,
+        trust_remote_code=trust_remote_code,
+        tag=tag,
+    )
+    parent = Path(work_dir).expanduser().absolute() if work_dir else paths.work_dir()
+    with work_folder(parent) as scratch:
+        job = Job(recipe, store, scratch)
+        model, plan = tasks.inspect(job, force)
+        if plan.published and plan.work == "nothing":
+            return tasks.tag(job, plan, plan.published)
+        with held_build(parent, plan.provenance.build_fingerprint) as build:
+            if force:
+                build.discard()
+            return tasks.tag(job, plan, _prove_and_publish(job, model, plan, build))
+
+
+def _prove_and_publish(job: Job, source: Source, plan: Plan, build: Build) -> Manifest:
+    if report := earlier_refusal(plan, build):
+        tasks.refuse(job, plan, report, repeated=True)
+    tasks.download(job, source)
+    patches = tasks.patch(job)
+    if build.artifact.exists():
+        logger.info("Using the artifact that an earlier run built.")
+    elif plan.work == "build":
+        tasks.quantize(job, source, tasks.export(job, patches.folder), build)
+    report = tasks.validate(job, source, plan, build, patches.folder)
+    if not report.passed:
+        tasks.refuse(job, plan, report)
+    manifest = tasks.publish(job, plan, build, patches, report)
+    build.discard()
+    return manifest

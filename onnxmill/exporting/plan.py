@@ -1,0 +1,117 @@
+"""Decides how much of an export is left to do, from the model's small files and the registry."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from onnxmill.parity.prompts import choose_prompts
+from onnxmill.recipe import Recipe
+from onnxmill.source.patches import FORMAT_VERSION, REMOTE_CODE, PatchRecord, check_code_unchanged
+from onnxmill.store.manifest import Manifest, Provenance, fingerprint, library_versions
+from onnxmill.store.registry import Registry
+
+Work: TypeAlias = Literal["build", "validate", "nothing"]
+
+# A new release of one of these may change the artifact's bytes, or the gate's verdict.
+_BUILDERS = {
+    "native": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers"),
+    "optimum": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers", "optimum-onnx", "torch"),
+}
+_JUDGES = ("onnxruntime", "torch", "transformers")
+_SHORTEST_PIN = 7
+_NO_CODE = json.dumps({"format_version": FORMAT_VERSION, "files": {}}).encode()
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Work
+    reason: str
+    provenance: Provenance
+    gate_fingerprint: str
+    # The version that already holds this build, unless there is building to do.
+    published: Manifest | None = None
+
+
+def plan_export(
+    recipe: Recipe,
+    origin: str,
+    revision: str,
+    patches: PatchRecord,
+    registry: Registry,
+    force: bool,
+) -> Plan:
+    last = registry.latest_published(recipe.name)
+    if last and patches.sources and not is_pinned(recipe, revision):
+        trusted = registry.published_code(last).get(REMOTE_CODE, _NO_CODE)
+        check_code_unchanged(patches, trusted, revision)
+
+    provenance = _provenance(recipe, origin, revision, patches)
+    gate = _gate_fingerprint(recipe)
+    if force:
+        return Plan("build", "it was forced", provenance, gate)
+    same = registry.find(recipe.name, provenance.build_fingerprint)
+    if same is None:
+        return Plan("build", _what_is_new(provenance, last), provenance, gate)
+    if missing := registry.missing(same):
+        return Plan("build", f"{same.ref} lacks {', '.join(missing)}", provenance, gate)
+    if same.validation.gate_fingerprint != gate:
+        reason = f"{same.ref} holds this build, but the gate's settings or libraries changed"
+        return Plan("validate", reason, provenance, gate, same)
+    reason = f"{same.ref} was made from revision {revision[:12]} with these patches and settings"
+    return Plan("nothing", reason, provenance, gate, same)
+
+
+def is_pinned(recipe: Recipe, revision: str) -> bool:
+    """A branch or a tag can move; only the commit itself pins."""
+    asked = (recipe.revision or "").lower()
+    return len(asked) >= _SHORTEST_PIN and revision.startswith(asked)
+
+
+def _provenance(recipe: Recipe, origin: str, revision: str, patches: PatchRecord) -> Provenance:
+    builders = library_versions(*_BUILDERS[recipe.exporter])
+    return Provenance(
+        source=origin,
+        revision=revision,
+        recipe=recipe.model_dump(mode="json"),
+        patches=patches.names,
+        libraries=builders | library_versions(*_JUDGES),
+        build_fingerprint=fingerprint(
+            revision=revision,
+            patches=patches.digest,
+            variant=recipe.variant,
+            optimum=recipe.optimum.model_dump(mode="json")
+            if recipe.exporter == "optimum"
+            else None,
+            libraries=builders,
+        ),
+    )
+
+
+def _gate_fingerprint(recipe: Recipe) -> str:
+    return fingerprint(
+        settings=recipe.gate.model_dump(mode="json", exclude={"prompts"}),
+        limits=recipe.gate.limits(recipe.precision).model_dump(mode="json"),
+        # The prompts themselves, since their file can change under the same name.
+        prompts=[repr(prompt) for prompt in choose_prompts(recipe.gate)],
+        libraries=library_versions(*_JUDGES),
+    )
+
+
+def _what_is_new(now: Provenance, last: Manifest | None) -> str:
+    if last is None:
+        return "no version is published yet"
+    then = last.provenance
+    pairs = {
+        "revision": (then.revision[:12], now.revision[:12]),
+        **{
+            key: (then.recipe.get(key), now.recipe[key])
+            for key in ("precision", "provider", "exporter")
+        },
+        **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
+    }
+    changes = [
+        f"{name} is now {new}, not {old}" for name, (old, new) in pairs.items() if old != new
+    ]
+    return f"since {last.ref}, " + (
+        "; ".join(changes) or "the patches or exporter settings changed"
+    )

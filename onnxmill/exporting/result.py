@@ -1,0 +1,47 @@
+"""What an export tells its caller."""
+
+from pydantic import BaseModel, ConfigDict
+
+from onnxmill.artifact import Precision, Provider
+from onnxmill.exporting.plan import Work
+from onnxmill.parity.report import Figures
+from onnxmill.resources import format_size
+
+
+class ExportResult(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    version: str
+    ref: str
+    work: Work
+    reason: str
+    tag: str
+    # Not `version`, if somebody has rolled the tag back.
+    tagged_version: str | None
+    precision: Precision
+    provider: Provider
+    size: int
+    revision: str
+    parity: Figures | None
+    verdict: str
+    uri: str
+    report: str
+
+    def text(self) -> str:
+        headline = {"build": "Published", "validate": "Validated again", "nothing": "Up to date"}
+        tag = f"{self.name}:{self.tag}"
+        if self.tagged_version != self.version:
+            moved = f"moved to {self.tagged_version}" if self.tagged_version else "removed"
+            tag += (
+                f" was {moved} by hand, and that stands. "
+                f"To undo it: onnxmill models tag {self.ref} {self.tag}"
+            )
+        return (
+            f"{headline[self.work]}: {self.ref} "
+            f"({self.precision} for {self.provider}, {format_size(self.size)})\n"
+            f"  Tag     {tag}\n"
+            f"  Parity  {self.verdict}\n"
+            f"  Files   {self.uri}\n"
+            f"  Report  {self.report}"
+        )

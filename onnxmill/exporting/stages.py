@@ -1,0 +1,200 @@
+"""The work of each export stage, as plain functions."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+from onnxmill.build import native
+from onnxmill.errors import BadInputError, GateRefusalError
+from onnxmill.exporting.builds import Build
+from onnxmill.exporting.plan import Plan, plan_export
+from onnxmill.exporting.result import ExportResult
+from onnxmill.optimum import export as optimum
+from onnxmill.parity import gate
+from onnxmill.parity.report import PARITY_JSON, README, Report
+from onnxmill.progress import Progress
+from onnxmill.recipe import Recipe, recipe_hint
+from onnxmill.source.download import Source, resolve_source
+from onnxmill.source.patches import PatchRecord, apply_patches
+from onnxmill.store.cache import open_model
+from onnxmill.store.manifest import Manifest, Validation
+from onnxmill.store.registry import Registry
+
+# Writes the artifact into the folder that it is given; takes `progress=`.
+Writer: TypeAlias = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    store: str | None
+    scratch: Path
+
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.store)
+
+
+class RefusedError(GateRefusalError):
+    def __init__(self, message: str, report: str = "") -> None:
+        super().__init__(message)
+        self.details = {"report": report}
+
+
+def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
+    """Everything that can be refused, or skipped, without fetching any weights."""
+    recipe = job.recipe
+    try:
+        source = resolve_source(recipe.source, recipe.revision)
+    except BadInputError as error:
+        raise type(error)(f"{error}{recipe_hint(recipe.source)}") from None
+    source.fetch_metadata(_original(job))
+    patches = patch(job)
+    if recipe.exporter == "optimum":
+        optimum.check_support(patches.folder, recipe.precision, recipe.provider, recipe.optimum)
+    else:
+        native.check_support(patches.folder, recipe.precision, recipe.provider)
+    return source, plan_export(recipe, source.origin, source.revision, patches, job.registry, force)
+
+
+def download(job: Job, source: Source, progress: Progress) -> None:
+    source.fetch_weights(_original(job), progress)
+
+
+def patch(job: Job) -> PatchRecord:
+    recipe = job.recipe
+    patched = job.scratch / "patched"
+    return apply_patches(_original(job), patched, recipe.patches, recipe.trust_remote_code)
+
+
+def export(job: Job, model: Path) -> Writer:
+    """Maps and checks the weights. They are read only when the artifact is written."""
+    recipe = job.recipe
+    if recipe.exporter == "optimum":
+        return partial(
+            optimum.write_artifact,
+            model,
+            precision=recipe.precision,
+            settings=recipe.optimum,
+            trust_remote_code=recipe.trust_remote_code,
+        )
+    exported = native.export(model)
+    native.check_room(exported, recipe.precision, job.scratch)
+    return partial(
+        native.write_artifact, exported, precision=recipe.precision, provider=recipe.provider
+    )
+
+
+def quantize(source: Source, write: Writer, build: Build, progress: Progress) -> None:
+    with build.writing() as folder:
+        write(folder, progress=progress)
+        # A build from files that changed as they were read must not be kept for the next run.
+        source.check_unchanged()
+
+
+def validate(
+    job: Job, source: Source, plan: Plan, build: Build, model: Path, progress: Progress
+) -> Report:
+    with ExitStack() as stack:
+        artifact = build.artifact
+        if plan.published:
+            artifact = stack.enter_context(open_model(plan.published.ref, job.store)).folder
+        report = gate.validate(
+            artifact,
+            model,
+            job.recipe.gate,
+            job.scratch,
+            trust_remote_code=job.recipe.trust_remote_code,
+            progress=progress,
+        )
+    source.check_unchanged()
+    if not report.passed:
+        report.write(build.refusal(plan.gate_fingerprint))
+    return report
+
+
+def earlier_refusal(plan: Plan, build: Build) -> Report | None:
+    stored = build.refusal(plan.gate_fingerprint) / PARITY_JSON
+    return Report.parse(stored.read_bytes()) if stored.exists() else None
+
+
+def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedError:
+    """Leaves the report in the store, which outlives this machine's scratch space."""
+    recipe = job.recipe
+    folder = job.registry.keep_refusal(recipe.name, _written(job, report))
+    uri = f"{folder}/{README}"
+    sentences = [
+        report.summary(),
+        recipe.optimum.refusal_advice(recipe.precision) if recipe.exporter == "optimum" else "",
+        f"{plan.published.ref} stays published." if plan.published else "Nothing was published.",
+        "Nothing has changed since this verdict; --force starts afresh." if repeated else "",
+        f"Report: {uri}",
+    ]
+    return RefusedError(" ".join(filter(None, sentences)), uri)
+
+
+def publish(
+    job: Job, plan: Plan, build: Build, patches: PatchRecord, report: Report, progress: Progress
+) -> Manifest:
+    validation, folder = _validation(plan, report), _written(job, report)
+    if plan.published:
+        return job.registry.revalidate(plan.published, plan.provenance, validation, report=folder)
+    code = Path(tempfile.mkdtemp(dir=job.scratch))
+    patches.write(code)
+    return job.registry.publish(
+        job.recipe.name,
+        build.artifact,
+        plan.provenance,
+        validation,
+        report=folder,
+        code={path.name: path.read_bytes() for path in code.iterdir()},
+        progress=progress,
+    )
+
+
+def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
+    """Also run when nothing changed: the last run may have died just before this step."""
+    registry, recipe = job.registry, job.recipe
+    registry.advance_tag(manifest, recipe.tag)
+    report = Report.parse(registry.read_report(manifest, PARITY_JSON))
+    return ExportResult(
+        name=manifest.name,
+        version=manifest.version,
+        ref=manifest.ref,
+        work=plan.work,
+        reason=plan.reason,
+        tag=recipe.tag,
+        tagged_version=registry.tags(manifest.name).get(recipe.tag),
+        precision=recipe.precision,
+        provider=recipe.provider,
+        size=manifest.size,
+        revision=plan.provenance.revision,
+        parity=report.figures,
+        verdict=report.summary(),
+        uri=registry.uri(manifest),
+        report=f"{registry.report_uri(manifest)}/{README}",
+    )
+
+
+def _original(job: Job) -> Path:
+    return job.scratch / "original"
+
+
+def _written(job: Job, report: Report) -> Path:
+    folder = job.scratch / "report"
+    report.write(folder)
+    return folder
+
+
+def _validation(plan: Plan, report: Report) -> Validation:
+    figures = report.figures.model_dump(exclude={"worst_prompt"}) if report.figures else {}
+    return Validation(
+        gate_fingerprint=plan.gate_fingerprint,
+        loosened=tuple(report.loosened),
+        run_on_target=report.run_on_target,
+        figures=figures,
+    )
