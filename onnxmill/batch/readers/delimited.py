@@ -168,4 +168,7 @@ def _split(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[st
                 ) from None
             # Tab-separated and one-column files are often written with no quoting at all.
             literal = header.delimiter in ("\t", _NO_DELIMITER)
-            yield header.line + first, last.rstrip("\n").split(header.delimiter) if literal else None
+            yield (
+                header.line + first,
+                last.rstrip("\n").split(header.delimiter) if literal else None,
+            )

@@ -117,7 +117,9 @@ class _Cursor:
                 if fits and self._read_more():
                     continue
                 self.line = line
-                limit = "" if fits else f", or an item has over {MAX_RECORD_CHARACTERS:,} characters"
+                limit = (
+                    "" if fits else f", or an item has over {MAX_RECORD_CHARACTERS:,} characters"
+                )
                 raise self.refusal(error.msg.removesuffix(" at") + limit) from None
             except ValueError:
                 raise self.refusal("a number has too many digits") from None

@@ -1,0 +1,70 @@
+"""plan → run shards → merge"""
+
+from prefect import flow
+
+from onnxmill.batch.order import Format, Order
+from onnxmill.batch.shards import never
+from onnxmill.batch.sharing import require_shared
+from onnxmill.batch.summary import Summary
+from onnxmill.config_file import validated
+from onnxmill.paths import default_store
+from onnxmill.tasks.common import explained, require_lasting_paths, run_progress
+from onnxmill.tasks.generate import answer, describe_parameters, merge, plan
+from onnxmill.tasks.generate_workers import open_workers
+
+
+@flow(name="generate")
+@explained
+def generate(
+    input: str,
+    model: str,
+    output: str,
+    store: str | None = None,
+    *,
+    prompt_column: str | None = None,
+    template: str | None = None,
+    system: str | None = None,
+    raw: bool = False,
+    encoding: str | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    seed: int = 0,
+    n: int | None = None,
+    stop: list[str] | None = None,
+    frequency_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    repetition_penalty: float | None = None,
+    logit_bias: str | None = None,
+    logprobs: int | None = None,
+    echo: bool = False,
+    ignore_eos: bool = False,
+    response_format: str | None = None,
+    format: Format = "jsonl",
+    max_error_rate: float = 0.05,
+    threads: int | None = None,
+    memory: str | None = None,
+    workers: int = 1,
+    scheduler: str | None = None,
+    limit: int | None = None,
+    retry_errors: bool = False,
+    overwrite: bool = False,
+) -> Summary:
+    """Answer a file or a folder of prompts. Run it again with the same output to resume."""
+    require_lasting_paths(store, input=input, output=output)
+    store = store or default_store()
+    order = validated(Order, locals(), "generate")
+    require_shared(order, input=input, output=output, store=store)
+
+    job = plan(order)
+    with open_workers(order) as cluster:
+        if cluster:
+            cluster.answer(order, job, run_progress(), never)
+        else:
+            answer(order, job)
+    return merge(order, job)
+
+
+describe_parameters(generate, Order)

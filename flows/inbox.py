@@ -1,0 +1,39 @@
+"""new files → answers"""
+
+from prefect import flow
+
+from onnxmill.batch.inbox import Inbox
+from onnxmill.batch.order import Format, Settings
+from onnxmill.batch.sharing import require_shared
+from onnxmill.config_file import validated
+from onnxmill.paths import default_store
+from onnxmill.tasks.common import explained, require_lasting_paths
+from onnxmill.tasks.generate import describe_parameters
+from onnxmill.tasks.inbox import answer_new_files
+
+
+@flow(name="inbox")
+@explained
+def inbox(
+    inbox: str,
+    outbox: str,
+    model: str,
+    store: str | None = None,
+    *,
+    defaults: Settings | None = None,
+    format: Format = "jsonl",
+    max_error_rate: float = 0.05,
+    threads: int | None = None,
+    memory: str | None = None,
+    workers: int = 1,
+    scheduler: str | None = None,
+) -> dict[str, int]:
+    """Answer each new or changed file in the inbox, once."""
+    require_lasting_paths(store, inbox=inbox, outbox=outbox)
+    store, defaults = store or default_store(), defaults or Settings()
+    watched = validated(Inbox, locals(), "inbox")
+    require_shared(watched, inbox=inbox, outbox=outbox, store=store)
+    return answer_new_files(watched)
+
+
+describe_parameters(inbox, Inbox)

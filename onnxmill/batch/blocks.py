@@ -1,0 +1,124 @@
+"""Reads the input once, and stores its rows in blocks that any worker can fetch."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.job import ColumnType, Job, Terms
+from onnxmill.batch.lines import line_writer
+from onnxmill.batch.parts import BLOCK_BYTES, BLOCK_ROWS
+from onnxmill.batch.readers.record import quoted
+from onnxmill.batch.rows import Row, read_rows
+from onnxmill.batch.source import BadFileError, InputFile
+from onnxmill.errors import BadInputError
+from onnxmill.progress import Progress
+
+MAX_COLUMNS = 2000
+
+logger = logging.getLogger(__name__)
+
+
+def write_blocks(
+    folder: JobFolder, files: list[InputFile], terms: Terms, progress: Progress
+) -> Job:
+    """The job that `terms` make. It is not in force until the caller writes it."""
+    parts, writer, survey = folder.parts(terms), line_writer(terms), _Survey(terms)
+    starts: list[int] = []
+    count = unreadable = 0
+    try:
+        rows = map(survey.observe, read_rows(files, terms.settings, terms.limit))
+        for block, entries in enumerate(_blocks(rows)):
+            errors = [
+                writer.error(index, row, row.fault)
+                for index, (row, _) in enumerate(entries, start=count)
+                if row.fault
+            ]
+            parts.write_rows(block, [line for _, line in entries])
+            parts.write_answers(block, count, errors)
+            starts.append(count)
+            count += len(entries)
+            unreadable += len(errors)
+            progress("Reading rows", count, 0)
+    except BadInputError:
+        folder.remove_parts(terms)
+        raise
+    if not count:
+        raise BadFileError(f"{terms.input} has no rows. Check that it is the file you meant.")
+    return Job(
+        **dict(terms),
+        rows=count,
+        unreadable=unreadable,
+        block_starts=starts,
+        columns=survey.columns,
+        most_choices=survey.most_choices,
+        earlier_seconds=0,
+    )
+
+
+def _blocks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes]]]:
+    block: list[tuple[Row, bytes]] = []
+    size = 0
+    for row in rows:
+        line = row.model_dump_json(exclude_defaults=True).encode() + b"\n"
+        block.append((row, line))
+        size += len(line)
+        if len(block) == BLOCK_ROWS or size >= BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+class _Survey:
+    """What a table of the results needs to know before its first row is written."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._warned = False
+        self.columns: dict[str, ColumnType] = {}
+        self.most_choices = 1
+
+    def observe(self, row: Row) -> Row:
+        if request := row.request:
+            self.most_choices = max(self.most_choices, request.n * (len(request.prompts) or 1))
+            if request.model and not self._warned:
+                self._check_model(request.model)
+        if self._terms.format == "jsonl":
+            row.columns = {}
+        for name, cell in row.columns.items():
+            self.columns[name] = _widened(self.columns.get(name, "empty"), _type_of(cell))
+        if len(self.columns) > MAX_COLUMNS:
+            raise BadFileError(
+                f"By {row.where} there are over {MAX_COLUMNS:,} columns. Use --format jsonl."
+            )
+        return row
+
+    def _check_model(self, named: str) -> None:
+        model = self._terms.model
+        if named not in (model.requested, model.name, model.label):
+            self._warned = True
+            logger.warning(
+                "Rows ask for the model %s, but --model decides: %s.", quoted([named]), model.label
+            )
+
+
+def _type_of(cell: Any) -> ColumnType:
+    match cell:
+        case None:
+            return "empty"
+        case bool():
+            return "bool"
+        case int() if abs(cell) < 2**63:
+            return "int"
+        case float():
+            return "float"
+    return "text"
+
+
+def _widened(one: ColumnType, other: ColumnType) -> ColumnType:
+    if other in (one, "empty"):
+        return one
+    if one == "empty":
+        return other
+    return "float" if {one, other} == {"int", "float"} else "text"

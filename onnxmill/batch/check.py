@@ -1,0 +1,76 @@
+"""What a job would make of an input, without answering it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onnxmill.artifact import ModelSpec
+from onnxmill.batch.order import Settings
+from onnxmill.batch.rows import Fault, Row, read_rows
+from onnxmill.batch.source import list_input
+from onnxmill.engine.request import RequestError
+
+
+class CountedRow(Row):
+    prompt_tokens: list[int]  # for each of its prompts
+
+
+def check_rows(
+    input: str, settings: Settings, limit: int | None, model: str | None, store: str | None
+) -> Iterator[Row]:
+    rows = read_rows(list_input(input), settings, limit)
+    return rows if model is None else _counted(rows, model, store)
+
+
+def _counted(rows: Iterator[Row], model: str, store: str | None) -> Iterator[Row]:
+    from onnxmill.engine.prompt import encode_prompts
+    from onnxmill.engine.tokenizer import Tokenizer
+    from onnxmill.store.cache import open_model
+
+    with open_model(model, store) as local:
+        spec, tokenizer = ModelSpec.read(local.folder), Tokenizer(local.folder)
+    for row in rows:
+        try:
+            prompts = encode_prompts(row.request, tokenizer, spec) if row.request else []
+        except RequestError as error:
+            prompts, row.request, row.fault = [], None, Fault.of(error)
+        yield CountedRow(**dict(row), prompt_tokens=[len(prompt.tokens) for prompt in prompts])
+
+
+def batch_line(row: Row) -> str:
+    assert row.request is not None
+    line = {"custom_id": row.id, "method": "POST", "url": row.request.url}
+    return json.dumps(line | {"body": row.request.body()})
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    good: int = 0
+    bad: int = 0
+    errors_by_kind: dict[str, int] = field(default_factory=dict)
+    # These need a model.
+    prompt_tokens: int | None = None
+    longest_prompt: int | None = None
+    too_long: int | None = None
+
+    def add(self, row: Row) -> None:
+        self.rows += 1
+        if row.fault:
+            self.bad += 1
+            self.errors_by_kind[row.fault.code] = self.errors_by_kind.get(row.fault.code, 0) + 1
+        else:
+            self.good += 1
+        if isinstance(row, CountedRow):
+            self.prompt_tokens = (self.prompt_tokens or 0) + sum(row.prompt_tokens)
+            self.longest_prompt = max([self.longest_prompt or 0, *row.prompt_tokens])
+            self.too_long = self.errors_by_kind.get("context_length_exceeded", 0)
+
+    def describe(self) -> str:
+        text = f"Rows: {self.rows:,}, of which {self.good:,} good and {self.bad:,} bad."
+        if self.prompt_tokens is None:
+            return text
+        return (
+            f"{text} Too long for the model: {self.too_long:,}. The good rows have "
+            f"{self.prompt_tokens:,} prompt tokens, and the longest has {self.longest_prompt:,}."
+        )

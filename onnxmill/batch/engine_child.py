@@ -1,0 +1,70 @@
+"""The process that holds the model. `supervisor` starts it, feeds it rows, and outlives it."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection
+from typing import Any
+
+from onnxmill.batch.lines import LineWriter
+from onnxmill.batch.rows import Fault, Row
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import Request, RequestError
+from onnxmill.errors import OnnxmillError
+
+
+def serve(parent: Connection) -> None:
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
+    try:
+        folder, threads, memory = inbox.get()
+        model = Model(folder, threads=threads, memory=memory)
+        while True:
+            parent.send("idle")
+            _answer(model, parent, inbox, *inbox.get())
+    except OnnxmillError as error:
+        parent.send(error)
+
+
+def _answer(
+    model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], writer: LineWriter, seed: int
+) -> None:
+    rows: dict[int, Row] = {}
+
+    def requests() -> Iterator[tuple[int, Request]]:
+        while True:
+            parent.send("more")
+            if not (lines := inbox.get()):
+                return
+            for index, line in lines:
+                row = rows[index] = Row.model_validate_json(line)
+                assert row.request is not None
+                yield index, row.request.seeded(seed, row.id)
+
+    # Some chat templates print the date, and a job that runs past midnight must not notice.
+    now = datetime.fromtimestamp(writer.created, UTC)
+    for index, outcome in model.run(requests(), now=now):
+        if isinstance(outcome, RequestError):
+            parent.send(writer.error(index, rows.pop(index), Fault.of(outcome)))
+        else:
+            parent.send(writer.result(index, rows.pop(index), outcome))
+
+
+def _listen(parent: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+    """The connection closes however the parent ends, and this process ends with it."""
+    try:
+        while True:
+            inbox.put(parent.recv())
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    # Signals to the whole group are for the parent, which has rows to save first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,75 @@
+"""`job.json`: what a job was made from."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+from onnxmill.batch.order import Format, Settings
+
+FORMAT_VERSION = 1
+
+
+ColumnType: TypeAlias = Literal["empty", "bool", "int", "float", "text"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PinnedModel(Stored):
+    requested: str  # as the user wrote it, perhaps with a tag that has since moved
+    name: str
+    version: str
+    ref: str  # opens this very version
+
+    @property
+    def in_store(self) -> bool:
+        """False for a model that was given as a folder."""
+        return self.ref == self.label
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class Terms(Stored):
+    """What the parts of a job follow from."""
+
+    format_version: int = FORMAT_VERSION
+    input: str
+    input_sha256: str
+    model: PinnedModel
+    settings: Settings
+    limit: int | None
+    format: Format
+    created: datetime
+    # Counts how often the output was planned again, as it is to retry its errors.
+    revision: int = 0
+
+    @property
+    def key(self) -> str:
+        """Names the folder of the parts, so that those of different terms can never mix."""
+        settings = self.settings.model_dump(exclude_defaults=True)
+        terms = [self.input_sha256, self.model.version, settings, self.limit, self.format]
+        text = json.dumps([*terms, self.revision], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class Job(Terms):
+    rows: int
+    unreadable: int  # rows found bad without a model
+    block_starts: list[int]
+    columns: dict[str, ColumnType]
+    most_choices: int
+    earlier_seconds: float  # spent generating under earlier revisions
+
+    def block_of(self, row: int) -> int:
+        return bisect_right(self.block_starts, row) - 1
+
+    def rows_of(self, block: int) -> range:
+        last = block + 1 == len(self.block_starts)
+        return range(self.block_starts[block], self.rows if last else self.block_starts[block + 1])

@@ -1,0 +1,65 @@
+"""The lines of `results.jsonl` and `errors.jsonl`, which are OpenAI's batch output lines."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from onnxmill.batch.job import Terms
+from onnxmill.batch.rows import Fault, Row
+from onnxmill.engine.completion import Completion
+
+CRASHED = "worker_crashed"
+
+
+class Answer(NamedTuple):
+    row: int  # its index in the input
+    ok: bool
+    line: bytes
+
+
+@dataclass(frozen=True)
+class LineWriter:
+    """Nothing here depends on when or where a row is answered, so any run writes the same bytes."""
+
+    batch: str
+    model: str
+    created: int
+
+    def result(self, index: int, row: Row, completion: Completion) -> Answer:
+        body = completion.body(f"{self.batch}_{index}", self.model, self.created)
+        return Answer(index, True, self._line(index, row, 200, body))
+
+    def error(self, index: int, row: Row, fault: Fault) -> Answer:
+        ours = fault.code == CRASHED
+        error = {
+            "message": f"{row.where}: {fault.message}",
+            "type": "server_error" if ours else "invalid_request_error",
+            "param": fault.param,
+            "code": fault.code,
+            "file": row.file,
+            "line": row.line,
+        }
+        return Answer(index, False, self._line(index, row, 500 if ours else 400, {"error": error}))
+
+    def _line(self, index: int, row: Row, status: int, body: dict[str, Any]) -> bytes:
+        name = f"{self.batch}_{index}"
+        line = {
+            "id": f"batch_req_{name}",
+            "custom_id": row.id,
+            "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
+            "error": None,
+        }
+        text = json.dumps(line, ensure_ascii=False)
+        # JSON allows these bare, but many line readers would cut the line at them.
+        for separator in "\x85\u2028\u2029":
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+        return text.encode(errors="replace") + b"\n"
+
+
+def row_index(line: bytes) -> int:
+    """The index that ends the line's id. The id comes first, so the rest need not be parsed."""
+    return int(line[: line.index(b'",')].rpartition(b"_")[2])
+
+
+def line_writer(job: Terms) -> LineWriter:
+    return LineWriter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))

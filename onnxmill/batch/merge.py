@@ -1,0 +1,143 @@
+"""The last stage: the parts become results, errors and a summary, and are then removed."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.job import Job
+from onnxmill.batch.order import Order
+from onnxmill.batch.parts import Ledger, LostPartError, busy_seconds
+from onnxmill.batch.pins import unpin
+from onnxmill.batch.rows import Row
+from onnxmill.batch.summary import ERRORS, RESULTS, Summary
+from onnxmill.batch.tables import open_table
+from onnxmill.batch.verdict import reason_to_fail
+from onnxmill.errors import OnnxmillError
+from onnxmill.progress import Progress, silent
+from onnxmill.store.disk import explained
+from onnxmill.store.work import work_folder
+
+
+class JobFailedError(OnnxmillError):
+    """Too many rows are errors. The work is kept, and the output has its summary."""
+
+
+def merge_job(order: Order, job: Job, progress: Progress = silent) -> Summary:
+    """Safe to repeat: the summary is written last, and no part is removed before it."""
+    folder = JobFolder(order.output)
+    try:
+        summary = folder.completion(job) or _merge(folder, job, order.max_error_rate, progress)
+    except LostPartError:
+        if not (completed := folder.completion(job)):
+            raise
+        summary = completed
+    if summary.reason:
+        if summary.answered + summary.errors == job.rows:
+            unpin(job, order.store, folder.uri)
+        raise JobFailedError(_explain(folder, summary))
+    unpin(job, order.store, folder.uri)
+    folder.remove_parts()
+    folder.abort_unfinished_writes()
+    return summary
+
+
+def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progress) -> Summary:
+    ledger = folder.parts(job).ledger()
+    reason = reason_to_fail(job, ledger.done, ledger.errors, max_error_rate)
+    if ledger.done < job.rows and not reason:
+        raise LostPartError(
+            f"{job.rows - ledger.done:,} rows in {folder.uri} have no answer yet. "
+            "Run the same command again."
+        )
+    files = [RESULTS, ERRORS] + ([] if job.format == "jsonl" else [f"results.{job.format}"])
+    with work_folder(None) as work:
+        with explained(work):
+            tally = _write_files(folder, job, ledger, [work / name for name in files], progress)
+        if completed := folder.completion(job):
+            return completed
+        for name in files:
+            folder.storage.upload(name, work / name)
+    seconds = job.earlier_seconds + busy_seconds(ledger.timed_parts())
+    summary = Summary(
+        job=job.key,
+        status="failed" if reason else "completed",
+        reason=reason,
+        input=job.input,
+        output=folder.uri,
+        files=files,
+        model=job.model.name,
+        model_version=job.model.version,
+        rows=job.rows,
+        answered=tally.answered,
+        errors=tally.errors.total(),
+        errors_by_kind=dict(tally.errors.most_common()),
+        first_error=tally.first_error,
+        cut_off_by_length=tally.cut_off,
+        prompt_tokens=tally.prompt_tokens,
+        completion_tokens=tally.completion_tokens,
+        seconds=round(seconds, 3),
+        tokens_per_second=round(tally.completion_tokens / seconds, 1) if seconds else 0,
+        started=job.created,
+        finished=datetime.now(UTC),
+    )
+    folder.conclude(summary)
+    return summary
+
+
+@dataclass
+class _Tally:
+    answered: int = 0
+    cut_off: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    first_error: str | None = None
+
+    def add(self, body: dict[str, Any]) -> None:
+        if error := body.get("error"):
+            self.errors[error["code"]] += 1
+            self.first_error = self.first_error or error["message"]
+            return
+        self.answered += 1
+        self.cut_off += sum(choice["finish_reason"] == "length" for choice in body["choices"])
+        self.prompt_tokens += body["usage"]["prompt_tokens"]
+        self.completion_tokens += body["usage"]["completion_tokens"]
+
+
+def _write_files(
+    folder: JobFolder, job: Job, ledger: Ledger, paths: list[Path], progress: Progress
+) -> _Tally:
+    """One block is in memory at a time."""
+    parts, tally = folder.parts(job), _Tally()
+    with ExitStack() as stack:
+        results, errors = (stack.enter_context(path.open("wb")) for path in paths[:2])
+        write_rows = stack.enter_context(open_table(job, paths[2])) if paths[2:] else None
+        for block in sorted(ledger.parts):
+            bodies = {}
+            for answer in parts.read_answers(ledger, block):
+                (results if answer.ok else errors).write(answer.line)
+                body = bodies[answer.row] = json.loads(answer.line)["response"]["body"]
+                tally.add(body)
+            rows = job.rows_of(block)
+            if write_rows:
+                lines = dict(zip(rows, parts.read_rows(block), strict=True))
+                write_rows([(Row.model_validate_json(lines[i]), bodies[i]) for i in bodies])
+            progress("Merging rows", rows.stop, job.rows)
+    return tally
+
+
+def _explain(folder: JobFolder, summary: Summary) -> str:
+    go_on = ""
+    if summary.errors < summary.rows:
+        go_on = (
+            " To go on anyway, run again with a higher --max-error-rate; finished rows are kept."
+        )
+    return (
+        f"{summary.reason} The first: {summary.first_error} "
+        f"All are in {folder.storage.uri(ERRORS)}.{go_on}"
+    )

@@ -1,0 +1,177 @@
+"""From a record's fields to the request that they make, with flags filling in the rest."""
+
+import codecs
+import json
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from onnxmill.batch.order import Settings
+from onnxmill.batch.readers.delimited import Wanted
+from onnxmill.batch.readers.detect import PROMPT_COLUMNS
+from onnxmill.batch.readers.record import Record, column_key, quoted
+from onnxmill.batch.template import Template, as_text
+from onnxmill.engine import request as engine
+from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.errors import BadInputError
+
+# In a simple JSON row, these keys belong to the request, and all others are the user's own.
+_REQUEST_KEYS = frozenset(engine.Settings.model_fields) | {
+    *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
+    *("best_of", "num_beams", "suffix", "tools", "tool_choice", "functions", "function_call"),
+}
+# A table may well have a column `n` or `stop` that means something else, so it sets only these.
+TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
+_PLAIN_DEFAULTS = {
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop", "ignore_eos"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+}
+
+_key = lru_cache(maxsize=4096)(column_key)
+
+
+class RequestMaker:
+    """Refuses bad settings at once, so that they do not fail every row."""
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.template is not None and settings.prompt_column is not None:
+            raise BadInputError("Give --template or --prompt-column, not both.")
+        if settings.raw and settings.system is not None:
+            raise BadInputError("--raw prompts have no system message. Put it in a --template.")
+        if settings.encoding is not None:
+            _check_encoding(settings.encoding)
+        self._settings = settings
+        self._template = None if settings.template is None else Template(settings.template)
+        self._column = None if settings.prompt_column is None else _key(settings.prompt_column)
+        self._defaults = _defaults(settings)
+        self._parse({"prompt": "?"}, simple=True, system=settings.system)
+
+    @property
+    def wanted(self) -> Wanted:
+        """The columns that make a prompt."""
+        if self._template:
+            return (self._template.columns,)
+        return PROMPT_COLUMNS if self._column is None else (frozenset({self._column}),)
+
+    @property
+    def chooses_columns(self) -> bool:
+        """Whether flags say what the prompt is. Every other column is then only data."""
+        return self._template is not None or self._column is not None
+
+    def make(self, record: Record) -> Request:
+        fields, system = record.fields, self._settings.system
+        if self.is_openai_line(record):
+            if fields.get("method", "POST") != "POST":
+                raise RequestError("`method` must be POST.", param="method")
+            if not isinstance(fields.get("body"), dict):
+                raise RequestError("`body` must be an object that holds the request.", param="body")
+            return self._parse(fields["body"], simple=False, system=system, url=fields.get("url"))
+
+        cells = {_key(name): value for name, value in fields.items()}
+        body = self._chosen_body(cells) if self.chooses_columns else _simple_body(record, cells)
+        if len(cells) < len(fields):
+            _refuse_twins(fields, set(body).union(*self.wanted))
+        if isinstance(prompt := body.get("prompt"), str) and not prompt.strip():
+            raise RequestError("The prompt is empty.", "empty_prompt", "prompt")
+        return self._parse(body, simple=True, system=body.pop("system", system))
+
+    def is_openai_line(self, record: Record) -> bool:
+        fields = record.fields
+        return (
+            not (record.tabular or self.chooses_columns)
+            and ("body" in fields or "method" in fields)
+            and not ("prompt" in fields or "messages" in fields)
+        )
+
+    def _chosen_body(self, cells: dict[str, Any]) -> dict[str, Any]:
+        if absent := self.wanted[0] - cells.keys():
+            message = f"The row has no {quoted(sorted(absent))}. It has {quoted(cells)}."
+            raise RequestError(message, "missing_column")
+        if self._template:
+            return {"prompt": self._template.render(cells)}
+        return {"prompt": as_text(cells[self._column or ""])}
+
+    def _parse(
+        self, body: dict[str, Any], *, simple: bool, system: str | None, url: str | None = None
+    ) -> Request:
+        settings, defaults = self._settings, dict(self._defaults)
+        chat = body.get("messages") is not None or (simple and not settings.raw)
+        if settings.logprobs is not None and body.get("logprobs") is None:
+            count = "top_logprobs" if chat else "logprobs"
+            defaults |= {"logprobs": True} | {count: settings.logprobs}
+        if settings.echo and not chat:
+            defaults["echo"] = True
+        raw = simple and settings.raw
+        return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
+
+
+def row_id(record: Record) -> str | None:
+    """The id that the user gave the row, as it was typed."""
+    ids = {key: value for name, value in record.fields.items() if (key := _key(name))[-2:] == "id"}
+    return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
+
+
+def _simple_body(record: Record, cells: dict[str, Any]) -> dict[str, Any]:
+    if "prompt" not in cells and "messages" not in cells:
+        raise RequestError(
+            f"The row has no `prompt` or `messages`, but {quoted(cells) or 'nothing'}. "
+            "Choose a key with --prompt-column or --template.",
+            "missing_column",
+        )
+    settings = TABLE_SETTINGS if record.tabular else _REQUEST_KEYS | {"system"}
+    body = {
+        key: _from_cell(key, value) if record.tabular else value
+        for key, value in cells.items()
+        if (key in settings or key in ("prompt", "messages"))
+        and not (value is None or (isinstance(value, str) and not value.strip() and key != "stop"))
+    }
+    return body if "messages" in body else {"prompt": ""} | body
+
+
+def _from_cell(key: str, cell: Any) -> Any:
+    """A table's text as the type that its column needs. What cannot be is left to be refused."""
+    if key in ("prompt", "system"):
+        return cell
+    if isinstance(cell, str):
+        # In 1,000 a comma may group thousands; in a fraction it can only be a decimal comma.
+        text = cell.replace(",", ".") if key in ("temperature", "top_p") else cell
+        ambiguous = key in ("max_tokens", "seed") and text.strip().endswith(".000")
+        with suppress(ValueError, RecursionError):
+            cell = cell if ambiguous else json.loads(text) if key != "top_p" else float(text)
+    whole = key in ("max_tokens", "seed") and isinstance(cell, float) and cell.is_integer()
+    return int(cell) if whole else cell
+
+
+def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:
+    keys = [_key(name) for name in fields]
+    if twins := sorted(key for key in used if keys.count(key) > 1):
+        message = f"Two columns are named {quoted(twins)}. Rename the one that is not meant."
+        raise RequestError(message, "ambiguous_column")
+
+
+def _defaults(settings: Settings) -> dict[str, Any]:
+    defaults = settings.model_dump(include=_PLAIN_DEFAULTS, exclude_defaults=True)
+    if settings.logit_bias is not None:
+        defaults["logit_bias"] = _json_flag("--logit-bias", settings.logit_bias)
+    if settings.response_format in ("text", "json_object"):
+        defaults["response_format"] = {"type": settings.response_format}
+    elif settings.response_format is not None:
+        given = _json_flag("--response-format", settings.response_format)
+        as_schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": given}}
+        is_openai = given.get("type") in ("text", "json_object", "json_schema")
+        defaults["response_format"] = given if is_openai else as_schema
+    return defaults
+
+
+def _json_flag(flag: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise BadInputError(f'{flag} must be a JSON object. For a file, use "$(cat FILE)".')
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise BadInputError(f"{name!r} is not an encoding. Try utf-8 or cp1251.") from None

@@ -1,0 +1,73 @@
+"""The one engine of this process, kept loaded from shard to shard and from job to job.
+
+It lives here, and not beside the Prefect task, because Dask sends a task's own globals afresh
+with every call.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from onnxmill.batch.job import PinnedModel
+from onnxmill.batch.order import Order
+from onnxmill.batch.supervisor import Supervisor
+from onnxmill.errors import BadInputError
+from onnxmill.resources import available_memory, parse_size, usable_cores
+from onnxmill.store.cache import open_model
+
+# The rest is for Python, tokenizers and the activations of a step.
+_USABLE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of its machine."""
+
+    workers: int = 1  # on the machine
+    memory_limit: int | None = None
+
+    def threads(self) -> int | None:
+        return max(1, usable_cores() // self.workers) if self.workers > 1 else None
+
+    def memory(self) -> int | None:
+        if self == Share():
+            return None  # alone, so the engine's own choice is right
+        share = available_memory() // self.workers
+        return int(_USABLE_MEMORY * min(share, self.memory_limit or share))
+
+
+class _Resident:
+    def __init__(self) -> None:
+        self._turn = threading.RLock()
+        self._open = ExitStack()
+        self._loaded: tuple[object, Supervisor] | None = None
+
+    @contextmanager
+    def engine(self, model: PinnedModel, order: Order, share: Share) -> Iterator[Supervisor]:
+        """Threads take turns: one engine already uses all the cores that the process has."""
+        wanted = (model.ref, model.version, order.threads, order.memory, share)
+        with self._turn:
+            if self._loaded is None or self._loaded[0] != wanted:
+                self.release()
+                self._loaded = wanted, self._load(model, order, share)
+            yield self._loaded[1]
+
+    def release(self) -> None:
+        with self._turn:
+            self._loaded = None
+            self._open.close()
+
+    def _load(self, model: PinnedModel, order: Order, share: Share) -> Supervisor:
+        local = self._open.enter_context(open_model(model.ref, order.store))
+        if local.version != model.version:
+            raise BadInputError(
+                f"{model.ref} no longer holds {model.label}, which this job began with. "
+                "Put it back, or pass --overwrite to start again."
+            )
+        memory = parse_size(order.memory) if order.memory else share.memory()
+        supervisor = Supervisor(local.folder, order.threads or share.threads(), memory)
+        return self._open.enter_context(closing(supervisor))
+
+
+resident = _Resident()

@@ -1,0 +1,61 @@
+"""How far a job has come, from its folder alone."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.parts import busy_seconds
+from onnxmill.errors import BadInputError
+
+_RATE_WINDOW_SECONDS = 300
+# Rows are saved every few seconds, but only finished ones, and a long answer takes minutes.
+_QUIET_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Status:
+    output: str
+    state: Literal["planning", "running", "idle", "merging", "completed", "failed"]
+    model: str | None = None
+    rows: int = 0
+    done: int = 0
+    errors: int = 0
+    rows_per_second: float | None = None
+    seconds_left: float | None = None
+    seconds_since_save: float | None = None
+    reason: str | None = None
+
+
+def job_status(output: str) -> Status:
+    folder = JobFolder(output)
+    job = folder.job()
+    if job is None:
+        if next(folder.storage.list("parts"), None):
+            return Status(folder.uri, "planning")
+        raise BadInputError(f"There is no job in {folder.uri}. Give the --output of one.")
+    ledger = folder.parts(job).ledger()
+    known = (job.model.label, job.rows)
+    if (summary := folder.summary()) and summary.job == job.key:
+        done = summary.answered + summary.errors
+        rate = done / summary.seconds if summary.seconds else None
+        counts = (*known, done, summary.errors)
+        return Status(folder.uri, summary.status, *counts, rate, reason=summary.reason)
+
+    timed = ledger.timed_parts()
+    last_save = max((part.until / 1000 for part in timed), default=job.created.timestamp())
+    recent = [part for part in timed if part.until / 1000 > last_save - _RATE_WINDOW_SECONDS]
+    seconds = busy_seconds(recent)
+    rate = sum(part.mask.bit_count() for part in recent) / seconds if seconds else None
+    quiet = max(0.0, time.time() - last_save)
+    left = job.rows - ledger.done
+    return Status(
+        folder.uri,
+        "idle" if quiet > _QUIET_SECONDS else "running" if left else "merging",
+        *known,
+        ledger.done,
+        ledger.errors,
+        rows_per_second=rate,
+        seconds_left=left / rate if rate else None,
+        seconds_since_save=quiet if timed else None,
+    )

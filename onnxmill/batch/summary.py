@@ -1,0 +1,47 @@
+"""`summary.json`: how a job ended."""
+
+from datetime import datetime
+from typing import Literal
+
+from onnxmill.batch.job import FORMAT_VERSION, Stored
+
+RESULTS = "results.jsonl"
+ERRORS = "errors.jsonl"
+
+
+class Summary(Stored):
+    format_version: int = FORMAT_VERSION
+    job: str
+    status: Literal["completed", "failed"]
+    reason: str | None
+    input: str
+    output: str
+    files: list[str]
+    model: str
+    model_version: str
+    rows: int
+    answered: int
+    errors: int
+    errors_by_kind: dict[str, int]
+    first_error: str | None
+    cut_off_by_length: int
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+    tokens_per_second: float
+    started: datetime
+    finished: datetime
+
+    def text(self) -> str:
+        lines = [
+            f"Answered {self.answered:,} of {self.rows:,} rows with {self.model}@"
+            f"{self.model_version}: {self.completion_tokens:,} tokens in {self.seconds:,.1f} s, "
+            f"{self.tokens_per_second:,.0f} tokens per second."
+        ]
+        if self.cut_off_by_length:
+            lines.append(f"Answers cut off by max_tokens: {self.cut_off_by_length:,}.")
+        lines += [f"Results: {self.output}/{name}" for name in self.files if name != ERRORS]
+        if self.errors:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.errors_by_kind.items())
+            lines.append(f"Errors: {self.output}/{ERRORS} ({kinds})")
+        return "\n".join(lines)

@@ -1,0 +1,154 @@
+"""Runs the engine in a child process, so that a crash loses no finished row and can be traced.
+
+Only a parent that sees its child die can tell a row that crashes the engine from a machine that
+was switched off. Markers in storage could not.
+"""
+
+import logging
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import islice
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from onnxmill.batch.lines import CRASHED, Answer, LineWriter
+from onnxmill.batch.rows import Fault, Row
+from onnxmill.errors import OnnxmillError
+
+_ROWS_PER_MESSAGE = 64
+_TICK_SECONDS = 0.25
+# Once could be chance, such as the system killing the largest process to free memory.
+_CRASHES_TO_BLAME = 2
+
+# A row's index, and its line in a block.
+Pending: TypeAlias = tuple[int, bytes]
+# Answers as they finish, with None now and then in between, so that the caller is never stuck.
+Answers: TypeAlias = Generator[Answer | None, None, None]
+
+logger = logging.getLogger(__name__)
+
+
+class _CrashError(Exception):
+    """The child died."""
+
+
+class Supervisor:
+    def __init__(self, folder: Path, threads: int | None, memory: int | None) -> None:
+        self._setup = (folder, threads, memory)
+        self._child: _Child | None = None
+
+    def answer(self, rows: Iterator[Pending], writer: LineWriter, seed: int) -> Answers:
+        while True:
+            taken: dict[int, bytes] = {}
+            try:
+                return (yield from self._run(rows, taken, writer, seed))
+            except _CrashError as crash:
+                logger.warning("The engine %s. Unfinished rows run again: %d.", crash, len(taken))
+            # Halving finds a guilty row in a few restarts, and runs the others in batches.
+            suspects = list(taken.items())
+            if len(suspects) == 1:
+                yield from self._try_alone(suspects[0], writer, seed)
+            elif suspects:
+                middle = len(suspects) // 2
+                yield from self.answer(iter(suspects[:middle]), writer, seed)
+                yield from self.answer(iter(suspects[middle:]), writer, seed)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child = None
+
+    def _try_alone(self, suspect: Pending, writer: LineWriter, seed: int) -> Answers:
+        for _ in range(_CRASHES_TO_BLAME):
+            taken: dict[int, bytes] = {}
+            rows = iter([suspect])
+            try:
+                return (yield from self._run(rows, taken, writer, seed))
+            except _CrashError as crash:
+                if not taken and next(rows, None) is None:
+                    return  # it was answered first
+                fault = Fault(code=CRASHED, message=f"With this row alone, the engine {crash}.")
+        yield writer.error(suspect[0], Row.model_validate_json(suspect[1]), fault)
+
+    def _run(
+        self, rows: Iterator[Pending], taken: dict[int, bytes], writer: LineWriter, seed: int
+    ) -> Answers:
+        """`taken` holds the rows that the child has been given and has not answered."""
+        try:
+            child = self._child or (yield from self._start())
+            child.send((writer, seed))
+            while (message := child.receive()) != "idle":
+                if message == "more":
+                    batch = list(islice(rows, _ROWS_PER_MESSAGE))
+                    taken.update(batch)
+                    child.send(batch)
+                    continue
+                if message is not None:
+                    del taken[message.row]
+                yield message
+        except BaseException:
+            self.close()  # it is dead, or busy with rows that nobody is waiting for
+            raise
+
+    def _start(self, tries: int = 2) -> Generator[None, None, "_Child"]:
+        child = self._child = _Child()
+        try:
+            child.send(self._setup)
+            while child.receive() is None:
+                yield None
+        except _CrashError as crash:
+            self.close()
+            if tries == 1:
+                raise OnnxmillError(f"While it loaded the model, the engine {crash}.") from None
+            return (yield from self._start(tries - 1))
+        return child
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Not `multiprocessing.Process`: a Dask worker is a daemon, and may have none.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxmill.batch.engine_child", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # `receive` gets its last answers, then sees it is dead
+            self._connection.send(message)
+
+    def receive(self) -> Any:
+        """The next message, or None if there is none for a moment."""
+        try:
+            message = self._connection.recv() if self._connection.poll(_TICK_SECONDS) else None
+        except (EOFError, OSError):
+            raise _CrashError(self._cause_of_death()) from None
+        if isinstance(message, OnnxmillError):
+            raise message
+        return message
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._log.close()
+
+    def _cause_of_death(self) -> str:
+        code = self._process.wait()
+        if code == -signal.SIGKILL:
+            return "was killed, most likely for lack of memory (--memory sets what it uses)"
+        if code < 0:
+            return f"crashed ({signal.strsignal(-code)})"
+        self._log.seek(0)
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"failed ({last_line[:500] or f'exit code {code}'})"

@@ -1,0 +1,35 @@
+"""`--template`: text with `{column}` in it."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from onnxmill.batch.readers.record import column_key
+from onnxmill.errors import BadInputError
+
+# Braces around anything with a quote in it are an example of JSON, and stay as they are.
+_MARKUP = re.compile(r"""\{\{|\}\}|\{([^{}"\n]*\w[^{}"\n]*)\}""")
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.columns = frozenset(column_key(name) for name in _MARKUP.findall(text) if name)
+        if not self.columns:
+            raise BadInputError(
+                'The template names no column. Put one in single braces: "Sum up: {text}".'
+            )
+
+    def render(self, cells: Mapping[str, Any]) -> str:
+        """`cells` is by column key. What a cell holds is never read as a template."""
+        return _MARKUP.sub(
+            lambda found: as_text(cells[column_key(found[1])]) if found[1] else found[0][0],
+            self._text,
+        )
+
+
+def as_text(cell: Any) -> str:
+    if cell is None:
+        return ""
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)

@@ -1,0 +1,53 @@
+"""`onnxmill check`"""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from onnxmill.batch.order import Order, Settings
+from onnxmill.cli.flags import with_flags
+from onnxmill.cli.generate import InputArgument
+from onnxmill.cli.output import JsonOption, StoreOption, print_note
+from onnxmill.errors import BadInputError
+
+
+@with_flags(Order, [*Settings.model_fields, "limit"])
+def check(
+    input: InputArgument,
+    model: Annotated[
+        str | None, typer.Option(help="Also count tokens, and rows too long for this model.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    **flags: Any,
+) -> None:
+    """Print each request as an OpenAI batch line, and each bad row on stderr."""
+    from onnxmill.batch.check import Findings, batch_line, check_rows
+    from onnxmill.config_file import validated
+
+    limit = flags.pop("limit")
+    if limit is not None and limit < 1:
+        raise BadInputError("--limit must be at least 1.")
+    findings = Findings()
+    try:
+        for row in check_rows(input, validated(Settings, flags, "check"), limit, model, store):
+            findings.add(row)
+            if row.fault:
+                print_note(f"{row.where}: {row.fault.message}")
+            elif not as_json:
+                print(batch_line(row))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `check … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    if not findings.rows:
+        raise BadInputError(f"{input} has no rows. Check that it is the file you meant.")
+    print_note(findings.describe())
+    if as_json:
+        print(json.dumps(asdict(findings)))
+    if findings.bad:
+        raise typer.Exit(BadInputError.exit_code)

@@ -1,0 +1,38 @@
+"""Turns a settings model's fields into flags, so that both have the same names and words."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import BaseModel
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_flags(model: type[BaseModel], names: Iterable[str]) -> Callable[[Command], Command]:
+    """The command gets their values in its `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        added = [
+            _flag(model, name) for name in dict.fromkeys(names) if name not in signature.parameters
+        ]
+        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in own + added}
+        return command
+
+    return decorate
+
+
+def _flag(model: type[BaseModel], name: str) -> inspect.Parameter:
+    field = model.model_fields[name]
+    kind: Any = field.annotation
+    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if field.is_required() else field.default,
+        annotation=Annotated[kind, option],
+    )

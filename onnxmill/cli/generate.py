@@ -1,0 +1,55 @@
+"""`onnxmill generate`"""
+
+import json
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onnxmill.batch.order import Order
+from onnxmill.cli.flags import with_flags
+from onnxmill.cli.output import JsonOption, print_result, show_progress
+from onnxmill.errors import BadInputError
+
+if TYPE_CHECKING:
+    from onnxmill.batch.summary import Summary
+
+InputArgument = Annotated[str, typer.Argument(help=Order.model_fields["input"].description)]
+
+_ANSWERS_SHOWN = 3
+
+
+@with_flags(Order, ["model", "output", *Order.model_fields])
+def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) -> None:
+    """Answer a file of prompts. Run the same command again to resume."""
+    from onnxmill.cli.server import configured_api_url, prefect_api
+    from onnxmill.config_file import validated
+
+    order = validated(Order, {"input": input, **flags}, "generate")
+    if order.scheduler and not configured_api_url():
+        raise BadInputError(
+            "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
+            "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
+        )
+    with show_progress(), prefect_api():
+        from onnxmill.flows.generate import generate as generate_flow
+
+        summary = generate_flow(**dict(order))
+    print_result(summary.model_dump(mode="json"), "" if as_json else _report(summary), as_json)
+
+
+def _report(summary: "Summary") -> str:
+    from onnxmill.batch.summary import RESULTS
+    from onnxmill.store import open_storage
+
+    with open_storage(summary.output).open(RESULTS) as results:
+        lines = [_sample(json.loads(line)) for line in islice(results, _ANSWERS_SHOWN)]
+    return "\n".join([*lines, "", summary.text()])
+
+
+def _sample(line: dict[str, Any]) -> str:
+    choice = line["response"]["body"]["choices"][0]
+    text = " ".join(
+        (choice["message"]["content"] if "message" in choice else choice["text"]).split()
+    )
+    return f"{line['custom_id']}: {text if len(text) <= 200 else text[:199] + '…'}"

@@ -1,0 +1,43 @@
+"""The stages of a batch job. They pass URIs and row numbers; the rows stay in storage."""
+
+from datetime import timedelta
+from typing import Any
+
+from prefect import Flow
+from prefect.artifacts import create_table_artifact
+from pydantic import BaseModel
+
+from onnxmill.batch.job import Job
+from onnxmill.batch.merge import merge_job
+from onnxmill.batch.order import Order
+from onnxmill.batch.plan import plan_job
+from onnxmill.batch.shards import answer_here
+from onnxmill.batch.summary import Summary
+from onnxmill.tasks.common import run_progress, stage
+
+
+@stage("plan", timedelta(hours=6))
+def plan(order: Order) -> Job:
+    return plan_job(order, run_progress())
+
+
+@stage("shard", timedelta(days=7))
+def answer(order: Order, job: Job) -> None:
+    answer_here(order, job, run_progress())
+
+
+@stage("merge", timedelta(hours=6))
+def merge(order: Order, job: Job) -> Summary:
+    summary = merge_job(order, job, run_progress())
+    figures = summary.model_dump(mode="json", exclude={"format_version", "job"})
+    create_table_artifact(
+        [{"figure": name, "value": str(value)} for name, value in figures.items() if value],
+        description="Summary",
+    )
+    return summary
+
+
+def describe_parameters(flow: Flow[Any, Any], fields: type[BaseModel]) -> None:
+    """Gives the form in Prefect's UI the same words that `--help` has."""
+    for name, schema in flow.parameters.properties.items():
+        schema["description"] = fields.model_fields[name].description
