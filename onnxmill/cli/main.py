@@ -7,7 +7,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from onnxmill import __version__
+from onnxmill.cli.check import check
+from onnxmill.cli.generate import generate
 from onnxmill.cli.output import debugging, print_note, show_logs
+from onnxmill.cli.status import status
 from onnxmill.errors import OnnxmillError
 
 app = typer.Typer(
@@ -20,6 +23,9 @@ app = typer.Typer(
 )
 
 # One line per command, in the order of `--help`.
+app.command()(generate)
+app.command()(check)
+app.command()(status)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,5 +66,6 @@ def _fail(error: Exception) -> NoReturn:
         )
     print_note(f"Error: {message}")
     if "--json" in sys.argv:
-        print(json.dumps({"error": message, "exit_code": exit_code}))
+        details = getattr(error, "details", {})
+        print(json.dumps({"error": message, "exit_code": exit_code, **details}))
     sys.exit(exit_code)
