@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from onnxmill import __version__
+from onnxmill.cli import models
 from onnxmill.cli.check import check
 from onnxmill.cli.generate import generate
 from onnxmill.cli.output import debugging, print_note, show_logs
@@ -26,6 +27,8 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(check)
 app.command()(status)
+app.command()(models.pull)
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:

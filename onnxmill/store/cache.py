@@ -116,7 +116,8 @@ def _cached(stored: Storage, manifest: Manifest, progress: Progress) -> Iterator
         lock_of(folder).touch()
         # Of the processes that want the version at once, one pulls and the others find it there.
         with locked(folder / ".pull.lock"):
-            if verify(FolderStorage(folder), manifest.files, progress):
+            cached = FolderStorage(folder)
+            if not cached.stat(MANIFEST) or verify(cached, manifest.files, progress):
                 _evict(folder, room=manifest.size)
                 pull(stored, manifest, folder, progress)
         yield folder

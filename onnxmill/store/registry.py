@@ -46,6 +46,9 @@ class Registry:
     def model_folder(self, name: str) -> Storage:
         return self.storage.child(f"models/{check_name(name)}")
 
+    def tags_of(self, name: str) -> Tags:
+        return Tags(self.model_folder(name))
+
     def folder(self, manifest: Manifest) -> Storage:
         return self.model_folder(manifest.name).child(manifest.version)
 
@@ -57,11 +60,15 @@ class Registry:
 
     # Looking up
 
-    def names(self) -> list[str]:
-        return sorted(filter(is_name, self.storage.folders("models")))
+    def names(self, only: str | None = None) -> list[str]:
+        """Every model's name, or `only` if the store has it."""
+        names = sorted(filter(is_name, self.storage.folders("models")))
+        if only is not None and check_name(only) not in names:
+            raise self._unknown(only, only)
+        return [only] if only else names
 
     def tags(self, name: str) -> dict[str, str]:
-        return Tags(self.model_folder(name)).versions()
+        return self.tags_of(name).versions()
 
     def versions(self, name: str) -> list[str]:
         """The versions that have a manifest, the one written last first."""
@@ -87,12 +94,12 @@ class Registry:
     def resolve(self, ref: str) -> Manifest:
         wanted = Reference.parse(ref)
         if wanted.version is None:
-            version = Tags(self.model_folder(wanted.name)).version(wanted.tag or DEFAULT_TAG)
+            version = self.tags_of(wanted.name).version(wanted.tag or DEFAULT_TAG)
         else:
             version = self._complete_version(wanted.name, wanted.version)
         if version and (manifest := self.manifest(wanted.name, version)):
             return manifest
-        raise UnknownModelError(f"{ref} is not in {self.storage.uri()}. {self._hint(wanted.name)}")
+        raise self._unknown(ref, wanted.name)
 
     def find(self, name: str, build_fingerprint: str) -> Manifest | None:
         """The version that was built from these very inputs, if there is one."""
@@ -182,7 +189,7 @@ class Registry:
 
         Returns whether the tag now names the version.
         """
-        move = Tags(self.model_folder(manifest.name)).latest_move(tag)
+        move = self.tags_of(manifest.name).latest_move(tag)
         if move and move.last_exported == manifest.version:
             return move.version == manifest.version
         self.set_tag(manifest, tag, by="export")
@@ -191,7 +198,7 @@ class Registry:
     def set_tag(self, manifest: Manifest, tag: str, by: Mover = "hand") -> None:
         with self.pins.writing(manifest.name, manifest.version):
             self._require(manifest, self.missing(manifest))
-            Tags(self.model_folder(manifest.name)).move(tag, manifest.version, by)
+            self.tags_of(manifest.name).move(tag, manifest.version, by)
 
     def pin(self, name: str, version: str, job_uri: str) -> None:
         """Keep `prune` from removing the version until `unpin`."""
@@ -236,13 +243,14 @@ class Registry:
             raise BadInputError(f"{name}@{start} could be {' or '.join(matches)}. Give more of it.")
         return matches[0] if matches else None
 
-    def _hint(self, name: str) -> str:
+    def _unknown(self, ref: str, name: str) -> UnknownModelError:
+        hint = "Publish it with `onnxmill export`, or name another --store."
         if self.versions(name):
             tags = ", ".join(self.tags(name)) or "none"
-            return f"Its tags: {tags}. `onnxmill models list {name}` shows its versions."
-        if near := difflib.get_close_matches(name, set(self.names()) - {name}, n=1):
-            return f"Did you mean {near[0]}?"
-        return "Publish it with `onnxmill export`, or name another --store."
+            hint = f"Its tags: {tags}. `onnxmill models list {name}` shows its versions."
+        elif near := difflib.get_close_matches(name, set(self.names()) - {name}, n=1):
+            hint = f"Did you mean {near[0]}?"
+        return UnknownModelError(f"{ref} is not in {self.storage.uri()}. {hint}")
 
 
 def _contents(folder: Path) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import AwareDatetime, Field
 
+from onnxmill.errors import BadInputError
 from onnxmill.store.names import VERSION_LENGTH, check_tag, is_name
 from onnxmill.store.records import Record, now
 from onnxmill.store.storage import Storage
@@ -56,6 +57,21 @@ class Tags:
         kept = (Move.read(self.model, entry.key) for entry in self.model.list(f"history/{tag}"))
         earlier = [move for move in kept if move and move != latest]
         return [*earlier, latest] if latest else earlier
+
+    def previous(self, tag: str) -> str:
+        """Where a rollback goes. A second one goes further back, not to the version just left."""
+        trail: list[str | None] = []
+        for move in self.history(tag):
+            # Coming back to a version forgets the ones visited since.
+            trail = trail[: trail.index(move.version)] if move.version in trail else trail
+            trail.append(move.version)
+        earlier = list(filter(None, trail[:-1]))
+        if not earlier:
+            raise BadInputError(
+                f"The tag {tag} has no earlier version to go back to. "
+                "`onnxmill models tag NAME@VERSION TAG` points it at any version."
+            )
+        return earlier[-1]
 
     def move(self, tag: str, version: str | None, by: Mover) -> None:
         previous = self.latest_move(tag)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from onnxmill.artifact import SPEC
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.store.folder import FolderStorage
@@ -98,8 +99,6 @@ def pull(source: Storage, manifest: Manifest, folder: Path, progress: Progress =
         if fault := fault_of(target, key, objects[key]):
             target.delete(key)
             raise DamagedObjectError(f"{source.uri(key)} {fault}. {REPAIR}")
-    for upload in list(target.unfinished_uploads()):
-        target.abort(upload)
     manifest.write(target, MANIFEST)
     target.delete(PULLING)
 
@@ -107,7 +106,9 @@ def pull(source: Storage, manifest: Manifest, folder: Path, progress: Progress =
 def _claim(target: FolderStorage, manifest: Manifest) -> None:
     """Mark the folder as unfinished, and remove what an earlier pull of another version left."""
     earlier = [m for key in (MANIFEST, PULLING) if (m := _ours(target, key))]
-    if not earlier and any(not entry.key.startswith(".") for entry in target.list()):
+    visible = (entry for entry in target.list() if not entry.key.startswith("."))
+    was_pulled = earlier or (target.stat(MANIFEST) and target.stat(SPEC))
+    if not was_pulled and any(visible):
         raise BadInputError(
             f"{target.root} holds files that were not pulled. Name a new or empty folder."
         )
@@ -116,6 +117,8 @@ def _claim(target: FolderStorage, manifest: Manifest) -> None:
     target.delete(MANIFEST)
     for key in {key for old in earlier for key in old.objects} - set(manifest.objects):
         target.delete(key)
+    for upload in list(target.unfinished_uploads()):
+        target.abort(upload)
     manifest.write(target, PULLING)
 
 

@@ -1,0 +1,97 @@
+"""How `onnxmill models ...` words its results for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+from onnxmill.resources import format_size
+from onnxmill.store.manifest import Manifest
+from onnxmill.store.overview import Overview
+from onnxmill.store.prune import Outcome
+from onnxmill.store.tags import Move
+from onnxmill.store.transfer import REPAIR
+
+
+def list_text(found: Sequence[Overview], store: str) -> str:
+    if not found:
+        return f"There are no models in {store}. Publish one with `onnxmill export`."
+    header = ("NAME", "VERSION", "TAGS", "TARGET", "SIZE", "PUBLISHED", "NOTES")
+    rows = [
+        (
+            model.name,
+            model.version,
+            ",".join(model.tags) or "-",
+            f"{model.precision}/{model.provider}",
+            format_size(model.size),
+            _time(model.published),
+            "; ".join(_notes(model)),
+        )
+        for model in found
+    ]
+    return _table([header, *rows])
+
+
+def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Sequence[Move]]) -> str:
+    made = manifest.provenance
+    facts = {
+        "Tags": ", ".join(model.tags) or "none",
+        "Published": _time(model.published),
+        "Source": f"{made.source} at {made.revision}",
+        "Model": f"{manifest.model_type}, {model.precision} for {model.provider}, "
+        f"{format_size(model.size)}, {manifest.kv_type} KV cache, {manifest.exporter} exporter",
+        "Graphs": ", ".join(manifest.graphs),
+        "Patches": ", ".join(made.patches) or "none",
+        "Parity": ", ".join(_figure(*figure) for figure in manifest.validation.figures.items()),
+        "Loosened limits": ", ".join(model.loosened),
+        "Caution": "" if model.run_on_target else "not run on target",
+        "Libraries": ", ".join(f"{name} {version}" for name, version in made.libraries.items()),
+        "Files": model.uri,
+        "Report": model.report_uri,
+    }
+    moves = [
+        (f"  {tag}", _time(move.time), move.version or "removed", f"by {move.by}")
+        for tag, history in histories.items()
+        for move in reversed(history)
+    ]
+    lines = [model.ref, _table([(f"  {label}", fact) for label, fact in facts.items() if fact])]
+    return "\n".join([*lines, "Tag history, newest first", _table(moves)] if moves else lines)
+
+
+def verify_text(faults: Mapping[str, Sequence[str]]) -> str:
+    lines = []
+    for ref, found in faults.items():
+        lines += [f"{ref}: {'DAMAGED' if found else 'ok'}", *(f"  {fault}" for fault in found)]
+    if any(faults.values()):
+        lines.append(f"Pull a damaged folder again. For a version in the store, {REPAIR}")
+    return "\n".join(lines) or "There are no models to verify."
+
+
+def prune_text(outcome: Outcome, applied: bool) -> str:
+    verb = "removed" if applied else "would remove"
+    rows = [
+        (verb if v.remove else "kept", f"{v.name}@{v.version}", format_size(v.size), v.reason)
+        for v in outcome.versions
+    ]
+    lines = [_table(rows)] if rows else []
+    lines += [f"{verb} the stale upload {uri}" for uri in outcome.stale_uploads]
+    lines += [f"{verb} the old refusal report {uri}" for uri in outcome.old_refusals]
+    freed = format_size(outcome.freed)
+    dry_run = f"Dry run: nothing was deleted. With --apply, this frees {freed}."
+    return "\n".join([*lines, f"Freed {freed}." if applied else dry_run])
+
+
+def _notes(model: Overview) -> list[str]:
+    notes = {"loosened limits": bool(model.loosened), "not run on target": not model.run_on_target}
+    return [note for note, holds in notes.items() if holds]
+
+
+def _figure(name: str, value: object) -> str:
+    return f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
