@@ -9,9 +9,11 @@ import typer
 from onnxmill import __version__
 from onnxmill.cli import models
 from onnxmill.cli.check import check
+from onnxmill.cli.export import export
 from onnxmill.cli.generate import generate
 from onnxmill.cli.output import debugging, print_note, show_logs
 from onnxmill.cli.status import status
+from onnxmill.cli.up import up
 from onnxmill.errors import OnnxmillError
 
 app = typer.Typer(
@@ -23,7 +25,8 @@ app = typer.Typer(
     epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 refused by the gate.",
 )
 
-# One line per command, in the order of `--help`.
+app.command()(export)
+app.command()(up)
 app.command()(generate)
 app.command()(check)
 app.command()(status)

@@ -124,12 +124,10 @@ def earlier_refusal(plan: Plan, build: Build) -> Report | None:
 
 def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedError:
     """Leaves the report in the store, which outlives this machine's scratch space."""
-    recipe = job.recipe
-    folder = job.registry.keep_refusal(recipe.name, _written(job, report))
+    folder = job.registry.keep_refusal(job.recipe.name, _written(job, report))
     uri = f"{folder}/{README}"
     sentences = [
         report.summary(),
-        recipe.optimum.refusal_advice(recipe.precision) if recipe.exporter == "optimum" else "",
         f"{plan.published.ref} stays published." if plan.published else "Nothing was published.",
         "Nothing has changed since this verdict; --force starts afresh." if repeated else "",
         f"Report: {uri}",
