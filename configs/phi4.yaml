@@ -1,0 +1,2 @@
+description: Phi-4, 14B.
+source: microsoft/phi-4

@@ -1,0 +1,2 @@
+description: Qwen2.5 1.5B Instruct.
+source: Qwen/Qwen2.5-1.5B-Instruct

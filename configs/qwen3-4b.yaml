@@ -1,0 +1,2 @@
+description: Qwen3 4B.
+source: Qwen/Qwen3-4B

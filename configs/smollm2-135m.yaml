@@ -1,0 +1,2 @@
+description: SmolLM2 135M Instruct, small enough to try everything with.
+source: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,48 @@
+"""`genai_config.json`, which tells onnxruntime-genai how to run `model.onnx`."""
+
+from typing import Any
+
+from onnxmill.artifact import GENAI_GRAPH, ModelSpec
+
+# onnxruntime-genai allocates the cache for this many tokens at once. Callers can raise it.
+_MAX_LENGTH = 4096
+_PREFILL_CHUNK = 512
+
+
+def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) -> dict[str, Any]:
+    on_cpu = spec.provider == "cpu"
+    session_options: dict[str, Any] = {"provider_options": [] if on_cpu else [{spec.provider: {}}]}
+    if spec.precision == "int8":
+        # Without it, int8 products saturate on x86 CPUs that lack VNNI.
+        session_options["session.x64quantprecision"] = "1"
+
+    search = {
+        "max_length": min(spec.context_length, _MAX_LENGTH),
+        "past_present_share_buffer": True,
+    }
+    # The sparse bias grows with the square of a call's length, and chunks bound it. A LongRoPE
+    # model cannot have them: its first chunks would take the short regime.
+    if on_cpu and spec.sparse_window and not spec.rope_switch:
+        search["chunk_size"] = _PREFILL_CHUNK
+
+    token_ids = {
+        "bos_token_id": spec.bos_token_id,
+        "eos_token_id": list(spec.eos_token_ids) or None,
+        "pad_token_id": next(iter(spec.eos_token_ids), 0) if pad_token_id is None else pad_token_id,
+    }
+    model = {
+        "type": spec.model_type,
+        "vocab_size": spec.vocab_size,
+        "context_length": spec.context_length,
+        **{key: value for key, value in token_ids.items() if value is not None},
+        "decoder": {
+            "filename": GENAI_GRAPH,
+            "head_size": spec.head_size,
+            "hidden_size": hidden_size,
+            "num_attention_heads": spec.heads,
+            "num_hidden_layers": spec.layers,
+            "num_key_value_heads": spec.kv_heads,
+            "session_options": session_options,
+        },
+    }
+    return {"model": model, "search": search}

@@ -1,0 +1,164 @@
+"""The native exporter: a model folder becomes an artifact folder, without PyTorch."""
+
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxmill import artifact
+from onnxmill.artifact import ModelSpec, Precision, Provider
+from onnxmill.build.genai_config import genai_config
+from onnxmill.build.schemes import Scheme, bytes_per_weight, choose_scheme
+from onnxmill.build.targets import check_target
+from onnxmill.build.weights_file import WeightsWriter
+from onnxmill.errors import OnnxmillError
+from onnxmill.families.architecture import Architecture
+from onnxmill.families.catalog import describe
+from onnxmill.families.config import Config
+from onnxmill.families.weights import Weight, bind
+from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
+from onnxmill.graph.providers import check_provider
+from onnxmill.graph.rotary import rotary_tables
+from onnxmill.progress import Progress, silent
+from onnxmill.resources import available_memory
+from onnxmill.source.checkpoint import Checkpoint
+from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
+
+# The gate keeps about this many rows of logits on disk, and needs this much for its libraries.
+_GATE_LOGIT_ROWS = 4096
+_GATE_BASE_MEMORY = 500_000_000
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A checked description of a model. Its weights stay in the checkpoint until they are read."""
+
+    folder: Path
+    architecture: Architecture
+    weights: dict[str, Weight]
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+
+def check_support(folder: Path, precision: Precision, provider: Provider) -> None:
+    """Refuse what we cannot build, from `config.json` alone."""
+    check_target(precision, provider)
+    architecture, _ = describe(Config.read(folder))
+    check_provider(architecture, provider)
+
+
+def export(folder: Path) -> Exported:
+    architecture, layout = describe(Config.read(folder))
+    return Exported(folder, architecture, bind(layout, architecture, Checkpoint(folder)))
+
+
+def check_room(exported: Exported, precision: Precision, work_dir: Path) -> None:
+    """Stop before the work if the artifact and its gate run cannot fit."""
+    sizes = {name: math.prod(weight.shape) for name, weight in exported.weights.items()}
+    schemes = _schemes(exported, precision)
+    stored = sum(sizes[name] * bytes_per_weight(scheme) for name, scheme in schemes.items())
+
+    disk = stored + 4 * _GATE_LOGIT_ROWS * exported.architecture.vocab_size
+    if disk > (free := shutil.disk_usage(work_dir).free):
+        raise OnnxmillError(
+            f"This export needs {disk / 1e9:.1f} GB of disk in {work_dir}, which has "
+            f"{free / 1e9:.1f} GB free. Free some, or choose another disk with `--work-dir`."
+        )
+    # The gate holds the artifact, and its largest matrix as float32.
+    memory = stored + 4 * max(sizes.values()) + _GATE_BASE_MEMORY
+    if memory > (free := available_memory()):
+        raise OnnxmillError(
+            f"Validating this model at {precision} needs {memory / 1e9:.1f} GB of memory, and "
+            f"{free / 1e9:.1f} GB is available. Use a larger machine or a smaller precision."
+        )
+
+
+def write_artifact(
+    exported: Exported,
+    out: Path,
+    precision: Precision,
+    provider: Provider = "cpu",
+    progress: Progress = silent,
+) -> ModelSpec:
+    architecture = exported.architecture
+    check_target(precision, provider)
+    check_provider(architecture, provider)
+    out.mkdir(parents=True, exist_ok=True)
+    special_tokens = write_tokenizer(exported.folder, out)
+    index = _write_weights(exported, out / artifact.WEIGHTS, precision, provider, progress)
+
+    graphs = {
+        artifact.GENAI_GRAPH: genai_graph(architecture, index, provider),
+        artifact.LOGITS_GRAPH: logits_graph(architecture, index),
+    }
+    if provider == "cpu":
+        graphs = {artifact.ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
+    for name, graph in graphs.items():
+        ir.save(graph, out / name)
+
+    spec = _spec(architecture, precision, provider, tuple(graphs), special_tokens)
+    config = genai_config(spec, architecture.hidden_size, special_tokens.pad_token_id)
+    (out / artifact.GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    spec.write(out)
+    return spec
+
+
+def _schemes(exported: Exported, precision: Precision) -> dict[str, Scheme]:
+    return {
+        name: choose_scheme(name, weight.shape[1], precision)
+        for name, weight in exported.weights.items()
+        if len(weight.shape) == 2
+    }
+
+
+def _write_weights(
+    exported: Exported, path: Path, precision: Precision, provider: Provider, progress: Progress
+) -> WeightIndex:
+    schemes, half = _schemes(exported, precision), provider != "cpu"
+    index = WeightIndex(matrices={}, tensors={})
+    with path.open("wb") as file:
+        writer = WeightsWriter(file)
+        for name, table in rotary_tables(exported.architecture).items():
+            index.tensors[name] = writer.floats(name, [table], half)
+        for name, weight in exported.weights.items():
+            if name in schemes:
+                index.matrices[name] = writer.matrix(name, weight, schemes[name])
+                progress(f"Writing {precision} matrices", len(index.matrices), len(schemes))
+            else:
+                index.tensors[name] = writer.floats(name, weight.blocks(), half)
+    return index
+
+
+def _spec(
+    architecture: Architecture,
+    precision: Precision,
+    provider: Provider,
+    graphs: tuple[str, ...],
+    special_tokens: SpecialTokens,
+) -> ModelSpec:
+    sparsity, long_rope = architecture.sparsity, architecture.long_rope
+    return ModelSpec(
+        model_type=architecture.model_type,
+        precision=precision,
+        provider=provider,
+        graphs=graphs,
+        vocab_size=architecture.vocab_size,
+        context_length=architecture.context_length,
+        bos_token_id=special_tokens.bos_token_id,
+        eos_token_ids=tuple(special_tokens.eos_token_ids),
+        masked_token_ids=architecture.masked_token_ids,
+        layers=len(architecture.layers),
+        heads=architecture.heads,
+        kv_heads=architecture.kv_heads,
+        head_size=architecture.head_size,
+        kv_type="float32" if provider == "cpu" else "float16",
+        sliding_window=architecture.sliding_window,
+        sparse_window=sparsity.block_size * sparsity.local_blocks if sparsity else None,
+        rope_switch=long_rope.switch if long_rope else None,
+    )

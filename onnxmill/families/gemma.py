@@ -1,0 +1,32 @@
+"""Gemma: Llama with a scaled embedding, tanh GELU, and norms that multiply by 1 + weight."""
+
+from dataclasses import replace
+
+from onnxmill.families import llama
+from onnxmill.families.architecture import Architecture
+from onnxmill.families.config import Config
+from onnxmill.families.weights import Layout
+
+
+def describe(config: Config) -> tuple[Architecture, Layout]:
+    config = config.with_defaults(num_key_value_heads=16)
+    architecture = read_architecture(config, config.get("hidden_act"))
+    layout = llama.read_layout(architecture, biased=llama.configured_biases(config))
+    return architecture, add_one_to_norms(layout)
+
+
+def read_architecture(config: Config, activation: object) -> Architecture:
+    # The released configs say "gelu", and the models were trained with its tanh form.
+    if activation in (None, "gelu"):
+        activation = "gelu_pytorch_tanh"
+    config = Config({**config.values, "hidden_act": activation})
+    plain = llama.read_architecture(config.with_defaults(head_dim=256, tie_word_embeddings=True))
+    return replace(plain, embedding_scale=plain.hidden_size**0.5)
+
+
+def add_one_to_norms(layout: Layout) -> Layout:
+    return layout | {
+        name: (replace(pieces[0], plus=1.0),)
+        for name, pieces in layout.items()
+        if name.endswith("_norm")
+    }

@@ -1,0 +1,134 @@
+"""Phi-3-small: LayerNorm, grouped QKV, gegelu, muP scaling and block-sparse attention."""
+
+from onnxmill.families import llama
+from onnxmill.families.architecture import Architecture, BlockSparsity, Layer, LongRope, Rope
+from onnxmill.families.config import Config
+from onnxmill.families.rope import as_rope, frequencies, long_context_amplitude, rope_settings
+from onnxmill.families.weights import Layout, Rows, linear
+
+# What the remote config class assumes for a key that config.json leaves out.
+_DEFAULTS = {
+    "blocksparse_block_size": 64,
+    "blocksparse_num_local_blocks": 16,
+    "blocksparse_vert_stride": 8,
+    "dense_attention_every_n_layers": 2,
+    "gegelu_limit": 20.0,
+    "layer_norm_epsilon": 1e-5,
+    "mup_attn_multiplier": 1.0,
+    "mup_embedding_multiplier": 10.0,
+    "mup_use_scaling": True,
+    "mup_width_multiplier": 8.0,
+    "num_key_value_heads": 8,
+    "rope_embedding_base": 1e6,
+    "rope_position_scale": 1.0,
+    "tie_word_embeddings": True,
+}
+
+# Padding of the vocabulary, between and after the five special tokens.
+_DUMMY_TOKEN_IDS = (100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 100352))
+
+
+def describe(config: Config) -> tuple[Architecture, Layout]:
+    config = config.with_defaults(**_DEFAULTS)
+    config.require("hidden_act", "gegelu")
+    config.require("ff_dim_multiplier")
+    heads, kv_heads = llama.head_counts(config)
+    head_size, vocab_size = config.size("hidden_size") // heads, config.size("vocab_size")
+    dense_every = config.optional_number("dense_attention_every_n_layers")
+    layers = tuple(
+        Layer(sparse=not dense_every or (index + 1) % dense_every != 0)
+        for index in range(config.size("num_hidden_layers"))
+    )
+    rope, long_rope = _read_ropes(config, head_size)
+    architecture = Architecture(
+        model_type="phi3small",
+        vocab_size=vocab_size,
+        context_length=config.size("max_position_embeddings"),
+        hidden_size=config.size("hidden_size"),
+        mlp_size=config.size("ff_intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        layers=layers,
+        tied_head=config.flag("tie_word_embeddings"),
+        rope=rope,
+        long_rope=long_rope,
+        sparsity=_read_sparsity(config, heads) if any(layer.sparse for layer in layers) else None,
+        attention_scale=(
+            config.number("mup_attn_multiplier") / head_size
+            if config.flag("mup_use_scaling")
+            else head_size**-0.5
+        ),
+        norm="layer",
+        norm_epsilon=config.number("layer_norm_epsilon"),
+        activation="gegelu",
+        activation_limit=config.optional_number("gegelu_limit"),
+        embedding_scale=config.optional_number("mup_embedding_multiplier") or 1.0,
+        logit_scale=1 / (config.optional_number("mup_width_multiplier") or 1.0),
+        masked_token_ids=tuple(token for token in _DUMMY_TOKEN_IDS if token < vocab_size),
+    )
+    return architecture, _read_layout(architecture)
+
+
+def _read_sparsity(config: Config, heads: int) -> BlockSparsity:
+    stride = config.size("blocksparse_vert_stride")
+    return BlockSparsity(
+        block_size=config.size("blocksparse_block_size"),
+        local_blocks=config.size("blocksparse_num_local_blocks"),
+        stride=stride,
+        head_step=0 if config.flag("blocksparse_homo_head_pattern") else max(1, stride // heads),
+    )
+
+
+def _read_ropes(config: Config, head_size: int) -> tuple[Rope, LongRope | None]:
+    base = config.number("rope_embedding_base")
+    settings = rope_settings(config)
+    if settings.get("rope_type") == "default":
+        return as_rope(frequencies(base, head_size) * config.number("rope_position_scale")), None
+
+    def scaled(regime: str, usual_amplitude: float) -> Rope:
+        factors = settings.numbers(f"{regime}_factor", head_size // 2)
+        stated = settings.get(f"{regime}_mscale")
+        # The remote code takes zero or less to mean "not stated".
+        amplitude = stated if isinstance(stated, int | float) and stated > 0 else usual_amplitude
+        return as_rope(frequencies(base, head_size, factors), amplitude)
+
+    settings.require("rope_type", "longrope", "su")
+    switch = settings.size("original_max_position_embeddings")
+    stretch = config.size("max_position_embeddings") / switch
+    long = scaled("long", long_context_amplitude(stretch, switch))
+    return scaled("short", 1.0), LongRope(switch, long)
+
+
+def _read_layout(architecture: Architecture) -> Layout:
+    hidden, mlp = architecture.hidden_size, architecture.mlp_size
+    qkv_shape = (sum(architecture.qkv_sizes), hidden)
+    layout = linear("final_norm", Rows("model.final_layernorm.weight", (hidden,)), bias=True)
+    for index in range(len(architecture.layers)):
+        roles = {
+            "attention_norm": [llama.layer_rows(index, "input_layernorm", (hidden,))],
+            "qkv": [
+                llama.layer_rows(index, "self_attn.query_key_value", qkv_shape, rows)
+                for rows in _ungrouped_qkv(architecture)
+            ],
+            "attention_out": [llama.layer_rows(index, "self_attn.dense", (hidden, hidden))],
+            "mlp_norm": [llama.layer_rows(index, "post_attention_layernorm", (hidden,))],
+            # The gate and the linear part take turns, row by row.
+            "gate": [
+                llama.layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(0, 2 * mlp, 2))
+            ],
+            "up": [llama.layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(1, 2 * mlp, 2))],
+            "down": [llama.layer_rows(index, "mlp.down_proj", (hidden, mlp))],
+        }
+        for role, pieces in roles.items():
+            layout |= linear(f"layers.{index}.{role}", *pieces, bias=True)
+    return layout
+
+
+def _ungrouped_qkv(architecture: Architecture) -> list[range]:
+    """Rows of all Q, all K, all V, in a matrix of groups: query heads, a key head, a value head."""
+    size = architecture.head_size
+    queries = architecture.heads // architecture.kv_heads * size
+    groups = range(0, sum(architecture.qkv_sizes), queries + 2 * size)
+    parts = ((0, queries), (queries, size), (queries + size, size))
+    return [range(group + at, group + at + length) for at, length in parts for group in groups]

@@ -1,0 +1,145 @@
+"""Canonical weights: each is some rows of checkpoint tensors, read only when asked for.
+
+Matrices are [outputs, inputs]. With L for `layers.N`, the names are:
+
+    embedding, head (absent when tied), final_norm
+    L.attention_norm, L.qkv (all Q, all K, all V), L.attention_out, L.mlp_norm, L.gate, L.up, L.down
+    L.query_norm, L.key_norm                  with `head_norms`
+    L.attention_out_norm, L.mlp_out_norm      with `branch_norms`
+
+A matrix or a norm may have a `NAME.bias` beside it.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxmill.errors import BadInputError, UnsupportedModelError
+from onnxmill.families.architecture import Architecture
+from onnxmill.source.checkpoint import Checkpoint
+
+EMBEDDING_TENSOR = "model.embed_tokens.weight"
+HEAD_TENSOR = "lm_head.weight"
+
+# Some checkpoints save these buffers; the config determines them.
+_IGNORABLE = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+_BLOCK_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a checkpoint tensor, which must have the given shape."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    selection: range | None = None
+    plus: float = 0.0
+
+    @property
+    def indices(self) -> range:
+        return range(self.shape[0]) if self.selection is None else self.selection
+
+
+# canonical name -> the rows to stack
+Layout: TypeAlias = dict[str, tuple[Rows, ...]]
+
+
+@dataclass(frozen=True)
+class Weight:
+    checkpoint: Checkpoint
+    pieces: tuple[Rows, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(len(piece.indices) for piece in self.pieces), *self.pieces[0].shape[1:])
+
+    def blocks(self) -> Iterator[NDArray[np.float32]]:
+        """All rows in order, a few megabytes at a time."""
+        for piece in self.pieces:
+            step = max(1, _BLOCK_ELEMENTS // int(np.prod(piece.shape[1:])))
+            for start in range(0, len(piece.indices), step):
+                rows = piece.indices[start : start + step]
+                block = self.checkpoint.read(piece.tensor, slice(rows.start, rows.stop, rows.step))
+                if not np.isfinite(block).all():
+                    raise BadInputError(
+                        f"{piece.tensor} holds NaN or infinity, so its training diverged or the "
+                        "file is damaged. Export another checkpoint."
+                    )
+                yield block + np.float32(piece.plus) if piece.plus else block
+
+    def read(self) -> NDArray[np.float32]:
+        return np.concatenate(list(self.blocks()))
+
+
+def linear(name: str, *pieces: Rows, bias: bool = False) -> Layout:
+    """A matrix or norm from rows of `*.weight` tensors, with the same rows of their biases."""
+    if not bias:
+        return {name: pieces}
+    biases = tuple(
+        Rows(piece.tensor.removesuffix("weight") + "bias", piece.shape[:1], piece.selection)
+        for piece in pieces
+    )
+    return {name: pieces, f"{name}.bias": biases}
+
+
+def bind(layout: Layout, architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Weight]:
+    """Add the token tables, and check that the layout and the checkpoint match exactly."""
+    layout = _token_tables(architecture, checkpoint) | layout
+    wanted = {piece.tensor: piece.shape for pieces in layout.values() for piece in pieces}
+    _check_nothing_unused(wanted, checkpoint)
+    _check_shapes(wanted, checkpoint)
+    return {name: Weight(checkpoint, pieces) for name, pieces in layout.items()}
+
+
+def _token_tables(architecture: Architecture, checkpoint: Checkpoint) -> Layout:
+    shape = (architecture.vocab_size, architecture.hidden_size)
+    embedding, head = (Rows(EMBEDDING_TENSOR, shape),), (Rows(HEAD_TENSOR, shape),)
+    if not architecture.tied_head:
+        return {"embedding": embedding, "head": head}
+    if HEAD_TENSOR not in checkpoint.names:
+        return {"embedding": embedding}
+    if EMBEDDING_TENSOR not in checkpoint.names:
+        return {"embedding": head}
+    _check_shapes({EMBEDDING_TENSOR: shape, HEAD_TENSOR: shape}, checkpoint)
+    copies = (Weight(checkpoint, table).blocks() for table in (embedding, head))
+    if not all(map(np.array_equal, *copies)):
+        raise BadInputError(
+            f"config.json ties the head to the embedding, but {HEAD_TENSOR} differs from "
+            f"{EMBEDDING_TENSOR}. If the head was trained apart, set tie_word_embeddings to false."
+        )
+    return {"embedding": embedding}
+
+
+def _check_nothing_unused(wanted: Mapping[str, object], checkpoint: Checkpoint) -> None:
+    # A head that is not wanted has been compared with the embedding.
+    known = {*wanted, HEAD_TENSOR}
+    unused = [n for n in checkpoint.names if n not in known and not _IGNORABLE.fullmatch(n)]
+    if unused:
+        raise UnsupportedModelError(
+            f"The checkpoint has tensors that its config gives no use for: {_some(unused)}. "
+            "Merge any adapter into the model, or correct config.json."
+        )
+
+
+def _check_shapes(wanted: Mapping[str, tuple[int, ...]], checkpoint: Checkpoint) -> None:
+    if missing := [name for name in wanted if name not in checkpoint.names]:
+        raise BadInputError(
+            f"The checkpoint lacks tensors that its config calls for: {_some(missing)}. "
+            "Save the whole model again, or correct config.json."
+        )
+    for name, shape in wanted.items():
+        checkpoint.check_readable(name)
+        if checkpoint.shape(name) != shape:
+            raise BadInputError(
+                f"{name} has shape {list(checkpoint.shape(name))}, and config.json implies "
+                f"{list(shape)}. Correct config.json (vocab_size, if tokens were added)."
+            )
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more

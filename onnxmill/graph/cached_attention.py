@@ -1,0 +1,158 @@
+"""Attention over a KV cache, through ONNX Runtime's fused operators."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxmill.families.architecture import Architecture, BlockSparsity
+from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.providers import AttentionKernel
+from onnxmill.graph.rotary import COS, SIN, table_rows
+from onnxmill.graph.sparsity import sparse_bias, sparse_layouts
+from onnxmill.graph.tape import Operand, Tape
+
+_INT32 = ir.DataType.INT32
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where the new tokens of one call stand. Lengths are int64."""
+
+    new_tokens: ir.Value  # scalar: per row, right padding included
+    lengths: ir.Value  # [batch]: cached and new tokens, padding excluded
+    longest: ir.Value  # scalar: at least every length
+    long_rows: ir.Value | None  # bool [batch], for LongRoPE
+
+
+class CachedAttention:
+    """Collects the cache's inputs and outputs in `past` and `present` as layers are added."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        architecture: Architecture,
+        weights: WeightIndex,
+        kernel: AttentionKernel,
+        step: Step,
+    ) -> None:
+        self._tape, self._architecture, self._kernel, self._step = tape, architecture, kernel, step
+        self._tables = (weights.tensors[COS], weights.tensors[SIN])
+        self.past: list[ir.Value] = []
+        self.present: list[ir.Value] = []
+
+        self._last_positions = tape.cast(tape.op("Sub", step.lengths, 1), _INT32)
+        self._longest = tape.cast(step.longest, _INT32)
+        new_tokens = tape.op("Unsqueeze", step.new_tokens, [0])
+        self._by_row = tape.op("Concat", [-1], new_tokens, [sum(architecture.qkv_sizes)], axis=0)
+        # The kernel's own RoPE reads one start position for a whole first call, so it cannot
+        # give rows different regimes. It also wants widths that suit its vector code.
+        self._kernel_rotates = (
+            kernel.packed
+            and architecture.long_rope is None
+            and architecture.head_size % 16 == 0
+            and len(architecture.rope.frequencies) % 8 == 0
+        )
+
+    def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
+        tape, architecture = self._tape, self._architecture
+        layer = architecture.layers[number]
+        sparsity = architecture.sparsity if layer.sparse else None
+        past = [self._cache(f"past_key_values.{number}.{part}") for part in ("key", "value")]
+        inputs = [*self._query_key_value(tape.op("Reshape", qkv, self._by_row)), *past]
+
+        if sparsity and self._kernel.sparsity == "operator":
+            attended, *present = self._sparse_attention(inputs, sparsity)
+        else:
+            attended, *present = self._attend(
+                "GroupQueryAttention",
+                [*inputs, self._last_positions, self._longest],
+                extra_inputs=[None, self._bias] if sparsity else [],
+                local_window_size=layer.window,
+                softcap=architecture.attention_softcap,
+            )
+
+        for part, value in zip(("key", "value"), present, strict=True):
+            value.name, value.type = f"present.{number}.{part}", past[0].type
+            value.shape = self._cache_shape("total_sequence_length")
+        self.past += past
+        self.present += present
+        return tape.op("Reshape", attended, [-1, architecture.qkv_sizes[0]])
+
+    def _sparse_attention(
+        self, inputs: list[Operand], sparsity: BlockSparsity
+    ) -> Sequence[ir.Value]:
+        architecture = self._architecture
+        layouts = sparse_layouts(sparsity, architecture.heads, architecture.context_length)
+        lengths = self._tape.cast(self._step.lengths, _INT32)
+        return self._attend(
+            "SparseAttention",
+            [*inputs, *layouts, self._longest, lengths],
+            extra_inputs=[],
+            sparse_block_size=sparsity.block_size,
+        )
+
+    def _attend(
+        self, operator: str, inputs: list[Operand], extra_inputs: list[Operand], **extra: object
+    ) -> Sequence[ir.Value]:
+        architecture = self._architecture
+        inputs = [*inputs, *(self._tables if self._kernel_rotates else (None, None)), *extra_inputs]
+        while inputs[-1] is None:
+            inputs.pop()
+        return self._tape.ops(
+            3,
+            f"com.microsoft.{operator}",
+            *inputs,
+            num_heads=architecture.heads,
+            kv_num_heads=architecture.kv_heads,
+            scale=architecture.attention_scale,
+            do_rotary=int(self._kernel_rotates),
+            **extra,
+        )
+
+    def _query_key_value(self, qkv: ir.Value) -> list[Operand]:
+        if self._kernel_rotates:
+            return [qkv, None, None]
+        architecture = self._architecture
+        query, key, value = self._tape.ops(3, "Split", qkv, list(architecture.qkv_sizes), axis=2)
+        return [
+            self._rotate(query, architecture.heads),
+            self._rotate(key, architecture.kv_heads),
+            value,
+        ]
+
+    def _rotate(self, x: ir.Value, heads: int) -> ir.Value:
+        return self._tape.op(
+            "com.microsoft.RotaryEmbedding",
+            *(x, self._table_rows, *self._tables),
+            num_heads=heads,
+            rotary_embedding_dim=2 * len(self._architecture.rope.frequencies),
+        )
+
+    @cached_property
+    def _positions(self) -> ir.Value:
+        """[batch, new tokens]. A padded first call has fewer real tokens than new ones."""
+        tape, step = self._tape, self._step
+        cached = tape.op("Max", tape.op("Sub", step.lengths, step.new_tokens), 0)
+        offsets = tape.op("Range", 0, step.new_tokens, 1)
+        return tape.op("Add", tape.op("Unsqueeze", cached, [1]), offsets)
+
+    @cached_property
+    def _table_rows(self) -> ir.Value:
+        return table_rows(self._tape, self._architecture, self._positions, self._step.long_rows)
+
+    @cached_property
+    def _bias(self) -> ir.Value | None:
+        tape, architecture = self._tape, self._architecture
+        if architecture.sparsity is None:
+            return None
+        keys = tape.op("Unsqueeze", tape.op("Range", 0, self._step.longest, 1), [0])
+        return sparse_bias(tape, architecture.sparsity, architecture.heads, self._positions, keys)
+
+    def _cache(self, name: str) -> ir.Value:
+        return ir.val(name, self._tape.float_type, self._cache_shape("past_sequence_length"))
+
+    def _cache_shape(self, length: str) -> ir.Shape:
+        architecture = self._architecture
+        return ir.Shape(["batch_size", architecture.kv_heads, length, architecture.head_size])

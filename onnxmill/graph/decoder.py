@@ -1,0 +1,141 @@
+"""The decoder stack that all graphs share. Values are [tokens, width], rows laid end to end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxmill.families.architecture import Architecture
+from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.linear import Products, look_up
+from onnxmill.graph.tape import Tape
+
+# (layer number, Q, K and V side by side) -> the attended values, [tokens, heads * head size]
+Attention: TypeAlias = Callable[[int, ir.Value], ir.Value]
+
+_FLOAT = ir.DataType.FLOAT
+
+
+@dataclass(frozen=True)
+class Decoder:
+    tape: Tape
+    architecture: Architecture
+    weights: WeightIndex
+    products: Products
+    attention: Attention
+
+    def logits(self, input_ids: ir.Value, wanted: ir.Value | None = None) -> ir.Value:
+        """Float32 [tokens, vocab] from ids [batch, length]; only the `wanted` tokens, if given."""
+        last = len(self.architecture.layers) - 1
+        hidden = self._embed(input_ids)
+        for number in range(last + 1):
+            hidden = self._layer(number, hidden, wanted if number == last else None)
+        return self._head(hidden)
+
+    def _embed(self, input_ids: ir.Value) -> ir.Value:
+        with self.tape.scope("embedding"):
+            token_ids = self.tape.op("Reshape", input_ids, [-1])
+            rows = look_up(self.tape, token_ids, self.weights.matrices["embedding"])
+            return self._scale(rows, self.architecture.embedding_scale)
+
+    def _layer(self, number: int, hidden: ir.Value, wanted: ir.Value | None) -> ir.Value:
+        tape, name = self.tape, f"layers.{number}"
+        with tape.scope(name):
+            qkv = self._linear(f"{name}.qkv", self._norm(f"{name}.attention_norm", hidden))
+            if self.architecture.head_norms:
+                qkv = self._norm_heads(name, qkv)
+            with tape.scope(f"{name}.attention"):
+                attended = self.attention(number, qkv)
+            if wanted is not None:
+                # The other tokens have left their keys and values, and nothing else reads them.
+                hidden, attended = (tape.op("Gather", x, wanted) for x in (hidden, attended))
+            branch = self._linear(f"{name}.attention_out", attended)
+            hidden = self._add_branch(hidden, branch, f"{name}.attention_out_norm")
+
+            x = self._norm(f"{name}.mlp_norm", hidden)
+            inner = self._gated(self._linear(f"{name}.gate", x), self._linear(f"{name}.up", x))
+            branch = self._linear(f"{name}.down", inner)
+            return self._add_branch(hidden, branch, f"{name}.mlp_out_norm")
+
+    def _head(self, hidden: ir.Value) -> ir.Value:
+        tape, architecture = self.tape, self.architecture
+        table = self.weights.matrices["embedding" if architecture.tied_head else "head"]
+        with tape.scope("head"):
+            logits = self.products(self._norm("final_norm", hidden), table)
+            if tape.float_type != _FLOAT:
+                logits = tape.cast(logits, _FLOAT)
+            if architecture.logit_scale != 1:
+                logits = tape.op("Mul", logits, np.float32(architecture.logit_scale))
+            if architecture.logit_softcap:
+                logits = soft_cap(tape, logits, architecture.logit_softcap)
+            if architecture.masked_token_ids:
+                masked = np.isin(np.arange(architecture.vocab_size), architecture.masked_token_ids)
+                logits = tape.op("Where", masked, np.finfo(np.float32).min, logits)
+            return logits
+
+    def _linear(self, name: str, x: ir.Value) -> ir.Value:
+        with self.tape.scope(name):
+            product = self.products(x, self.weights.matrices[name])
+            if bias := self.weights.tensors.get(f"{name}.bias"):
+                return self.tape.op("Add", product, self.tape.floats(bias))
+            return product
+
+    def _add_branch(self, hidden: ir.Value, branch: ir.Value, norm: str) -> ir.Value:
+        if self.architecture.branch_norms:
+            branch = self._norm(norm, branch)
+        return self.tape.op("Add", hidden, branch)
+
+    def _norm(self, name: str, x: ir.Value) -> ir.Value:
+        tape, epsilon = self.tape, self.architecture.norm_epsilon
+        with tape.scope(name):
+            gain = tape.floats(self.weights.tensors[name])
+            if self.architecture.norm == "layer":
+                bias = tape.floats(self.weights.tensors[f"{name}.bias"])
+                return tape.op("LayerNormalization", x, gain, bias, epsilon=epsilon)
+            # ONNX Runtime fuses these standard operators into one. Squares overflow float16.
+            narrow = tape.float_type != _FLOAT
+            wide = tape.cast(x, _FLOAT) if narrow else x
+            mean_square = tape.op("ReduceMean", tape.op("Pow", wide, np.float32(2)), [-1])
+            root = tape.op("Sqrt", tape.op("Add", mean_square, np.float32(epsilon)))
+            unit = tape.op("Div", wide, root)
+            return tape.op("Mul", tape.cast(unit, tape.float_type) if narrow else unit, gain)
+
+    def _norm_heads(self, layer: str, qkv: ir.Value) -> ir.Value:
+        tape, sizes = self.tape, self.architecture.qkv_sizes
+
+        def each_head(role: str, x: ir.Value, width: int) -> ir.Value:
+            heads = tape.op("Reshape", x, [-1, self.architecture.head_size])
+            return tape.op("Reshape", self._norm(f"{layer}.{role}", heads), [-1, width])
+
+        query, key, value = tape.ops(3, "Split", qkv, list(sizes), axis=1)
+        query, key = each_head("query_norm", query, sizes[0]), each_head("key_norm", key, sizes[1])
+        return tape.op("Concat", query, key, value, axis=1)
+
+    def _gated(self, gate: ir.Value, up: ir.Value) -> ir.Value:
+        tape = self.tape
+        match self.architecture.activation:
+            case "silu":
+                gate = tape.op("Mul", gate, tape.op("Sigmoid", gate))
+            case "gelu":
+                gate = tape.op("Gelu", gate)
+            case "gelu_tanh":
+                gate = tape.op("Gelu", gate, approximate="tanh")
+            case "gegelu":
+                if limit := self.architecture.activation_limit:
+                    gate, up = (
+                        tape.op("Clip", gate, None, limit),
+                        tape.op("Clip", up, -limit, limit),
+                    )
+                gate = tape.op("Mul", gate, tape.op("Sigmoid", tape.op("Mul", gate, 1.702)))
+                up = tape.op("Add", up, 1.0)
+        return tape.op("Mul", gate, up)
+
+    def _scale(self, x: ir.Value, factor: float) -> ir.Value:
+        return x if factor == 1 else self.tape.op("Mul", x, factor)
+
+
+def soft_cap(tape: Tape, x: ir.Value, cap: float) -> ir.Value:
+    limit = np.float32(cap)
+    return tape.op("Mul", tape.op("Tanh", tape.op("Div", x, limit)), limit)

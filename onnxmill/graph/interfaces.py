@@ -1,0 +1,82 @@
+"""The three graphs: one decoder and one weights file behind different inputs and outputs."""
+
+import onnx_ir as ir
+
+from onnxmill.artifact import Provider
+from onnxmill.families.architecture import Architecture
+from onnxmill.graph.cached_attention import CachedAttention, Step
+from onnxmill.graph.decoder import Decoder
+from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.linear import Products
+from onnxmill.graph.plain_attention import PlainAttention
+from onnxmill.graph.plain_linear import PlainProducts
+from onnxmill.graph.providers import KERNELS
+from onnxmill.graph.rotary import COS, is_long
+from onnxmill.graph.tape import Tape
+
+_INT64 = ir.DataType.INT64
+_ROWS = ("batch_size", "sequence_length")
+
+
+def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
+    """For our engine: unpadded rows, a cache bound in place, and logits only where asked."""
+    tape = Tape()
+    input_ids = ir.val("input_ids", _INT64, _ROWS)
+    past_lengths = ir.val("past_lengths", ir.DataType.INT32, ["batch_size"])
+    wanted = ir.val("logit_indices", _INT64, ["wanted"])
+    inputs = [input_ids, past_lengths, wanted]
+    long_rows = None
+    if architecture.long_rope:
+        # An input, since a prompt's first chunk cannot tell how long the prompt is.
+        long_rows = ir.val("long_rope", ir.DataType.BOOL, ["batch_size"])
+        inputs.append(long_rows)
+
+    new_tokens = _row_length(tape, input_ids)
+    lengths = tape.op("Add", tape.cast(past_lengths, _INT64), new_tokens)
+    step = Step(new_tokens, lengths, tape.op("ReduceMax", lengths, keepdims=0), long_rows)
+    attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
+    products = Products(tape, int8_activations=True)
+    logits = Decoder(tape, architecture, weights, products, attention).logits(input_ids, wanted)
+    _name_logits(logits, ["wanted", architecture.vocab_size])
+    return tape.model([*inputs, *attention.past], [logits, *attention.present])
+
+
+def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Provider) -> ir.Model:
+    """For onnxruntime-genai: rows padded on the right, with their lengths in a mask."""
+    tape = Tape(weights.tensors[COS].dtype)
+    input_ids = ir.val("input_ids", _INT64, _ROWS)
+    mask = ir.val("attention_mask", _INT64, ["batch_size", "total_sequence_length"])
+
+    lengths = tape.op("ReduceSum", mask, [1], keepdims=0)
+    # The regime follows the mask's sum: with a static cache its width is the maximum length.
+    long_rows = is_long(tape, architecture, lengths)
+    step = Step(_row_length(tape, input_ids), lengths, _row_length(tape, mask), long_rows)
+    attention = CachedAttention(tape, architecture, weights, KERNELS[provider], step)
+    products = Products(tape, int8_activations=provider == "cpu")
+    logits = _logits_by_row(Decoder(tape, architecture, weights, products, attention), input_ids)
+    return tape.model([input_ids, mask, *attention.past], [logits, *attention.present])
+
+
+def logits_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
+    """For any ONNX runtime: standard operators in float32, no cache, padding on either side."""
+    tape = Tape()
+    input_ids, mask = ir.val("input_ids", _INT64, _ROWS), ir.val("attention_mask", _INT64, _ROWS)
+    attention = PlainAttention(tape, architecture, weights, mask)
+    decoder = Decoder(tape, architecture, weights, PlainProducts(tape), attention)
+    return tape.model([input_ids, mask], [_logits_by_row(decoder, input_ids)])
+
+
+def _row_length(tape: Tape, rows: ir.Value) -> ir.Value:
+    return tape.op("Gather", tape.op("Shape", rows), 1)
+
+
+def _logits_by_row(decoder: Decoder, input_ids: ir.Value) -> ir.Value:
+    tape, vocab_size = decoder.tape, decoder.architecture.vocab_size
+    shape = tape.op("Concat", tape.op("Shape", input_ids), [vocab_size], axis=0)
+    logits = tape.op("Reshape", decoder.logits(input_ids), shape)
+    _name_logits(logits, [*_ROWS, vocab_size])
+    return logits
+
+
+def _name_logits(logits: ir.Value, shape: list[str | int]) -> None:
+    logits.name, logits.dtype, logits.shape = "logits", ir.DataType.FLOAT, ir.Shape(shape)

@@ -1,0 +1,119 @@
+"""Records ONNX nodes with readable names, so that graph code is plain functions of values."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxmill.artifact import WEIGHTS
+from onnxmill.graph.index import StoredTensor
+
+OPSET = 21  # the first with 4-bit tensors
+_IR_VERSION = 10
+_CONTRIB = "com.microsoft"
+
+# A Python float becomes a constant of the tape's float type; an int or a list, an int64 one.
+Operand: TypeAlias = ir.Value | StoredTensor | NDArray[Any] | np.generic | float | list[int] | None
+
+
+class Tape:
+    def __init__(self, float_type: ir.DataType = ir.DataType.FLOAT, prefix: str = "") -> None:
+        """`prefix` starts every name, for nodes that will join another graph."""
+        self.float_type = float_type
+        self._tape = ir.tape.Tape()
+        self._prefix = self._scope = prefix
+        self._names: Counter[str] = Counter()
+        self._initializers: dict[object, ir.Value] = {}
+
+    @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self._tape.nodes
+
+    @property
+    def initializers(self) -> Sequence[ir.Value]:
+        return self._tape.initializers
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        outer, self._scope = self._scope, f"{self._prefix}{name}/"
+        try:
+            yield
+        finally:
+            self._scope = outer
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        return self.ops(1, op_type, *inputs, **attributes)[0]
+
+    def ops(
+        self, outputs: int, op_type: str, *inputs: Operand, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """A node with several outputs. Contrib operators are written `com.microsoft.Name`."""
+        domain, _, op_type = op_type.rpartition(".")
+        self._names[self._scope + op_type] += 1
+        name = f"{self._scope}{op_type}_{self._names[self._scope + op_type]}"
+        return self._tape.op_multi_out(
+            op_type,
+            [None if operand is None else self.value(operand) for operand in inputs],
+            {key: value for key, value in attributes.items() if value is not None},
+            domain=domain,
+            name=name,
+            outputs=[ir.Value(name=f"{name}:{position}") for position in range(outputs)],
+        )
+
+    def value(self, operand: Operand) -> ir.Value:
+        if isinstance(operand, ir.Value):
+            return operand
+        if isinstance(operand, StoredTensor):
+            return self._stored(operand)
+        if type(operand) is float:
+            return self._constant(np.array(operand, self.float_type.numpy()))
+        if isinstance(operand, int | list):
+            return self._constant(np.array(operand, np.int64))
+        return self._constant(np.asarray(operand))
+
+    def cast(self, operand: Operand, dtype: ir.DataType) -> ir.Value:
+        return self.op("Cast", operand, to=dtype)
+
+    def floats(self, tensor: StoredTensor) -> ir.Value:
+        """A small stored tensor in the tape's float type."""
+        if tensor.dtype == self.float_type:
+            return self.value(tensor)
+        return self.cast(tensor, self.float_type)
+
+    def model(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
+        opsets = {"": OPSET}
+        if any(node.domain == _CONTRIB for node in self.nodes):
+            opsets[_CONTRIB] = 1
+        graph = ir.Graph(
+            inputs,
+            outputs,
+            nodes=self.nodes,
+            initializers=self.initializers,
+            opset_imports=opsets,
+            name="decoder",
+        )
+        return ir.Model(graph, ir_version=_IR_VERSION, producer_name="onnxmill")
+
+    def _constant(self, array: NDArray[Any]) -> ir.Value:
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._initializers:
+            name = f"{self._prefix}constant_{len(self._initializers)}"
+            self._initializers[key] = self._tape.initializer(ir.tensor(array), name)
+        return self._initializers[key]
+
+    def _stored(self, tensor: StoredTensor) -> ir.Value:
+        if tensor not in self._initializers:
+            external = ir.ExternalTensor(
+                WEIGHTS,
+                tensor.offset,
+                tensor.length,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape),
+                name=tensor.name,
+            )
+            self._initializers[tensor] = self._tape.initializer(external)
+        return self._initializers[tensor]

@@ -1,0 +1,29 @@
+"""The block-diagonal Hadamard rotation that comes before all rounding.
+
+It spreads an outlier over its block, so that one scale suits all values. The matrix is its own
+inverse: turning both a layer's input and its weights leaves their product unchanged.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LARGEST_BLOCK = 64
+
+
+@cache
+def hadamard(width: int) -> NDArray[np.float32]:
+    """The block for rows of this width: the largest power of two, up to 64, that divides it."""
+    size = math.gcd(width, _LARGEST_BLOCK)
+    indices = np.arange(size)
+    odd = np.bitwise_count(indices[:, None] & indices) % 2
+    block = (np.where(odd, -1, 1) / math.sqrt(size)).astype(np.float32)
+    block.flags.writeable = False
+    return block
+
+
+def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    block = hadamard(rows.shape[-1])
+    return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)
