@@ -4,9 +4,11 @@ from pathlib import Path
 
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.parity.traces import Case, Logits, Trace, append_logits
 from onnxmill.progress import Progress
+
+_PROGRESS_EVERY = 32
 
 
 def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress) -> list[Trace]:
@@ -28,18 +30,27 @@ def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress)
         nonlocal done
         done += 1
         append_logits(out / f"{index}.f32", logits)
-
-    def report() -> None:
-        progress("Generating for the gate", done, total)
+        if done % _PROGRESS_EVERY == 0 or done == total:
+            progress("Generating for the gate", done, total)
 
     traces = {}
-    for index, answer in model.run(enumerate(requests), observe=record, on_step=report):
+    for index, answer in model.run(enumerate(requests), observe=record):
         case = cases[index]
         if isinstance(answer, RequestError):
-            raise BadInputError(f"{answer} (The prompt was {case.name}.)")
+            raise _explain(answer, case)
         tokens = [*case.prompt, *answer.token_ids[:-1]]
         traces[index] = Trace(
             case.name, case.kind, tokens, len(case.prompt) - 1, out / f"{index}.f32"
         )
-    report()
     return [traces[index] for index in range(len(cases))]
+
+
+def _explain(error: RequestError, case: Case) -> OnnxmillError:
+    """A BadInputError counts against the artifact; a lack of memory does not."""
+    if error.code == "insufficient_memory":
+        return OnnxmillError(
+            f"There is too little free memory for the gate's row {case.name}. Free some, or set "
+            f"gate.max_length below {len(case.prompt)}."
+        )
+    fault = "it gave NaN or infinite logits." if error.code == "non_finite_logits" else error
+    return BadInputError(f"on {case.name}, {fault}")

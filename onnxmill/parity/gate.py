@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_GRAPH, ModelSpec
+from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.isolation import ChildFailedError, run_isolated
@@ -59,7 +60,7 @@ def validate(
     spec = ModelSpec.read(artifact)
     tokenizer = Tokenizer(artifact)
     prompts = choose_prompts(settings)
-    encoded = [(prompt.name, prompt.kind, prompt.encode(tokenizer)) for prompt in prompts]
+    encoded = [(one.name, one.kind, one.encode(tokenizer, spec.vocab_size)) for one in prompts]
     cases = prompt_cases(encoded, spec, settings)
     probes, notes = probe_cases(partial(filler, tokenizer), spec, settings)
     # Judge by what will really be scored: a file may hold few prompts, or the context be short.
@@ -78,7 +79,7 @@ def validate(
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gate-", dir=work) as folder:
         scratch = Path(folder)
-        _check_disk(scratch, spec, cases + probes)
+        _check_room(artifact, scratch, spec, cases + probes)
         traces, failures = _run_graphs(artifact, spec, cases + probes, scratch, progress)
         if not traces:
             return report(reasons=failures)
@@ -118,7 +119,9 @@ def validate(
     )
 
 
-def _check_disk(scratch: Path, spec: ModelSpec, cases: list[Case]) -> None:
+def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case]) -> None:
+    """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
+    choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
     positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
     needed = 2 * positions * spec.vocab_size * 4  # Ours and PyTorch's, in fp32.
     free = shutil.disk_usage(scratch).free
@@ -147,7 +150,7 @@ def _run_graphs(
                 _RUNNERS[graph], artifact, rows, scratch / graph, progress=progress
             )
         except (ChildFailedError, BadInputError) as error:
-            failures.append(f"{graph} could not be run: {error}")
+            failures.append(f"{graph} failed: {error}")
             if not traces:
                 break
     return traces, failures

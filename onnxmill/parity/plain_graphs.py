@@ -1,5 +1,6 @@
 """Runs `model.onnx` and `logits.onnx` in plain ONNX Runtime, the way their users would."""
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -9,10 +10,10 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
+from onnxmill.artifact import GENAI_CONFIG, GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
 from onnxmill.parity.traces import Case, Trace, append_logits
 from onnxmill.progress import Progress
-from onnxmill.resources import usable_cores
+from onnxmill.engine.limits import choose_threads
 
 # model.onnx returns logits for every prompt position, so this bounds a call's memory.
 _BATCH_TOKENS = 2048
@@ -29,7 +30,7 @@ def run_logits_graph(
     width = max(map(len, rows)) + 1
     starts = [0 if index % 2 else width - len(row) for index, row in enumerate(rows)]
     input_ids, mask = _pad(rows, starts, width)
-    [logits] = _session(artifact / LOGITS_GRAPH).run(
+    [logits] = _session(artifact / LOGITS_GRAPH, {}).run(
         ["logits"], {"input_ids": input_ids, "attention_mask": mask}
     )
 
@@ -47,7 +48,7 @@ def run_genai_graph(
     artifact: Path, cases: list[Case], out: Path, progress: Progress
 ) -> list[Trace]:
     spec = ModelSpec.read(artifact)
-    session = _session(artifact / GENAI_GRAPH)
+    session = _session(artifact / GENAI_GRAPH, _genai_entries(artifact))
     total = sum(case.new_tokens for case in cases)
     done = 0
     traces: list[Trace] = []
@@ -141,7 +142,16 @@ def _pad(
     return input_ids, mask
 
 
-def _session(graph: Path) -> Any:
+def _genai_entries(artifact: Path) -> dict[str, str]:
+    """The session settings that onnxruntime-genai would take from the artifact, and no others."""
+    decoder = json.loads((artifact / GENAI_CONFIG).read_bytes())["model"]["decoder"]
+    stated = decoder.get("session_options", {})
+    return {key: value for key, value in stated.items() if key.startswith("session.")}
+
+
+def _session(graph: Path, entries: dict[str, str]) -> Any:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = usable_cores()
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    options.intra_op_num_threads = choose_threads()
     return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

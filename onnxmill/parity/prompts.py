@@ -13,6 +13,7 @@ from onnxmill.parity.settings import GateSettings
 
 # The user's prompts are spread evenly over this many rows at the start of their file.
 _ROWS_READ = 10_000
+_OWN = "own"
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,18 @@ class Prompt:
         raw = [prompt for prompt in self.request.prompts if isinstance(prompt, str)]
         return "\n".join(raw + [turn.content for turn in self.request.messages])
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
+    def encode(self, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
         try:
             token_ids = tokenizer.encode_request(self.request)[0]
         except RequestError as error:
-            if self in shipped_prompts():  # A base model takes our chats as plain text.
+            if self.kind != _OWN:  # A base model takes our chats as plain text.
                 return tokenizer.encode(self.text)
             raise BadInputError(f"gate.prompts, {self.name}: {error}") from None
-        if not token_ids:
-            raise BadInputError(f"gate.prompts, {self.name}: it has no tokens. Remove it.")
+        if self.kind == _OWN and not (token_ids and max(token_ids) < vocab_size):
+            raise BadInputError(
+                f"gate.prompts, {self.name}: a prompt needs at least one token, and this model's "
+                f"ids are below {vocab_size}. Correct or remove that row."
+            )
         return token_ids
 
 
@@ -63,7 +67,7 @@ def choose_prompts(settings: GateSettings) -> list[Prompt]:
         raise BadInputError(f"gate.prompts names {settings.prompts}, which holds no prompts.")
     count = min(settings.prompt_count, len(requests))
     chosen = [index * len(requests) // count for index in range(count)]
-    return [Prompt(f"row {index + 1}", "own", requests[index]) for index in chosen]
+    return [Prompt(f"row {index + 1}", _OWN, requests[index]) for index in chosen]
 
 
 def filler(tokenizer: Tokenizer, length: int) -> list[int]:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.engine.limits import choose_threads
 from onnxmill.parity.passes import Pass
 from onnxmill.parity.prompts import Prompt
 from onnxmill.parity.traces import append_logits
@@ -35,9 +36,8 @@ def run_reference(
     from onnxmill.parity.reference.activations import ActivationPeak
     from onnxmill.parity.reference.loading import load_reference
     from onnxmill.parity.reference.tokenizer import compare_tokenizers
-    from onnxmill.resources import usable_cores
 
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(choose_threads())
     cases, faults = compare_tokenizers(artifact, model, prompts, trust_remote_code)
     reference = load_reference(model, trust_remote_code)
     progress("Loading PyTorch", 1, 1)

@@ -21,6 +21,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.parity.reference import blocks
 from onnxmill.parity.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
+from onnxmill.source.remote_weights import check_weights
 
 
 @dataclass
@@ -54,6 +55,7 @@ class LayerwiseModel:
             if part not in in_layers and (part, name) not in streamed:
                 self._load(part, name)
 
+        # Older layers return a tuple and newer ones a tensor; the stand-ins must do the same.
         self._layers_return_tuples = False
         self._layers_return_tuples = isinstance(self._try_first_layer(), tuple)
 
@@ -76,11 +78,14 @@ class LayerwiseModel:
         yield from self._finish(wanted)
 
     def _try_first_layer(self) -> Any:
-        """Older layers return a tuple and newer ones a tensor; the stand-ins must do as they do."""
+        """Its output for one token. Code that alters weights as it runs is caught here."""
         [row] = self._embed([[0]], layers=1)
         args, kwargs = row.calls[0]
+        _drop(self._table, "weight")
         with torch.no_grad(), self._loaded(self._layers[0]):
-            return self._layers[0](row.hidden, *args, **kwargs)
+            output = self._layers[0](row.hidden, *args, **kwargs)
+            check_weights(self.module, self._files)
+        return output
 
     def _embed(self, rows: list[list[int]], layers: int) -> list[_Row]:
         # The table holds only the tokens in use, and the rows are renumbered to match.
@@ -143,7 +148,7 @@ class LayerwiseModel:
             self._load(part, name)
         yield
         for part, name in slots:
-            setattr(part, name, _parameter(getattr(part, name).to("meta")))
+            _drop(part, name)
 
     def _load(self, part: Any, name: str) -> None:
         stored_name = self._stored_names[part, name]
@@ -158,6 +163,10 @@ class LayerwiseModel:
 
 def _parameter(tensor: torch.Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def _drop(part: Any, name: str) -> None:
+    setattr(part, name, _parameter(getattr(part, name).to("meta")))
 
 
 def _own_parameters(part: Any) -> list[str]:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 from onnxmill.errors import BadInputError
+from onnxmill.parity.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
+from onnxmill.source.remote_weights import check_weights
 
 
 class WholeModel:
@@ -26,6 +28,8 @@ class WholeModel:
                 f"The checkpoint lacks tensor {min(missing)} ({len(missing)} in all), which "
                 "transformers would fill at random. Export a checkpoint that has every weight."
             )
+        if trust_remote_code:
+            check_weights(self.module, WeightFiles(folder))
 
     def logits(
         self, rows: list[list[int]], positions: list[list[int]], progress: Progress = silent
