@@ -170,8 +170,13 @@ def _options(given: ort.SessionOptions | None, threads: int | None) -> ort.Sessi
 
 
 def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> Runner:
-    if spec.exporter == "optimum":
-        from onnxmill.optimum.runner import OptimumRunner
+    try:
+        if spec.exporter == "optimum":
+            from onnxmill.optimum.runner import OptimumRunner
 
-        return OptimumRunner(folder, spec, options)
-    return NativeRunner(folder, spec, options)
+            return OptimumRunner(folder, spec, options)
+        return NativeRunner(folder, spec, options)
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        raise BadInputError(
+            f"ONNX Runtime cannot load {folder}: {error} Pull the model again if it is damaged."
+        ) from error

@@ -132,11 +132,9 @@ def parse_request(
         source, simple = {"prompt": source}, True
     if not isinstance(source, Mapping):
         raise RequestError("A request must be a string or a JSON object.", "invalid_request")
-    fields = (
-        ({"temperature": 0.0} if simple else {})
-        | stated_fields(defaults or {})
-        | stated_fields(source)
-    )
+    fields = stated_fields(defaults or {}) | stated_fields(source)
+    if simple:
+        fields.setdefault("temperature", 0.0)
     drop_inert(fields)
 
     messages, prompts = take_input(fields, as_chat=simple and not raw)

@@ -129,9 +129,8 @@ def _message(turn: object, param: str) -> Message:
 
 
 def read_stop(stop: object) -> tuple[str, ...]:
-    stops = tuple(
-        read_text(s, "stop") for s in (stop if isinstance(stop, list | tuple) else [stop])
-    )
+    listed = stop if isinstance(stop, list | tuple) else [stop]
+    stops = tuple(read_text(one, "stop") for one in listed)
     if len(stops) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in stops):
         raise invalid("stop", f"takes up to {MAX_STOPS} strings of 1-{MAX_STOP_LENGTH} characters")
     return stops

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -24,7 +23,6 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             self._config = dict(json.loads((folder / "tokenizer_config.json").read_bytes()))
@@ -38,17 +36,18 @@ class Tokenizer:
 
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self._named_tokens = _named_tokens(self._config)
+        self._named_tokens = {
+            name: text
+            for name, text in self._config.items()
+            if name.endswith("_token") and isinstance(text, str)
+        }
         self._bos = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
         self._decoder = repr(self._backend.decoder)
         self.token_bytes = cache(self._token_bytes)
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        file = self._folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.exists() else self._config.get("chat_template")
-        if isinstance(source, list):
-            source = {named["name"]: named["template"] for named in source}.get("default")
+        source = self._config.get("chat_template")
         return ChatTemplate(source, self._named_tokens) if source else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -113,13 +112,3 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         once, twice = self.decode([token], False), self.decode([token, token], False)
         return twice[len(once) :].encode()
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, which older files store as objects."""
-    spelled = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in spelled.items() if isinstance(text, str)}
