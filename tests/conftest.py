@@ -4,6 +4,7 @@ import pytest
 
 pytest_plugins = [
     "tests.support.faults",
+    "tests.support.hub",
     "tests.support.models",
     "tests.support.prefect_server",
     "tests.support.s3",

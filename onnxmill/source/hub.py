@@ -1,15 +1,18 @@
 """A model on the Hugging Face Hub, fetched through the Hub's client and kept in its cache."""
 
 import errno
+import inspect
+import io
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
@@ -50,21 +53,18 @@ class HubSource:
         names = [weight_entry(self.files, self.origin)]
         if is_index(names[0]):
             names += shards_in(self._fetch(names[0]).read_bytes(), self.files, self.origin)
-        for done, name in enumerate(names):
-            progress(f"Downloading {name}", done, len(names))
-            link(self._fetch(name), dest / name)
-        progress("Downloading", len(names), len(names))
+        for name in names:
+            link(self._fetch(name, progress), dest / name)
 
     def check_unchanged(self) -> None:
         """A commit cannot change."""
 
-    def _fetch(self, name: str) -> Path:
+    def _fetch(self, name: str, progress: Progress = silent) -> Path:
         """The file in the Hub's cache. The client checks only its size, so we check its hash."""
+        options = {"revision": self.revision, **_bar_options(f"Downloading {name}", progress)}
         for again in (False, True):
             with _explained_for(self.origin, self.revision):
-                path = Path(
-                    hf_hub_download(self.origin, name, revision=self.revision, force_download=again)
-                )
+                path = Path(hf_hub_download(self.origin, name, force_download=again, **options))
             expected = self.files[name]
             if not expected or FileRecord.of(FolderStorage(path.parent), name).sha256 == expected:
                 return path.absolute()
@@ -72,6 +72,21 @@ class HubSource:
             f"{name} of {self.origin} arrived twice with the wrong SHA-256. "
             "Check any proxy or mirror (HF_ENDPOINT), then run again."
         )
+
+
+def _bar_options(activity: str, progress: Progress) -> dict[str, Any]:
+    """Have the client tell `progress`, and not draw a bar of its own. Old ones cannot."""
+    if "tqdm_class" not in inspect.signature(hf_hub_download).parameters:
+        return {}
+
+    class Relay(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**{**options, "file": io.StringIO(), "disable": False})
+
+        def display(self, *arguments: object, **options: object) -> None:
+            progress(activity, int(self.n), int(self.total or 0))
+
+    return {"tqdm_class": Relay}
 
 
 def _listing(repo: str, revision: str) -> Memo:
