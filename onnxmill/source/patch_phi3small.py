@@ -66,11 +66,8 @@ PATCHES = (
         edits=(
             Edit(
                 file=_TOKENIZER,
-                code="import tiktoken",
-                new="import tiktoken\n\nfrom .cpu_stand_ins import local_encoding",
-            ),
-            Edit(
-                file=_TOKENIZER, code="tiktoken.get_encoding(...)", new="local_encoding(vocab_file)"
+                code="tiktoken.get_encoding(...)",
+                new="self.local_encoding(vocab_file)",
             ),
             Edit(
                 file=_TOKENIZER,
@@ -87,6 +84,18 @@ PATCHES = (
                     if (template := Path(folder, "chat_template.jinja")).exists():
                         settings["chat_template"] = template.read_text(encoding="utf-8-sig")
                     return cls(**settings)
+
+                @staticmethod
+                def local_encoding(vocab_file):
+                    # tiktoken's own cl100k_base, with the ranks read from the model's file.
+                    from unittest import mock
+
+                    from tiktoken_ext import openai_public
+
+                    with mock.patch.dict("os.environ", TIKTOKEN_CACHE_DIR=""):
+                        ranks = openai_public.load_tiktoken_bpe(vocab_file)
+                    with mock.patch.object(openai_public, "load_tiktoken_bpe", return_value=ranks):
+                        return tiktoken.Encoding(**openai_public.cl100k_base())
 
                 @classmethod
                 def without_vocabulary(cls):

@@ -12,6 +12,7 @@ from pathlib import Path
 from onnxmill.errors import BadInputError
 from onnxmill.source import patch_phi3small
 from onnxmill.source.patch_edits import Edit, Patch, TargetGoneError
+from onnxmill.source.patch_transformers4 import older_keys_patch
 from onnxmill.source.remote_code import needs_remote_code, remote_classes
 from onnxmill.source.tokenizer_settings import read_json
 
@@ -61,9 +62,8 @@ def apply_patches(
     folder: Path, dest: Path, patches: Sequence[str | Patch] = (), trust_remote_code: bool = False
 ) -> PatchRecord:
     """Make `dest` a patched copy of `folder`, which is only read. Weights become symlinks."""
-    if dest.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(
-        dest.resolve()
-    ):
+    outer, inner = sorted([folder.resolve(), dest.resolve()])
+    if inner.is_relative_to(outer):
         raise BadInputError(f"The patched copy {dest} overlaps {folder}. Use another work folder.")
     files = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
     python = [name for name in files if name.endswith(".py")]
@@ -80,7 +80,7 @@ def apply_patches(
         # Code that is not needed stays behind, so that nothing can run it.
         files, python, automatic = [name for name in files if name not in python], [], ()
 
-    chosen = _choose(automatic, patches)
+    chosen = _choose((older_keys_patch(folder), *automatic), patches)
     targets = {edit.file for patch in chosen for edit in patch.edits}
     before = {name: _read(folder / name) for name in files if name in {*targets, *python}}
     after = dict(before)

@@ -1,13 +1,8 @@
-"""Which models bring their own Python code, and how the reference loads them.
-
-`build_model` and `load_tokenizer` run that code, so they belong in an isolated child process,
-and take a folder that has been through the patch stage.
-"""
+"""Which models bring their own Python code. Nothing here runs any of it."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from onnxmill.source.tokenizer_settings import read_json
 
@@ -23,22 +18,6 @@ def needs_remote_code(folder: Path) -> bool:
     """
     config = read_json(folder / "config.json")
     return bool(config.get("auto_map")) and not _is_built_in(str(config.get("model_type")))
-
-
-def build_model(folder: Path) -> Any:
-    """The causal LM with its buffers computed and no weights loaded."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    return AutoModelForCausalLM.from_config(
-        config, dtype="float32", attn_implementation="eager", trust_remote_code=True
-    )
-
-
-def load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 
 
 def remote_classes(folder: Path) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""CPU stand-ins for Phi-3-small's flash-attn and Triton kernels, and for its download.
+"""CPU stand-ins for Phi-3-small's flash-attn and Triton kernels.
 
 The patches copy this file next to the model's code, so it imports nothing from onnxmill. That
 also keeps the reference independent of the graph builder's mask.
@@ -6,12 +6,8 @@ also keeps the reference independent of the graph builder's mask.
 
 from dataclasses import dataclass
 from typing import Any, Self
-from unittest import mock
 
-import tiktoken
 import torch
-from tiktoken.load import load_tiktoken_bpe
-from tiktoken_ext import openai_public
 
 # Queries attend in blocks of at most this many scores (64 MB in fp32), whatever the length.
 MAX_SCORES = 2**24
@@ -77,11 +73,3 @@ def attend(
                 scale=scale,
             )[0]
     return output
-
-
-def local_encoding(vocabulary_file: str) -> tiktoken.Encoding:
-    """tiktoken's own cl100k_base, with the ranks read from a file instead of downloaded."""
-    with mock.patch.dict("os.environ", TIKTOKEN_CACHE_DIR=""):  # its cache goes by path alone
-        ranks = load_tiktoken_bpe(vocabulary_file)
-    with mock.patch.object(openai_public, "load_tiktoken_bpe", return_value=ranks):
-        return tiktoken.Encoding(**openai_public.cl100k_base())

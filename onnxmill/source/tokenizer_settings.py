@@ -50,7 +50,7 @@ def read_settings(model: Path) -> dict[str, Any]:
             f"The tokenizer settings in {model} are malformed ({error!r}). "
             "Save the tokenizer again with `save_pretrained`."
         ) from None
-    if "auto_map" in settings or settings.get("tokenizer_class") == "TokenizersBackend":
+    if "auto_map" in settings or settings.get("tokenizer_class") in (None, "TokenizersBackend"):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that 4 and 5 share
     return {
         key: value
