@@ -120,7 +120,7 @@ def _simple_body(record: Record, cells: dict[str, Any]) -> dict[str, Any]:
         )
     settings = TABLE_SETTINGS if record.tabular else _REQUEST_KEYS | {"system"}
     body = {
-        key: _from_cell(key, value) if record.tabular else value
+        key: _whole(_from_cell(key, value) if record.tabular else value)
         for key, value in cells.items()
         if (key in settings or key in ("prompt", "messages"))
         and not (value is None or (isinstance(value, str) and not value.strip() and key != "stop"))
@@ -130,16 +130,20 @@ def _simple_body(record: Record, cells: dict[str, Any]) -> dict[str, Any]:
 
 def _from_cell(key: str, cell: Any) -> Any:
     """A table's text as the type that its column needs. What cannot be is left to be refused."""
-    if key in ("prompt", "system"):
-        return cell
     if isinstance(cell, str):
-        # In 1,000 a comma may group thousands; in a fraction it can only be a decimal comma.
-        text = cell.replace(",", ".") if key in ("temperature", "top_p") else cell
-        ambiguous = key in ("max_tokens", "seed") and text.strip().endswith(".000")
         with suppress(ValueError, RecursionError):
-            cell = cell if ambiguous else json.loads(text) if key != "top_p" else float(text)
-    whole = key in ("max_tokens", "seed") and isinstance(cell, float) and cell.is_integer()
-    return int(cell) if whole else cell
+            if key == "messages":
+                return json.loads(cell)
+            if key in ("temperature", "top_p"):
+                return float(cell.replace(",", "."))
+            if key in ("max_tokens", "seed"):
+                return int(cell.strip().removesuffix(".0"))  # but 1.000 may mean a thousand
+    return cell
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 5 as 5.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:

@@ -1,6 +1,7 @@
 """Splitting what is left of a job into shards, and answering one of them."""
 
 import logging
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from onnxmill.batch.verdict import reason_to_fail
 from onnxmill.errors import OnnxmillError
 from onnxmill.progress import Progress, silent
 
-SAVE_SECONDS = 10.0
+SAVE_SECONDS = float(os.environ.get("ONNXMILL_SAVE_SECONDS") or 10)
 _SAVE_BYTES = 8 * 2**20
 _PROGRESS_SECONDS = 0.25
 

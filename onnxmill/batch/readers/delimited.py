@@ -19,6 +19,8 @@ _DELIMITERS = ",;\t|"
 # With one column, a comma in a prompt is a comma: the delimiter is a character that no text has.
 _NO_DELIMITER = "\udfff"
 _HEADER_SEARCH_LINES = 50
+# Nothing, DOS's end-of-file mark, and the fence around a table that was copied from a chat.
+_FILLER = ("", "\x1a", "```")
 
 # Any one of these sets of column keys makes a line the header.
 Wanted = Sequence[frozenset[str]]
@@ -59,7 +61,7 @@ def read_table(pieces: Iterator[str], wanted: Wanted) -> Iterator[Record]:
         if cells is None:
             message = 'A quote is out of place. Inside a quoted cell, write each " twice.'
             yield Record(place, fault=("invalid_csv_row", message))
-        elif any(cell.strip().strip("\x1a") for cell in cells) and (
+        elif any(cell.strip() not in _FILLER for cell in cells) and (
             [cell.strip() for cell in cells] != titles  # joined files repeat their header
         ):
             yield _record(place, names, cells, header.delimiter)

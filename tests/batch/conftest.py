@@ -1,0 +1,36 @@
+import logging
+
+import pytest
+
+from onnxmill.batch.resident import resident
+from tests.support.jobs import mixed_rows, order_for, outcomes, run_job, write_rows
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_engine():
+    """The engine stays loaded from test to test, as it does from job to job."""
+    yield
+    resident.release()
+
+
+@pytest.fixture(scope="session")
+def prompts(tmp_path_factory):
+    """600 rows, which fill two blocks."""
+    return write_rows(tmp_path_factory.mktemp("prompts") / "prompts.jsonl", mixed_rows(600))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(prompts, tiny_int8, tmp_path_factory):
+    output = tmp_path_factory.mktemp("undisturbed")
+    run_job(order_for(prompts, tiny_int8, output))
+    return outcomes(output)
+
+
+@pytest.fixture
+def warnings_logged():
+    """Not `caplog`: the command line stops our records from reaching the root logger."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("onnxmill").addHandler(handler)
+    yield messages
+    logging.getLogger("onnxmill").removeHandler(handler)

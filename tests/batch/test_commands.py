@@ -1,0 +1,170 @@
+"""`generate`, `check` and `status` as a user runs them, and the flows behind them."""
+
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import distributed
+import psutil
+import pytest
+
+from onnxmill.batch.inbox import Inbox
+from onnxmill.batch.order import Order
+from onnxmill.batch.resident import Share
+from onnxmill.batch.status import job_status
+from onnxmill.errors import BadInputError
+from onnxmill.resources import available_memory, usable_cores
+from tests.support.jobs import is_alive, keys_in, mixed_rows, outcomes, publish, write_rows
+from tests.support.prefect_server import ONNXMILL, run_cli, run_json, wait_until
+
+
+@contextmanager
+def running(*command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_check_prints_requests_and_bad_rows(tmp_path, tiny_int8):
+    (tmp_path / "a.csv").write_text("id;Text\n007;Hi\n007;again\n8;" + "long " * 9000)
+    flags = ["--template", "Say {text}", "--max-tokens", 5, "--stop", ".", "--stop", "!"]
+    done = run_cli("check", tmp_path / "a.csv", *flags, expect=2)
+    first, _ = map(json.loads, done.stdout.splitlines())
+    body = {"messages": [{"role": "user", "content": "Say Hi"}], "max_tokens": 5}
+    assert first == {
+        "custom_id": "007",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": body | {"temperature": 0, "stop": [".", "!"]},
+    }
+    assert "a.csv, line 3: The id '007' was already used in a.csv, line 2" in done.stderr
+
+    (tmp_path / "again.jsonl").write_text(done.stdout)
+    assert run_cli("check", tmp_path / "again.jsonl").stdout == done.stdout
+    found = run_json("check", tmp_path / "again.jsonl", "--model", tiny_int8, expect=2)
+    assert (found["good"], found["too_long"]) == (1, 1)
+    assert found["prompt_tokens"] == found["longest_prompt"] > 0
+
+
+def test_the_flows_take_every_setting_with_its_default(prefect_api):
+    from onnxmill.flows.generate import generate
+    from onnxmill.flows.inbox import inbox
+
+    for flow, model in ((generate, Order), (inbox, Inbox)):
+        parameters = inspect.signature(flow.fn).parameters
+        assert parameters.keys() == model.model_fields.keys()
+        for name, field in model.model_fields.items():
+            if not field.is_required() and name != "defaults":
+                assert parameters[name].default == field.default
+            assert flow.parameters.properties[name]["description"]
+
+
+def test_the_inbox_flow(prefect_api, tmp_path, tiny_int8):
+    from onnxmill.flows.inbox import inbox
+
+    write_rows(tmp_path / "in/a.txt", ["one"])
+    places = str(tmp_path / "in"), str(tmp_path / "out")
+    assert inbox(*places, str(tiny_int8), defaults={"max_tokens": 2}) == {"answered": 1}
+
+
+def test_a_worker_takes_its_share_of_the_machine():
+    assert Share(workers=2).threads() == max(1, usable_cores() // 2)
+    assert Share(workers=100).memory() < available_memory() / 50
+    assert Share(memory_limit=10**6).memory() < 10**6
+
+
+@pytest.mark.parametrize(
+    ("workers", "stop"), [(1, signal.SIGTERM), (1, signal.SIGINT), (2, signal.SIGTERM)]
+)
+def test_a_signal_saves_the_finished_rows(prefect_api, tmp_path, tiny_int8, workers, stop):
+    """Short rows finish among rows that would take minutes, and no timer saves them."""
+    endless = {"prompt": "b", "max_tokens": 2000, "n": 128, "ignore_eos": True, "temperature": 1}
+    rows = [{"prompt": "a", "max_tokens": 1}, endless] * 16
+    input, output = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    (hook := tmp_path / "hook").mkdir()
+    (hook / "sitecustomize.py").write_text(ANNOUNCE_ANSWERS)
+    command = ["generate", input, "--model", tiny_int8, "--output", output, "--workers", workers]
+    env = os.environ | {"ONNXMILL_SAVE_SECONDS": "9999", "PYTHONPATH": str(hook)}
+    with running(*ONNXMILL, *command, env=env, stderr=subprocess.PIPE, text=True) as job:
+        wait_until(lambda: job.poll() is not None or (hook / "answered").exists(), "an answer")
+        family = psutil.Process(job.pid).children(recursive=True)
+        job.send_signal(stop)
+        log = job.communicate()[1]
+    assert job.returncode != 0 and "Traceback" not in log, log
+    assert 0 < job_status(str(output)).done < len(rows), log
+    wait_until(lambda: not any(map(is_alive, family)), "its processes to end")
+
+
+ANNOUNCE_ANSWERS = """
+import pathlib
+from onnxmill.batch.shards import _Checkpoint
+
+def record(self, answer, record=_Checkpoint.record):
+    record(self, answer)
+    if answer:
+        pathlib.Path(__file__).with_name("answered").touch()
+
+_Checkpoint.record = record
+"""
+
+
+def test_a_scheduler_needs_shared_storage_and_an_api(prefect_api, tmp_path):
+    from onnxmill.flows.generate import generate
+
+    remote = {"input": "s3://team/a.txt", "output": "s3://team/out", "store": "s3://team/store"}
+    remote |= {"model": "tiny", "scheduler": "tcp://127.0.0.1:1"}
+    for name in ("input", "output", "store", "model"):
+        with pytest.raises(BadInputError, match=f"cannot see the {name}"):
+            generate(**remote | {name: str(tmp_path)})
+    command = ["generate", tmp_path, "--model", "tiny", "--output", tmp_path / "out"]
+    done = run_cli(*command, "--scheduler", "x", env={"PREFECT_API_URL": ""}, expect=2)
+    assert "PREFECT_API_URL" in done.stderr
+
+
+def test_a_job_on_a_scheduler_outlives_a_killed_worker(
+    prefect_api, s3_uri, faulty_s3, tmp_path, tiny_int8, undisturbed
+):
+    publish(store := f"{s3_uri}/store", tiny_int8)
+    input, output = write_rows(f"{s3_uri}/prompts.jsonl", mixed_rows(600)), f"{s3_uri}/out"
+    dask, contact = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"
+    private = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    private += ["--scheduler-file", contact]
+    with ExitStack() as stack:
+        stack.enter_context(running(*dask, "scheduler", "--port", 0, *private))
+        workers = [
+            stack.enter_context(
+                running(
+                    *(*dask, "worker", "--nthreads", 1, "--no-nanny", *private),
+                    env=os.environ | {"ONNXMILL_CACHE": str(tmp_path / f"cache{number}")},
+                )
+            )
+            for number in range(2)
+        ]
+        with distributed.Client(scheduler_file=str(contact), timeout=600) as client:
+            client.wait_for_workers(2, timeout=600)
+            address = client.scheduler.address
+
+        command = ["generate", input, "--model", "tiny", "--store", store, "--output", output]
+        command += ["--max-tokens", 6, "--scheduler", address]
+        job = stack.enter_context(running(*ONNXMILL, *command))
+
+        def engine_of(worker):
+            return psutil.Process(worker.pid).children()
+
+        wait_until(lambda: job.poll() is not None or all(map(engine_of, workers)), "engines")
+        (engine,) = engine_of(workers[1])
+        workers[0].kill()
+        assert "summary.json" not in keys_in(output)
+        assert job.wait() == 0
+        assert engine_of(workers[1]) == [engine], "the model was loaded again"
+
+    assert outcomes(output) == undisturbed
+    pulls = [path for verb, path in faulty_s3.requests if verb == "GET" and "weights.data" in path]
+    assert len(pulls) == 2
+    assert run_json("status", output)["state"] == "completed"

@@ -1,0 +1,141 @@
+"""A watched folder or prefix."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from onnxmill.batch import inbox as inbox_module
+from onnxmill.batch.inbox import Inbox, InboxConfig, empty_inbox
+from onnxmill.batch.order import Settings
+from onnxmill.batch.shards import answer_here
+from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
+from onnxmill.store import open_storage
+from tests.support.jobs import keys_in, lines_of, mixed_rows, outcomes, publish, write_rows
+from tests.support.prefect_server import wait_until
+
+
+def inbox_at(root, model, **fields):
+    places = {"inbox": f"{root}/in", "outbox": f"{root}/out"}
+    return Inbox(**places, model=str(model), threads=1, defaults=Settings(max_tokens=6), **fields)
+
+
+def answer(order, job, stop):
+    answer_here(order, job, stop=stop)
+
+
+def folder_of(inbox, key):
+    digest = hashlib.sha256(open_storage(inbox.inbox).read(key)).hexdigest()
+    return f"{inbox.outbox}/{key}/{digest[:16]}"
+
+
+def test_each_new_or_changed_file_runs_once(any_uri, tiny_int8, tiny_fp32):
+    publish(store := f"{any_uri}/store", tiny_int8)
+    inbox = inbox_at(any_uri, "tiny", store=store)
+    files, key = open_storage(inbox.inbox), "May's list/naïve 問 #1+%20.txt"
+    files.write(key, b"one\ntwo\n")
+    files.write(".DS_Store", b"\0")
+    assert empty_inbox(inbox, answer) == {"answered": 1}
+    first = folder_of(inbox, key)
+    assert len(lines_of(first)) == 2
+
+    publish(store, tiny_fp32)
+    assert empty_inbox(inbox, answer) == {}
+    files.write(key, b"one\ntwo\n")
+    assert "answered" not in empty_inbox(inbox, answer)
+    files.write(key, b"three\n")
+    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert (len(lines_of(first)), len(lines_of(folder_of(inbox, key)))) == (2, 1)
+
+
+def test_a_bad_file_gets_a_report_and_waits_until_it_changes(tmp_path, tiny_int8):
+    inbox = inbox_at(tmp_path, tiny_int8)
+    write_rows(f"{inbox.inbox}/a.csv", ["question", "Why?"])
+    write_rows(f"{inbox.inbox}/b.jsonl", ["no row is good"])
+    write_rows(f"{inbox.inbox}/c.txt", ["a good file, and the largest"])
+    assert empty_inbox(inbox, answer) == {"bad": 2, "answered": 1}
+    for key, cause in (("a.csv", "no column named"), ("b.jsonl", "No row was answered")):
+        assert cause in json.loads(open_storage(folder_of(inbox, key)).read("error.json"))["error"]
+    assert empty_inbox(inbox, answer) == {}
+    write_rows(f"{inbox.inbox}/a.csv", ["prompt", "Why?"])
+    assert empty_inbox(inbox, answer) == {"answered": 1}
+
+
+@pytest.mark.parametrize("fault", [PassingFaultError, OnnxmillError])
+def test_a_fault_that_is_not_the_files_is_tried_again(tmp_path, tiny_int8, fault):
+    inbox = inbox_at(tmp_path, tiny_int8)
+    write_rows(f"{inbox.inbox}/a.txt", ["one"])
+
+    def broken(*_):
+        raise fault("The lights went out.")
+
+    with pytest.raises(fault, match="lights"):
+        empty_inbox(inbox, broken)
+    with pytest.raises(BadInputError, match="no folder"):
+        empty_inbox(inbox_at(tmp_path, tmp_path / "no-model"), answer)
+    other_defaults = inbox.model_copy(update={"defaults": Settings(max_tokens=1)})
+    assert empty_inbox(other_defaults, answer) == {"answered": 1}
+
+
+def test_small_files_do_not_wait_behind_a_large_one(tmp_path, tiny_int8, undisturbed, monkeypatch):
+    monkeypatch.setattr(inbox_module, "TURN_SECONDS", 0)
+    inbox, turns = inbox_at(tmp_path, tiny_int8), []
+    write_rows(f"{inbox.inbox}/a-large.jsonl", mixed_rows(600))
+    write_rows(f"{inbox.inbox}/b-small.txt", ["early"])
+
+    def answer_as_a_file_arrives(order, job, stop):
+        turns.append(order.input.rpartition("/")[2])
+        if len(turns) == 2:
+            write_rows(f"{inbox.inbox}/c-small.txt", ["late"])
+            wait_until(stop, "the turn to end")
+        answer(order, job, stop)
+
+    assert empty_inbox(inbox, answer_as_a_file_arrives) == {"answered": 3}
+    assert turns == ["b-small.txt", "a-large.jsonl", "c-small.txt", "a-large.jsonl"]
+    assert outcomes(folder_of(inbox, "a-large.jsonl")) == undisturbed
+
+
+def test_overlapping_runs_do_no_harm(tmp_path, tiny_int8, undisturbed):
+    inbox = inbox_at(tmp_path, tiny_int8)
+    for count in range(1, 9):
+        write_rows(f"{inbox.inbox}/{count}.jsonl", mixed_rows(count))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: empty_inbox(inbox, answer), range(3)))
+    for count in range(1, 9):
+        assert outcomes(folder_of(inbox, f"{count}.jsonl")) == undisturbed[:count]
+    assert not any("parts" in key for key in keys_in(inbox.outbox))
+
+
+def test_a_new_file_is_found_among_over_a_thousand(s3_uri, tiny_int8):
+    inbox = inbox_at(s3_uri, tiny_int8)
+    files, outbox = open_storage(inbox.inbox), open_storage(inbox.outbox)
+    for number in range(1010):
+        files.write(f"{number:04}.txt", b"old")
+    for entry in files.list():
+        outbox.write(f"{entry.key}/hash/{inbox_module._seen_name(entry)}", b"")
+    files.write("last.txt", b"new")
+    assert empty_inbox(inbox, answer) == {"answered": 1}
+
+
+def test_the_yaml_file(tmp_path):
+    path = tmp_path / "nightly.yaml"
+    text = "inbox: in\noutbox: s3://team/out\nmodel: tiny\nschedule: {interval: 60}\n"
+    path.write_text(text + "defaults: {max_tokens: 5, stop: ['1']}")
+    config = InboxConfig.load(path)
+    assert (config.name, config.schedule.interval) == ("nightly", 60)
+    assert config.parameters() == {
+        "inbox": str(tmp_path / "in"),
+        "outbox": "s3://team/out",
+        "model": "tiny",
+        "defaults": {"max_tokens": 5, "stop": ["1"]},
+    }
+    for mistake, cause in (
+        (text + "defaults: {max_token: 5}", "Did you mean `max_tokens`"),
+        (text + "defaults: {temperature: 5}", "temperature"),
+        (text.replace("s3://team/out", "in/out"), "inside its inbox"),
+        (text.replace("inbox: in", "inbox: s3://team/"), "inside its inbox"),
+    ):
+        path.write_text(mistake)
+        with pytest.raises(BadInputError, match=f"nightly.yaml.*{cause}"):
+            InboxConfig.load(path)
