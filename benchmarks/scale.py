@@ -27,6 +27,13 @@ from tests.support.models import build, tiny_model
 from tests.support.prefect_server import ONNXMILL, QUICK_START
 from tests.support.s3 import BUCKET, S3Server
 
+SMALLEST = {
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
 MOST_GROWTH_MB = 200
 MOST_SLOWDOWN_PER_ROW = 1.2
 
@@ -35,7 +42,7 @@ def write_input(uri, rows, files):
     storage = open_storage(uri)
     for file in range(files):
         numbers = range(file * rows // files, (file + 1) * rows // files)
-        lines = (f'{{"id": "row-{number}", "prompt": "{number}"}}\n' for number in numbers)
+        lines = (f'{{"id": "row-{number}", "prompt": "{number % 10}"}}\n' for number in numbers)
         storage.write(f"{file:05}.jsonl", "".join(lines).encode())
 
 
@@ -95,7 +102,7 @@ def main():
         stack.enter_context(prefect_settings(QUICK_START | {"PREFECT_HOME": str(folder / "home")}))
         api = stack.enter_context(local_server(folder / "prefect"))
         stack.enter_context(prefect_settings({"PREFECT_API_URL": api}))
-        source = tiny_model(folder / "source", num_hidden_layers=1)
+        source = tiny_model(folder / "source", **SMALLEST)
         build(source, folder / "artifact", "fp32")
         root = f"s3://{BUCKET}/scale"
         publish(f"{root}/store", folder / "artifact")

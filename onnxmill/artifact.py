@@ -20,6 +20,9 @@ OPTIMUM_GRAPH = "optimum.onnx"
 GENAI_CONFIG = "genai_config.json"
 SPEC = "onnxmill.json"
 
+# Without this session entry, int8 products saturate on x86 CPUs that lack VNNI.
+EXACT_INT8 = "session.x64quantprecision"
+
 FORMAT_VERSION = 1
 
 

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -11,14 +12,26 @@ pytest_plugins = [
 ]
 
 
-def pytest_configure():
+def pytest_configure(config):
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    # transformers reads this one as it is imported, which is before any fixture runs.
+    modules = tempfile.TemporaryDirectory(prefix="onnxmill-test-modules-")
+    config.add_cleanup(modules.cleanup)
+    os.environ["HF_MODULES_CACHE"] = modules.name
+
+
+def pytest_report_header():
+    from tests.support.s3 import find_weed  # Later than pytest's own import of the plugin.
+
+    if find_weed():
+        return "S3 server: SeaweedFS"
+    return "S3 server: moto, because SeaweedFS is not installed (`make tools` needs micromamba)"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Keeps every test out of the user's own store and caches."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("ONNXMILL_CACHE", "ONNXMILL_STORE", "HF_MODULES_CACHE"):
+        for name in ("ONNXMILL_CACHE", "ONNXMILL_STORE"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         yield

@@ -5,6 +5,7 @@ was switched off. Markers in storage could not.
 """
 
 import logging
+import selectors
 import signal
 import subprocess
 import sys
@@ -112,6 +113,8 @@ class Supervisor:
 class _Child:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
+        self._ready = selectors.PollSelector()
+        self._ready.register(self._connection, selectors.EVENT_READ)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # Not `multiprocessing.Process`: a Dask worker is a daemon, and may have none.
         with theirs:
@@ -130,7 +133,7 @@ class _Child:
     def receive(self) -> Any:
         """The next message, or None if there is none for a moment."""
         try:
-            message = self._connection.recv() if self._connection.poll(_TICK_SECONDS) else None
+            message = self._connection.recv() if self._ready.select(_TICK_SECONDS) else None
         except (EOFError, OSError):
             raise _CrashError(self._cause_of_death()) from None
         if isinstance(message, OnnxmillError):

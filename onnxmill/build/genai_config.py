@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxmill.artifact import GENAI_GRAPH, ModelSpec
+from onnxmill.artifact import EXACT_INT8, GENAI_GRAPH, ModelSpec
 
 # onnxruntime-genai allocates the cache for this many tokens at once. Callers can raise it.
 _MAX_LENGTH = 4096
@@ -13,8 +13,7 @@ def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) ->
     on_cpu = spec.provider == "cpu"
     session_options: dict[str, Any] = {"provider_options": [] if on_cpu else [{spec.provider: {}}]}
     if spec.precision == "int8":
-        # Without it, int8 products saturate on x86 CPUs that lack VNNI.
-        session_options["session.x64quantprecision"] = "1"
+        session_options[EXACT_INT8] = "1"
 
     search = {
         "max_length": min(spec.context_length, _MAX_LENGTH),

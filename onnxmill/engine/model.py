@@ -11,11 +11,12 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.engine import session
 from onnxmill.engine.answer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.grammar import Grammars
-from onnxmill.engine.limits import choose_limits, choose_threads
+from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.native_runner import NativeRunner
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
@@ -50,7 +51,10 @@ class Model:
         self.tokenizer = Tokenizer(folder)
         self.limits = choose_limits(self.spec, _weight_bytes(folder), memory, max_slots, chunk_size)
         self._language = Language(self.spec, self.tokenizer, Grammars(self.tokenizer, self.spec))
-        self._runner = _open_runner(folder, self.spec, _options(session_options, threads))
+        options = session.session_options(session_options, threads)
+        if self.spec.precision == "int8":
+            session.check_int8_is_exact(options)
+        self._runner = _open_runner(folder, self.spec, options)
 
     def generate(
         self, requests: RequestLike | Iterable[RequestLike], **defaults: Any
@@ -157,16 +161,6 @@ def _numbered(index: int, error: RequestError) -> RequestError:
 def _weight_bytes(folder: Path) -> int:
     patterns = (WEIGHTS, ENGINE_GRAPH, f"{OPTIMUM_GRAPH}*")
     return sum(file.stat().st_size for pattern in patterns for file in folder.glob(pattern))
-
-
-def _options(given: ort.SessionOptions | None, threads: int | None) -> ort.SessionOptions:
-    options = given
-    if options is None:
-        options = ort.SessionOptions()
-        options.enable_mem_pattern = False  # It plans per input shape, and ours seldom repeat.
-    if threads is not None or not options.intra_op_num_threads:
-        options.intra_op_num_threads = choose_threads(threads)
-    return options
 
 
 def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> Runner:

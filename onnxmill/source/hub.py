@@ -79,9 +79,10 @@ def _bar_options(activity: str, progress: Progress) -> dict[str, Any]:
     if "tqdm_class" not in inspect.signature(hf_hub_download).parameters:
         return {}
 
-    class Relay(tqdm):  # type: ignore[misc]
+    class Relay(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**{**options, "file": io.StringIO(), "disable": False})
+            options |= {"file": io.StringIO(), "disable": False}
+            super().__init__(**options)  # type: ignore[no-untyped-call]
 
         def display(self, *arguments: object, **options: object) -> None:
             progress(activity, int(self.n), int(self.total or 0))

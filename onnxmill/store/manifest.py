@@ -48,7 +48,7 @@ class FileRecord(Frozen):
     @classmethod
     def of(cls, storage: Storage, key: str) -> Self:
         with storage.open(key) as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             return cls(size=file.tell(), sha256=digest.hexdigest())
 
     @classmethod

@@ -21,6 +21,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 BUCKET = "onnxmill-test"
 ACCESS_KEY = "test-access-key"
 SECRET_KEY = "test-secret-key"
+# Further access keys, with the same secret, that may do only what a bucket policy grants.
+ROLES = ("publisher", "batch-worker", "pruner")
 _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 _START_SECONDS = 240
 
@@ -52,20 +54,15 @@ def free_ports(count):
 class S3Server:
     """A server with one bucket, `BUCKET`. With SeaweedFS, objects outlive `stop` and `start`."""
 
-    def __init__(self, folder, identities=(), policies=()):
+    def __init__(self, folder):
         self.folder = Path(folder)
         self._weed = find_weed()
         self._ports = free_ports(4)
         self._process = None
         self.endpoint = f"http://127.0.0.1:{self._ports[0]}"
-        admin = {
-            "name": "admin",
-            "credentials": [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}],
-            "actions": ["Admin", "Read", "List", "Tagging", "Write"],
-        }
+        identities = [_identity(ACCESS_KEY, ["Admin"]), *(_identity(role, []) for role in ROLES)]
         (self.folder / "data").mkdir(parents=True, exist_ok=True)
-        config = {"identities": [admin, *identities], "policies": list(policies)}
-        (self.folder / "s3.json").write_text(json.dumps(config))
+        (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
 
     @property
     def is_real(self):
@@ -110,6 +107,10 @@ class S3Server:
         # SeaweedFS takes many seconds to stop politely.
         self._process.kill()
         self._process.wait()
+        for port in self._ports:
+            for number in (port, port + 10_000):
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+                    leftover.unlink(missing_ok=True)
 
     def __enter__(self):
         self.start()
@@ -155,6 +156,11 @@ class S3Server:
                 return
         log = (self.folder / "server.log").read_text(errors="replace")
         raise RuntimeError(f"The S3 server did not start:\n{log[-3000:]}")
+
+
+def _identity(key, actions):
+    credentials = [{"accessKey": key, "secretKey": SECRET_KEY}]
+    return {"name": key, "credentials": credentials, "actions": actions}
 
 
 def _without_aws():

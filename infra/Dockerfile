@@ -1,0 +1,36 @@
+# From the repository's root: docker build -f infra/Dockerfile -t onnxmill .
+FROM python:3.11-slim AS build
+
+ENV PIP_NO_CACHE_DIR=1 PATH=/opt/onnxmill/bin:$PATH
+RUN python -m venv /opt/onnxmill
+WORKDIR /src
+
+# torch comes first and alone: PyPI's build would bring gigabytes of CUDA libraries.
+COPY constraints.txt ./
+RUN pip install --constraint constraints.txt --no-deps \
+    --index-url https://download.pytorch.org/whl/cpu torch
+
+COPY . .
+RUN pip install --constraint constraints.txt .
+
+
+FROM python:3.11-slim
+
+COPY --from=build /opt/onnxmill /opt/onnxmill
+COPY infra/create_bucket.py /opt/infra/
+COPY infra/policies /opt/infra/policies
+
+# A volume mounted on .cache takes its owner from the folder, so the folder must exist.
+RUN useradd --create-home --uid 10001 onnxmill \
+    && install --directory --owner onnxmill --group onnxmill /home/onnxmill/.cache
+USER 10001
+WORKDIR /home/onnxmill
+
+# The installed packages are read-only, so Prefect's server needs another place for its UI.
+ENV PATH=/opt/onnxmill/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    PREFECT_UI_STATIC_DIRECTORY=/home/onnxmill/ui \
+    PREFECT_SERVER_ANALYTICS_ENABLED=false \
+    DO_NOT_TRACK=1
+
+CMD ["onnxmill", "--help"]

@@ -1,0 +1,49 @@
+"""ONNX Runtime's session options, and the proof that int8 products are exact under them."""
+
+import numpy as np
+import onnx.parser
+import onnxruntime as ort
+
+from onnxmill.artifact import EXACT_INT8
+from onnxmill.engine.limits import choose_threads
+from onnxmill.errors import BadInputError
+
+_WIDTH = 64
+# The largest codes on both sides: two neighbouring products then overflow 16 bits.
+_SATURATING_PRODUCT = f"""
+    <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
+    probe (uint8[4, {_WIDTH}] x) => (float[4, 1] y)
+    <int8[{_WIDTH}, 1] w = {{{", ".join(["127"] * _WIDTH)}}}, float one = {{1}}, uint8 zero = {{128}}>
+    {{ y = com.microsoft.MatMulIntegerToFloat(x, w, one, one, zero) }}
+"""
+
+
+def session_options(given: ort.SessionOptions | None, threads: int | None) -> ort.SessionOptions:
+    """The caller's options or ours, with a thread count and with exact int8 products."""
+    options = given
+    if options is None:
+        options = ort.SessionOptions()
+        options.enable_mem_pattern = False  # It plans per input shape, and ours seldom repeat.
+    if threads is not None or not options.intra_op_num_threads:
+        options.intra_op_num_threads = choose_threads(threads)
+    if _entry(options, EXACT_INT8) != "1":
+        options.add_session_config_entry(EXACT_INT8, "1")
+    return options
+
+
+def check_int8_is_exact(options: ort.SessionOptions) -> None:
+    probe = onnx.parser.parse_model(_SATURATING_PRODUCT).SerializeToString()
+    session = ort.InferenceSession(probe, options, providers=["CPUExecutionProvider"])
+    (products,) = session.run(None, {"x": np.full((4, _WIDTH), 255, np.uint8)})
+    if (products != _WIDTH * 127 * 127).any():
+        raise BadInputError(
+            "With these session options, int8 products overflow on this CPU, which lacks VNNI. "
+            "Set graph_optimization_level to extended or all, or use an int4 or fp32 artifact."
+        )
+
+
+def _entry(options: ort.SessionOptions, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:  # which is how ONNX Runtime says that there is none
+        return None

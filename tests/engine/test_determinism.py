@@ -1,0 +1,53 @@
+"""A row's logits are the same bits, whatever else the engine is doing."""
+
+import random
+
+import pytest
+
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import parse_request
+from tests.support.models import build, tiny_model
+
+SETUPS = [
+    {"threads": 1, "max_slots": 96, "chunk_size": 256},
+    {"threads": 2, "max_slots": 3, "chunk_size": 2},
+    {"threads": 3, "max_slots": 7, "chunk_size": 37},
+    {"threads": 2, "max_slots": 1, "chunk_size": 600},
+]
+
+
+def mixed_requests():
+    chance = random.Random(0)
+    shared = chance.choices(range(20, 200), k=70)
+    prompts = [chance.choices(range(20, 200), k=k) for k in (1, 2, 3, 9, 38, 257, 1100)]
+    prompts += [shared[:k] + [7] * extra for k in (1, 2, 33, 70) for extra in (0, 1, 5)]
+    styles = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 20, "frequency_penalty": 1}]
+    bodies = [
+        {"prompt": prompt, "max_tokens": chance.randint(2, 14), "ignore_eos": True} | styles[i % 3]
+        for i, prompt in enumerate(prompts)
+    ]
+    return [(key, parse_request(body).seeded(0, str(key))) for key, body in enumerate(bodies)]
+
+
+def record(model, *batches):
+    logits, answers = {}, {}
+
+    def observe(key, position, row):
+        logits[key, position] = row.tobytes()
+
+    for batch in batches:
+        answers.update(model.run(batch, observe=observe))
+    return logits, answers
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4", "fp32"])
+def test_batch_order_chunking_and_threads_change_no_bit(tmp_path, precision):
+    # Wide enough that matrix products are split between threads and into blocks.
+    source = tiny_model(tmp_path / "source", hidden_size=576, intermediate_size=768, head_dim=64)
+    artifact, requests = build(source, tmp_path / precision, precision), mixed_requests()
+    alone, answers_alone = record(Model(artifact, threads=1), *([pair] for pair in requests))
+    for seed, setup in enumerate(SETUPS):
+        random.Random(seed).shuffle(requests)
+        logits, answers = record(Model(artifact, **setup), requests)
+        assert [place for place in alone if logits[place] != alone[place]] == [], setup
+        assert answers == answers_alone

@@ -1,0 +1,70 @@
+"""Runs each graph as its users would, and measures the distance to PyTorch."""
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
+from tests.support.models import tiny_model
+from tests.support.remote_model import patched_remote_model
+
+PADDED_LENGTH = 256
+
+
+def source_model(folder, name, **overrides):
+    if name.startswith("Phi-3-small"):
+        return patched_remote_model(folder, name.split("-")[3], **overrides)
+    return tiny_model(folder, name, **overrides)
+
+
+def random_rows(*lengths):
+    random = np.random.default_rng(7)
+    return [random.integers(3, 300, length).tolist() for length in lengths]
+
+
+def mean_kl(expected, actual):
+    def log_softmax(logits):
+        shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+    p, q = log_softmax(np.concatenate(expected)), log_softmax(np.concatenate(actual))
+    return (np.exp(p) * (p - q)).sum(axis=-1).mean()
+
+
+def padded_logits(artifact, rows, side):
+    """`logits.onnx` in a session with no options at all."""
+    ids = np.zeros((len(rows), PADDED_LENGTH), np.int64)
+    mask = np.zeros_like(ids)
+    for index, row in enumerate(rows):
+        real = slice(-len(row), None) if side == "left" else slice(len(row))
+        ids[index, real], mask[index, real] = row, 1
+    session = ort.InferenceSession(artifact / LOGITS_GRAPH)
+    (logits,) = session.run(None, {"input_ids": ids, "attention_mask": mask})
+    assert np.isfinite(logits).all()
+    return [row[real == 1] for row, real in zip(logits, mask, strict=True)]
+
+
+def cached_logits(artifact, rows, decoded=3):
+    """`model.onnx` on a shared cache: each row's prompt, then its last tokens one by one."""
+    spec, options = ModelSpec.read(artifact), ort.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = ort.InferenceSession(artifact / GENAI_GRAPH, options)
+
+    def run(row):
+        binding = session.io_binding()
+        names = [f"{layer}.{part}" for layer in range(spec.layers) for part in ("key", "value")]
+        cache = np.zeros((len(names), 1, spec.kv_heads, 256, spec.head_size), spec.kv_type)
+        for name, array in zip(names, cache, strict=True):
+            shared = ort.OrtValue.ortvalue_from_numpy(array)
+            binding.bind_ortvalue_input(f"past_key_values.{name}", shared)
+            binding.bind_ortvalue_output(f"present.{name}", shared)
+        start = 0
+        for end in range(len(row) - decoded, len(row) + 1):
+            logits = np.empty((1, end - start, spec.vocab_size), np.float32)
+            binding.bind_cpu_input("input_ids", np.array([row[start:end]]))
+            binding.bind_cpu_input("attention_mask", np.ones((1, end), np.int64))
+            binding.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(logits))
+            session.run_with_iobinding(binding)
+            yield logits[0]
+            start = end
+
+    return [np.concatenate(list(run(row))) for row in rows]

@@ -1,0 +1,229 @@
+"""Every family, precision and graph against PyTorch; and every quirk, removed, is noticed."""
+
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import onnxmill
+from onnxmill.artifact import ENGINE_GRAPH, LOGITS_GRAPH, ModelSpec
+from onnxmill.build import native
+from onnxmill.build.schemes import choose_scheme
+from onnxmill.families.architecture import Layer
+from onnxmill.families.rope import as_rope, frequencies
+from onnxmill.parity.reference import reference_logits
+from onnxmill.quantize.blocks import quantize_blocks
+from onnxmill.quantize.int8 import quantize_int8
+from onnxmill.quantize.rotation import rotate
+from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows, source_model
+from tests.support.models import CONFIGS, build
+
+pytestmark = pytest.mark.compat
+
+MODELS = [*sorted(path.stem for path in CONFIGS.iterdir()), "Phi-3-small-128k-instruct"]
+NOT_ON_DML = {"Mistral-7B-v0.1", "Phi-3-mini-4k-instruct", "gemma-2-2b-it"} | {
+    name for name in MODELS if "small" in name
+}
+# Both rows are past the shrunken windows, and only the second is past the RoPE switch.
+ROWS = random_rows(40, 150)
+
+# Float graphs differ from PyTorch by the order of their sums alone; others round activations too.
+EXACT, FP16_ACTIVATIONS = 1e-8, 1e-4
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """(model folder, PyTorch's logits with the weights that a precision keeps)."""
+
+    @cache
+    def source(name):
+        return source_model(tmp_path_factory.mktemp("source"), name)
+
+    @cache
+    def compute(name, precision):
+        folder = source(name)
+        if precision in ("int8", "int4"):
+            folder = dequantized_copy(folder, tmp_path_factory.mktemp("rounded"), precision)
+        return source(name), reference_logits(folder, ROWS, trust_remote_code=True)
+
+    return compute
+
+
+def dequantized_copy(source, folder, precision):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = {k: v.astype(np.float32) for k, v in load_file(source / "model.safetensors").items()}
+    for name, weight in tensors.items():
+        if weight.ndim == 1:
+            continue
+        if precision == "int8":
+            codes, scales = quantize_int8(weight)
+            rounded = codes.T * scales[:, None]
+        else:
+            scheme = choose_scheme(name if "layers" in name else "head", weight.shape[1], "int4")
+            codes, scales, zeros = quantize_blocks(weight, scheme.bits, scheme.block_size)
+            rounded = (codes.astype(np.float32) - zeros[..., None]) * scales[..., None]
+        tensors[name] = rotate(rounded.reshape(weight.shape))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def targets():
+    for name in MODELS:
+        yield from ((name, "cpu", precision) for precision in ("fp32", "int8", "int4"))
+        for provider in ("cuda",) if name in NOT_ON_DML else ("cuda", "dml"):
+            yield from ((name, provider, precision) for precision in ("fp16", "int4"))
+
+
+@pytest.mark.parametrize(("name", "provider", "precision"), list(targets()))
+def test_every_graph_matches_pytorch(reference, tmp_path, name, provider, precision):
+    source, expected = reference(name, precision if precision != "fp16" else "fp32")
+    artifact = build(source, tmp_path, precision, provider)
+    graphs = ModelSpec.read(artifact).graphs
+    on_cpu = provider == "cpu"
+    assert (ENGINE_GRAPH in graphs) == (artifact / ENGINE_GRAPH).exists() == on_cpu
+    for graph in graphs:
+        onnx.checker.check_model(artifact / graph, full_check=True)
+    plain = onnx.load(artifact / LOGITS_GRAPH, load_external_data=False)
+    assert {node.domain for node in plain.graph.node} == {""}
+    assert [value.name for value in plain.graph.input] == ["input_ids", "attention_mask"]
+
+    float_limit = EXACT if on_cpu else FP16_ACTIVATIONS
+    fused_limit = float_limit
+    if on_cpu and precision != "fp32":
+        # Rounding one factor of each product to 8 bits costs about the same, whichever it is.
+        fused_limit = 2 * mean_kl(reference(name, "fp32")[1], reference(name, "int8")[1])
+    for side in ("left", "right"):
+        assert mean_kl(expected, padded_logits(artifact, ROWS, side)) < float_limit
+    assert mean_kl(expected, cached_logits(artifact, ROWS)) < fused_limit
+    if on_cpu:
+        model = onnxmill.load(artifact, threads=1)
+        assert mean_kl(expected, [model.logits(row) for row in ROWS]) < fused_limit
+
+
+def changed(**changes):
+    def remove(exported):
+        old = exported.architecture
+        new = {key: value(old) if callable(value) else value for key, value in changes.items()}
+        return replace(exported, architecture=replace(old, **new))
+
+    return remove
+
+
+def rewired(change):
+    return lambda exported: replace(exported, weights=change(exported.weights))
+
+
+def with_pieces(suffix, change):
+    return rewired(
+        lambda weights: {
+            name: replace(w, pieces=change(w.pieces)) if name.endswith(suffix) else w
+            for name, w in weights.items()
+        }
+    )
+
+
+def without(suffix):
+    return rewired(lambda weights: {n: w for n, w in weights.items() if not n.endswith(suffix)})
+
+
+def plain_rope(base):
+    return changed(rope=lambda a: as_rope(frequencies(base, a.head_size)))
+
+
+def sparsity(**changes):
+    return changed(sparsity=lambda a: replace(a.sparsity, **changes))
+
+
+def long_rope(change):
+    return changed(long_rope=lambda a: replace(a.long_rope, **change(a.long_rope)))
+
+
+FULL_ATTENTION = changed(layers=lambda a: (Layer(),) * len(a.layers))
+OTHER_LAYERS = changed(layers=lambda a: a.layers[::-1])
+USUAL_SCALE = changed(attention_scale=lambda a: a.head_size**-0.5)
+SWAPPED_GATE = rewired(lambda w: w | {"layers.0.gate": w["layers.0.up"]})
+UNSCALED_LONG_ROPE = long_rope(lambda long: {"rope": replace(long.rope, amplitude=1.0)})
+
+QUIRKS = {
+    "SmolLM2-135M-Instruct": {"rope base": plain_rope(1e4), "epsilon": changed(norm_epsilon=1e-12)},
+    "Meta-Llama-3-70B": {"untied head": changed(tied_head=True)},
+    "Llama-3.1-8B-Instruct": {"rope scaling": plain_rope(5e5)},
+    "Llama-3.2-1B-Instruct": {"rope scaling": plain_rope(5e5)},
+    "Mistral-7B-v0.1": {"window": FULL_ATTENTION},
+    "Qwen2.5-0.5B": {"biases": without(".bias")},
+    "Qwen3-4B": {"head norms": changed(head_norms=False)},
+    "gemma-7b": {
+        "embedding scale": changed(embedding_scale=1.0),
+        "1 + weight": with_pieces("_norm", lambda pieces: (replace(pieces[0], plus=0),)),
+        "gelu": changed(activation="silu"),
+        "tanh form": changed(activation="gelu"),
+    },
+    "gemma-2-2b-it": {
+        "branch norms": changed(branch_norms=False),
+        "attention softcap": changed(attention_softcap=None),
+        "logit softcap": changed(logit_softcap=None),
+        "query scalar": USUAL_SCALE,
+        "alternating window": OTHER_LAYERS,
+    },
+    "Phi-3-mini-4k-instruct": {
+        "window's last key": changed(layers=lambda a: (Layer(a.sliding_window + 1),) * 2),
+        "fused gate": SWAPPED_GATE,
+    },
+    "Phi-3-mini-128k-instruct": {
+        "long factors": changed(long_rope=None),
+        "short factors": changed(rope=lambda a: as_rope(frequencies(1e4, 16), a.rope.amplitude)),
+        "short amplitude": changed(rope=lambda a: replace(a.rope, amplitude=1.0)),
+        "long amplitude": UNSCALED_LONG_ROPE,
+        "switch": long_rope(lambda long: {"switch": 39}),
+    },
+    "Phi-4-mini-instruct": {
+        "partial rotary": changed(
+            rope=lambda a: replace(a.rope, frequencies=(*a.rope.frequencies, 0.0, 0.0)),
+            long_rope=lambda a: replace(
+                a.long_rope,
+                rope=replace(a.long_rope.rope, frequencies=(*a.long_rope.rope.frequencies, 0, 0)),
+            ),
+        )
+    },
+    "Phi-3-small-8k-instruct": {
+        "layer norm": changed(norm="rms"),
+        "biases": without("down.bias"),
+        "grouped qkv": with_pieces("qkv", lambda pieces: (replace(pieces[0], selection=None),)),
+        "interleaved gate": SWAPPED_GATE,
+        "gegelu limit": changed(activation_limit=None),
+        "muP attention": USUAL_SCALE,
+        "muP embedding": changed(embedding_scale=1.0),
+        "muP logits": changed(logit_scale=1.0),
+        "sparse mask": FULL_ATTENTION,
+        "sparse layers": OTHER_LAYERS,
+        "pattern per head": sparsity(head_step=0),
+        "local blocks": sparsity(local_blocks=3),
+    },
+    "Phi-3-small-128k-instruct": {
+        "long factors": changed(long_rope=None),
+        "long amplitude": UNSCALED_LONG_ROPE,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "quirk"), [(name, quirk) for name, quirks in QUIRKS.items() for quirk in quirks]
+)
+def test_a_removed_quirk_is_noticed(reference, tmp_path, name, quirk):
+    source, expected = reference(name, "fp32")
+    native.write_artifact(QUIRKS[name][quirk](native.export(source)), tmp_path, "fp32")
+    assert mean_kl(expected, padded_logits(tmp_path, ROWS, "right")) > 5 * EXACT
+
+
+def test_phi3_small_masks_exactly_its_dummy_tokens(tmp_path):
+    source = source_model(tmp_path, "Phi-3-small-8k-instruct", vocab_size=100352)
+    (row,) = random_rows(5)
+    (expected,) = reference_logits(source, [row], trust_remote_code=True)
+    actual = onnxmill.load(build(source, tmp_path / "out", "fp32"), threads=1).logits(row)
+    lowest = np.finfo(np.float32).min
+    assert (expected == lowest).sum(axis=1).tolist() == [91] * 5
+    np.testing.assert_array_equal(actual == lowest, expected == lowest)

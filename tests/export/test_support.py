@@ -1,0 +1,116 @@
+"""What is accepted and refused from `config.json` alone, with the real configs."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from onnxmill.build import native
+from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.families.catalog import describe
+from onnxmill.families.config import Config
+from tests.support.models import real_config
+
+LLAMA, PHI3_SMALL = "Llama-3.1-8B-Instruct", "Phi-3-small-8k-instruct"
+
+
+def check(folder, name, precision="int8", provider="cpu", **overrides):
+    (folder / "config.json").write_text(json.dumps(real_config(name) | overrides))
+    native.check_support(folder, precision, provider)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [(PHI3_SMALL, 7_392_272_384), (LLAMA, 8_030_261_248), ("SmolLM2-135M-Instruct", 134_515_008)],
+)
+def test_a_real_config_implies_the_published_parameter_count(name, parameters):
+    architecture, layout = describe(Config(real_config(name)))
+    rows = (piece for pieces in layout.values() for piece in pieces)
+    tables = architecture.vocab_size * architecture.hidden_size * (2 - architecture.tied_head)
+    assert tables + sum(len(r.indices) * (*r.shape, 1)[1] for r in rows) == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "window"),
+    [
+        ("Phi-3-mini-4k-instruct", 2047),
+        ("Phi-3-mini-128k-instruct", None),
+        ("Mistral-7B-v0.1", 4096),
+        ("Mistral-7B-Instruct-v0.3", None),
+        ("Qwen2.5-7B", None),
+        ("gemma-2-2b-it", 4096),
+    ],
+)
+def test_real_windows(name, window):
+    assert describe(Config(real_config(name)))[0].sliding_window == window
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        (LLAMA, {"model_type": "gpt2"}, "no family for model_type 'gpt2'.*--exporter optimum"),
+        (LLAMA, {"quantization_config": {"quant_method": "awq"}}, r"already \(awq\).*--precision"),
+        (LLAMA, {"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type to "dynamic"'),
+        (LLAMA, {"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor .* is missing"),
+        (LLAMA, {"rope_interleaved": True}, "rope_interleaved"),
+        (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (LLAMA, {"hidden_act": "relu2"}, 'hidden_act to "relu2"'),
+        (LLAMA, {"sliding_window": 512}, "sliding_window"),
+        (LLAMA, {"head_dim": 100}, "multiple of 8"),
+        (LLAMA, {"hidden_size": "4096"}, "hidden_size must be a positive whole number"),
+        (LLAMA, {"num_key_value_heads": 5}, "must divide"),
+        ("Qwen3-4B", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, 'rope_type to "yarn"'),
+        ("gemma-2-2b-it", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma-2-2b-it", {"layer_types": ["chunked_attention"] * 26}, "layer_types"),
+        ("Phi-4-mini-instruct", {"lm_head_bias": True}, "lm_head_bias"),
+        ("Phi-4-mini-instruct", {"partial_rotary_factor": 1.0}, "list of 64 positive numbers"),
+        (PHI3_SMALL, {"hidden_act": "gelu"}, "hidden_act"),
+    ],
+)
+def test_a_setting_that_we_do_not_implement_is_refused(tmp_path, name, overrides, message):
+    check(tmp_path, name)
+    with pytest.raises(BadInputError, match=message):
+        check(tmp_path, name, **overrides)
+
+
+@pytest.mark.parametrize(
+    ("precision", "provider"),
+    [("fp16", "cpu"), ("fp32", "cuda"), ("int8", "cuda"), ("int8", "dml")],
+)
+def test_other_targets_are_refused_with_the_list(tmp_path, precision, provider):
+    with pytest.raises(BadInputError, match="cpu with int8, int4, fp32; cuda with fp16, int4; dml"):
+        check(tmp_path, LLAMA, precision, provider)
+
+
+@pytest.mark.parametrize(
+    ("name", "feature"),
+    [
+        ("Mistral-7B-v0.1", "a sliding window"),
+        ("gemma-2-2b-it", "a sliding window and a softcap"),
+        (PHI3_SMALL, "a block-sparse mask"),
+    ],
+)
+def test_directml_refuses_what_it_would_ignore(tmp_path, name, feature):
+    check(tmp_path, name, "fp16", "cuda")
+    with pytest.raises(BadInputError, match=f"needs {feature}, .* dml .* cpu or cuda"):
+        check(tmp_path, name, "fp16", "dml")
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"model_type": "llama",}'])
+def test_a_malformed_config_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(BadInputError, match=r"config\.json"):
+        native.check_support(tmp_path, "int8", "cpu")
+
+
+def test_too_little_disk_or_memory_stops_the_export_early(tiny_source, tmp_path, monkeypatch):
+    exported = native.export(tiny_source)
+    native.check_room(exported, "int8", tmp_path)
+    monkeypatch.setattr(native, "available_memory", lambda: 1000)
+    with pytest.raises(OnnxmillError, match="GB of memory"):
+        native.check_room(exported, "int8", tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(OnnxmillError, match=r"GB of disk.*--work-dir"):
+        native.check_room(exported, "int8", tmp_path)

@@ -1,0 +1,214 @@
+"""The export flow with the real builder, gate and registry."""
+
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from onnxmill.build import native
+from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, UnsupportedModelError
+from onnxmill.exporting import stages
+from onnxmill.flows.export import export
+from onnxmill.recipe import resolve_recipe
+from onnxmill.source.stored import StoredSource
+from onnxmill.store.registry import Registry
+from tests.flows.helpers import Api, write_recipe
+from tests.support.models import tiny_model
+from tests.support.prefect_server import run_cli, run_json
+from tests.support.remote_model import tiny_remote_model
+
+pytestmark = pytest.mark.usefixtures("prefect_api")
+
+
+class Team:
+    """A model's folder, its recipe and a store."""
+
+    def __init__(self, folder):
+        self.folder, self.model, self.store = folder, folder / "model", str(folder / "store")
+        self.work = folder / "work"
+        self.registry = Registry(self.store)
+
+    def recipe(self, **keys):
+        return write_recipe(self.folder / "bot.yaml", "./model", **keys)
+
+    def export(self, keys=None, **parameters):
+        recipe = self.recipe(**keys or {})
+        return export(recipe, store=self.store, work_dir=str(self.work), **parameters)
+
+    def plan(self, force=False, **keys):
+        job = stages.Job(resolve_recipe(self.recipe(**keys)), self.store, self.folder / "scratch")
+        return stages.inspect(job, force)[1]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, prefect_api):
+    team = Team(tmp_path_factory.mktemp("first"))
+    tiny_model(team.model)
+    return team, team.export(return_state=True)
+
+
+@pytest.fixture
+def team(first, tmp_path):
+    """A copy of a team whose model is published."""
+    return Team(shutil.copytree(first[0].folder, tmp_path / "team"))
+
+
+@pytest.fixture
+def forbid(monkeypatch):
+    def patch(owner, name):
+        def called(*args, **kwargs):
+            raise AssertionError(f"{name} was called")
+
+        monkeypatch.setattr(owner, name, called)
+
+    return patch
+
+
+def test_the_stages_run_in_order_and_publish(first, prefect_api):
+    team, state = first
+    result = state.result()
+    ran = Api(prefect_api).stages(str(state.state_details.flow_run_id), last="tag")
+    assert " ".join(ran) == "inspect download patch export quantize validate publish tag"
+    manifest = team.registry.resolve("bot")
+    assert (result.ref, result.work) == (manifest.ref, "build")
+    assert result.parity.mean_kl == manifest.validation.figures["mean_kl"] < 1e-5
+    assert manifest.validation.loosened
+    assert "passed" in Path(result.report).read_text()
+    assert list(team.work.iterdir()) == []
+
+
+def test_an_unchanged_rerun_does_no_work_and_says_why(team, forbid):
+    forbid(StoredSource, "fetch_weights")
+    result = team.export()
+    assert result.work == "nothing"
+    assert f"{result.ref} was made from revision {result.revision[:12]}" in result.reason
+
+
+def test_a_run_that_died_before_its_tag_is_completed(team):
+    shutil.rmtree(Path(team.store, "models/bot/tags"))
+    result = team.export()
+    assert (result.work, team.registry.tags("bot")) == ("nothing", {"latest": result.version})
+
+
+PATCH = {
+    "name": "note",
+    "edits": [{"file": "config.json", "text": '"model_type"', "new": '"n": 1, "model_type"'}],
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "work", "reason"),
+    [
+        ({"tag": "prod", "schedule": {"interval": 60}}, "nothing", "was made from"),
+        ({"gate": {"max_kl": 0.1}}, "validate", "gate's settings"),
+        ({"precision": "int8"}, "build", "precision is now int8, not fp32"),
+        ({"patches": [PATCH]}, "build", "patches"),
+        ({"force": True}, "build", "forced"),
+    ],
+)
+def test_what_a_change_redoes(team, change, work, reason):
+    plan = team.plan(**change)
+    assert plan.work == work
+    assert reason in plan.reason
+
+
+def test_a_missing_object_is_built_again(team):
+    Path(team.registry.uri(team.registry.resolve("bot")), "weights.data").unlink()
+    plan = team.plan()
+    assert (plan.work, plan.reason.endswith("lacks weights.data")) == ("build", True)
+
+
+def test_new_limits_and_prompts_validate_without_building(team, forbid):
+    forbid(native, "write_artifact")
+    prompts = team.folder / "checks.txt"
+    prompts.write_text("Where is my parcel?\nCancel my order.\n")
+    gate = {"max_kl": 1e-6, "prompts": "checks.txt"}
+    before = team.registry.resolve("bot")
+    result = team.export({"gate": gate})
+    assert (result.work, result.version) == ("validate", before.version)
+    assert "limit 1e-06" in result.verdict
+    assert team.plan(gate=gate).work == "nothing"
+    prompts.write_text("Where is my invoice?\nCancel my order.\n")
+    assert team.plan(gate=gate).work == "validate"
+
+
+def test_a_refusal_then_a_looser_limit(team, forbid):
+    before = team.registry.tags("bot")
+    recipe = team.recipe(gate={"max_kl": 1e-9})
+    options = ["--precision", "int8", "--store", team.store, "--work-dir", team.work]
+    refusal = run_json("export", recipe, *options, expect=3)
+    assert "refused" in Path(refusal["report"]).read_text()
+    assert refusal["error"].endswith(f"Nothing was published. Report: {refusal['report']}")
+    assert (team.registry.tags("bot"), len(team.registry.versions("bot"))) == (before, 1)
+
+    forbid(native, "write_artifact")
+    with pytest.raises(GateRefusalError, match="Nothing has changed since this verdict"):
+        team.export({"gate": {"max_kl": 1e-9}}, precision="int8")
+    result = team.export({"gate": {"max_kl": 1}}, precision="int8")
+    assert team.registry.tags("bot") == before | {"int8": result.version}
+
+
+def test_an_unchanged_rerun_keeps_a_rollback(team):
+    old = team.registry.resolve("bot")
+    shutil.rmtree(team.model)
+    tiny_model(team.model, seed=1)
+    new = team.export()
+    assert "revision is now" in new.reason
+    assert team.registry.resolve("bot").version == new.version != old.version
+
+    run_cli("models", "tag", old.ref, "latest", "--store", team.store)
+    rerun = team.export()
+    assert team.registry.resolve("bot").version == rerun.tagged_version == old.version
+    assert f"was moved to {old.version} by hand" in rerun.text()
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(team, forbid):
+    forbid(StoredSource, "fetch_weights")
+    config = team.model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mamba"}))
+    with pytest.raises(UnsupportedModelError, match="--exporter optimum"):
+        team.export()
+
+
+def test_weights_that_change_while_they_are_read_publish_nothing(team, monkeypatch):
+    write_artifact = native.write_artifact
+
+    def write_while_training_goes_on(*args, **kwargs):
+        write_artifact(*args, **kwargs)
+        newer = tiny_model(team.folder / "newer", seed=1)
+        shutil.copytree(newer, team.model, dirs_exist_ok=True)
+
+    monkeypatch.setattr(native, "write_artifact", write_while_training_goes_on)
+    with pytest.raises(OnnxmillError, match="changed"):
+        team.export(precision="int8")
+    assert len(team.registry.versions("bot")) == 1
+    assert list(team.work.iterdir()) == []
+
+
+def test_changed_remote_code_stops_an_unpinned_recipe(tmp_path):
+    team = Team(tmp_path)
+    tiny_remote_model(team.model)
+    with pytest.raises(BadInputError, match="--trust-remote-code"):
+        team.export()
+    team.export(trust_remote_code=True)
+    assert b"flash" in team.registry.published_code(team.registry.resolve("bot"))["patches.diff"]
+
+    with (team.model / "modeling_phi3_small.py").open("a") as code:
+        code.write("UNREVIEWED = True\n")
+    with pytest.raises(BadInputError, match=r"\+UNREVIEWED = True") as stop:
+        team.export(trust_remote_code=True, force=True)
+    revision = str(stop.value).partition("--revision ")[2].partition(",")[0]
+    assert team.plan(trust_remote_code=True, revision=revision).work == "build"
+
+
+@pytest.mark.compat
+def test_the_optimum_route_publishes_or_names_its_extra(team):
+    if find_spec("optimum") is None:
+        with pytest.raises(BadInputError, match=r"\[optimum\]"):
+            team.export(exporter="optimum")
+    else:
+        result = team.export(exporter="optimum")
+        assert team.registry.resolve("bot:optimum-fp32").version == result.version
+        assert team.registry.resolve("bot").exporter == "native"

@@ -1,0 +1,126 @@
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import parse_request
+from onnxmill.errors import UnsupportedModelError
+from onnxmill.optimum.export import write_artifact
+from onnxmill.optimum.settings import OptimumSettings
+from onnxmill.parity.gate import validate
+from onnxmill.parity.settings import GateSettings
+from onnxmill.source.patches import apply_patches
+from tests.support.models import tiny_model
+from tests.support.prefect_server import run_json
+
+pytestmark = [
+    pytest.mark.compat,
+    pytest.mark.skipif(find_spec("optimum") is None, reason="needs the optimum extra"),
+]
+
+QUICK_GATE = GateSettings(prompt_count=4, positions=32)
+# Uneven, on both sides of the widths that the runner pads to, and two with a shared start.
+PROMPTS = [list(range(5 + shift, 5 + shift + n)) for shift, n in enumerate([2, 29, 70, 12, 60])]
+PROMPTS.append([*PROMPTS[2][:50], 9, 8])
+
+
+def export(source, out, precision="fp32", **settings):
+    patched = apply_patches(source, out.with_suffix(".patched")).folder
+    write_artifact(patched, out, precision, OptimumSettings(**settings))
+    return patched
+
+
+def generate(artifact, **limits):
+    """For each prompt, its greedy tokens and the logits that they were chosen from."""
+    body = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    requests = [parse_request({"prompt": prompt, **body}, {}) for prompt in PROMPTS]
+    seen = [[] for _ in PROMPTS]
+    outcomes = Model(artifact, threads=1, **limits).run(
+        enumerate(requests), observe=lambda key, _, logits: seen[key].append(logits.copy())
+    )
+    answers = dict(outcomes)
+    return [(list(answers[key].token_ids), np.stack(rows)) for key, rows in enumerate(seen)]
+
+
+def assert_like_pytorch(source, artifact):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    answers = generate(artifact, max_slots=4, chunk_size=16)
+    for prompt, (tokens, logits) in zip(PROMPTS, answers, strict=True):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        np.testing.assert_allclose(logits, expected, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    """An architecture that onnxmill does not build: Gemm, learned positions, a tied head."""
+    folder = tiny_model(tmp_path_factory.mktemp("gpt2"))  # for its tokenizer
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 80, "vocab_size": 320}
+    config = transformers.GPT2Config(
+        **sizes, initializer_range=0.2, use_cache=False, bos_token_id=None, eos_token_id=None
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def test_a_sliding_window_survives_padding_chunks_and_shared_prefixes(tmp_path):
+    source = tiny_model(tmp_path / "source", "Mistral-7B-v0.1")
+    patched = export(source, tmp_path / "out")
+    assert Model(tmp_path / "out").spec.sliding_window == 24
+    assert_like_pytorch(patched, tmp_path / "out")
+
+
+def test_int8_logits_do_not_depend_on_a_rows_neighbours(gpt2, tmp_path):
+    export(gpt2, tmp_path / "out", "int8")
+    alone, together = generate(tmp_path / "out", max_slots=1), generate(tmp_path / "out")
+    for (_, expected), (_, logits) in zip(alone, together, strict=True):
+        np.testing.assert_array_equal(logits, expected)
+
+
+def test_ort_quantizer_runs_single_rows_and_its_refusal_says_what_to_do(gpt2, tmp_path):
+    out = tmp_path / "out"
+    patched = export(gpt2, out, "int8", quantizer="avx2", exclude_nodes=["*/mlp/c_fc/*"])
+    assert Model(out).limits.max_slots == 1
+    graph = (out / "optimum.onnx").read_bytes()
+    assert b"attn.c_attn.weight_quantized" in graph
+    assert b"mlp.c_fc.weight_quantized" not in graph
+
+    report = validate(out, patched, QUICK_GATE.model_copy(update={"max_kl": 1e-4}), tmp_path)
+    assert not report.passed
+    assert 1e-4 < report.figures.mean_kl < 0.5
+    assert "optimum.exclude_nodes" in report.summary()
+    assert "gate.max_kl" in report.summary()
+
+
+def test_an_architecture_that_optimum_lacks_is_refused(tmp_path):
+    folder = tiny_model(tmp_path / "source")
+    config = transformers.OpenAIGPTConfig(n_layer=1, n_embd=16, n_head=2, vocab_size=320)
+    transformers.OpenAIGPTLMHeadModel(config).save_pretrained(folder)
+    with pytest.raises(UnsupportedModelError, match="optimum cannot export"):
+        export(folder, tmp_path / "out")
+
+
+@pytest.mark.hub
+@pytest.mark.usefixtures("prefect_api")
+@pytest.mark.parametrize(
+    ("source", "precision"),
+    [("distilbert/distilgpt2", "fp32"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "int8")],
+)
+def test_a_real_model_goes_through_the_gate_to_answers(tmp_path, source, precision):
+    recipe = {"source": source, "exporter": "optimum", "precision": precision}
+    recipe["gate"] = {"prompt_count": 8, "positions": 128}
+    (tmp_path / "real.yaml").write_text(json.dumps(recipe))
+    (tmp_path / "in.jsonl").write_text('{"prompt": "The capital of the United States is"}\n')
+    store = ("--store", tmp_path / "store")
+
+    run_json("export", tmp_path / "real.yaml", "--name", "real", *store)
+    job = ("--model", "real", "--output", tmp_path / "job", "--max-tokens", "16")
+    run_json("generate", tmp_path / "in.jsonl", *job, *store)
+
+    body = json.loads((tmp_path / "job/results.jsonl").read_text())["response"]["body"]
+    assert ("Washington" if "Smol" in source else "the ") in json.dumps(body["choices"])
