@@ -1,6 +1,6 @@
 """What the gate measures on sound artifacts, which is what its default limits rest on.
 
-    python -m benchmarks.gate MODEL_FOLDER fp32 int8 int4 fp16
+python -m benchmarks.gate MODEL_FOLDER fp32 int8 int4 fp16
 """
 
 import argparse

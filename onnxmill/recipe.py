@@ -46,7 +46,7 @@ class Recipe(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _precision_follows_provider(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        provider = keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
+        provider: Provider = keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
         return {"precision": default_precision(provider), **keys}
 
     @property

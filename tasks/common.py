@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
 
 import httpx
-from prefect import Task
+from prefect import State, Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
-from prefect.states import Failed, State
+from prefect.states import Failed
 from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
@@ -147,7 +147,7 @@ def run_progress() -> Progress:
         percent = min(100.0, 100 * done / total) if total else 0.0
         try:
             if bar is None:
-                bar = create_progress_artifact(percent, description=activity)
+                bar = cast(UUID, create_progress_artifact(percent, description=activity))
             else:
                 update_progress_artifact(bar, percent, description=activity)
         except httpx.HTTPError as error:

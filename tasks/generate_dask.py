@@ -12,7 +12,7 @@ import dask
 import distributed
 import httpx
 from prefect.settings import get_current_settings
-from prefect_dask import DaskTaskRunner
+from prefect_dask.task_runners import DaskTaskRunner
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job

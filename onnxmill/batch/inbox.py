@@ -144,9 +144,9 @@ def _handle(
                 return "postponed"
             _report(order, folder, error)
             outcome = "bad"
-    elif (job := folder.job()) and folder.completion(job):
+    elif (finished := folder.job()) and folder.completion(finished):
         # The run that completed it may have died before it removed the parts.
-        unpin(job, inbox.store, folder.uri)
+        unpin(finished, inbox.store, folder.uri)
         folder.remove_parts()
     folder.storage.write(_seen_name(entry), b"")
     return outcome

@@ -112,7 +112,7 @@ class Parts:
 
     def read_answers(self, ledger: Ledger, block: int) -> Iterator[Answer]:
         """Each finished row of the block once, in order."""
-        answers = {}
+        answers: dict[int, Answer] = {}
         for part in sorted(ledger.parts.get(block, ()), key=lambda part: part.ok):
             try:
                 lines = self._read(part.key)

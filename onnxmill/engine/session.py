@@ -13,7 +13,8 @@ _WIDTH = 64
 _SATURATING_PRODUCT = f"""
     <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
     probe (uint8[4, {_WIDTH}] x) => (float[4, 1] y)
-    <int8[{_WIDTH}, 1] w = {{{", ".join(["127"] * _WIDTH)}}}, float one = {{1}}, uint8 zero = {{128}}>
+    <int8[{_WIDTH}, 1] w = {{{", ".join(["127"] * _WIDTH)}}},
+     float one = {{1}}, uint8 zero = {{128}}>
     {{ y = com.microsoft.MatMulIntegerToFloat(x, w, one, one, zero) }}
 """
 

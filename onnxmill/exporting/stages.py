@@ -55,7 +55,7 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
     source.fetch_metadata(_original(job))
     patches = patch(job)
     if recipe.exporter == "optimum":
-        optimum.check_support(patches.folder, recipe.precision, recipe.provider, recipe.optimum)
+        optimum.check_support(patches.folder, recipe.precision, recipe.provider)
     else:
         native.check_support(patches.folder, recipe.precision, recipe.provider)
     return source, plan_export(recipe, source.origin, source.revision, patches, job.registry, force)

@@ -43,10 +43,10 @@ def rewrite_to_int8(
 
 def _weight_of(node: ir.Node) -> NDArray[np.float32] | None:
     """[outputs, inputs], if the node multiplies activations by a stored matrix."""
-    if node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA", 0):
+    if node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA"):
         return None
     matrix = _stored_matrix(node.inputs[1])
-    return matrix if matrix is None or node.attributes.get_int("transB", 0) else matrix.T
+    return matrix if matrix is None or node.attributes.get_int("transB") else matrix.T
 
 
 def _stored_matrix(value: ir.Value | None) -> NDArray[np.float32] | None:

@@ -11,9 +11,9 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnxmill.artifact import GENAI_CONFIG, GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
+from onnxmill.engine.limits import choose_threads
 from onnxmill.parity.traces import Case, Trace, append_logits
 from onnxmill.progress import Progress
-from onnxmill.engine.limits import choose_threads
 
 # model.onnx returns logits for every prompt position, so this bounds a call's memory.
 _BATCH_TOKENS = 2048
@@ -113,7 +113,8 @@ class _SharedCache:
 
     def prefill(self, rows: list[list[int]]) -> NDArray[np.floating]:
         input_ids, mask = _pad(rows, [0] * len(rows), max(map(len, rows)))
-        return self._run(input_ids, mask)[np.arange(len(rows)), mask.sum(axis=1) - 1]
+        last: NDArray[np.intp] = mask.sum(axis=1) - 1
+        return self._run(input_ids, mask)[np.arange(len(rows)), last]
 
     def decode(self, tokens: list[int]) -> NDArray[np.floating]:
         input_ids = np.array(tokens, dtype=np.int64)[:, None]

@@ -21,7 +21,8 @@ def check_weights(model: Any, files: StoredWeights) -> None:
     Under transformers 5, older code can redraw loaded weights or leave a tied head random, with
     no warning. A reference that is wrong in that way would blame the export.
     """
-    aliases = defaultdict(list)  # A tied parameter has several names, and one stored is enough.
+    # A tied parameter has several names, and one stored is enough.
+    aliases: defaultdict[object, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.is_meta:
             aliases[parameter] += [name, name.removeprefix(f"{model.base_model_prefix}.")]

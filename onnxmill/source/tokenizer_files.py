@@ -41,7 +41,7 @@ def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
     if (model / tiktoken_vocabulary.FILE).exists():
         tokenizer = tiktoken_vocabulary.convert(model / tiktoken_vocabulary.FILE)
         settings = tiktoken_vocabulary.complete_settings(settings)
-        stops.append(tokenizer.token_to_id(tiktoken_vocabulary.END_OF_TURN))
+        stops += _named(tokenizer, tiktoken_vocabulary.END_OF_TURN)
     else:
         tokenizer = _load(model)
         _add_tokens(tokenizer, settings)
@@ -55,7 +55,7 @@ def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
     (out / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
     def ids_of(role: str) -> list[int]:
-        named = [tokenizer.token_to_id(settings[role])] if role in settings else []
+        named = _named(tokenizer, settings[role]) if role in settings else []
         return named + [token_id for config in configs for token_id in _ids(config, f"{role}_id")]
 
     return SpecialTokens(
@@ -63,6 +63,11 @@ def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
         eos_token_ids=tuple(sorted({*stops, *ids_of("eos_token")})),
         pad_token_id=next(iter(ids_of("pad_token")), None),
     )
+
+
+def _named(tokenizer: Tokenizer, token: str) -> list[int]:
+    token_id = tokenizer.token_to_id(token)
+    return [] if token_id is None else [token_id]
 
 
 def _ids(config: dict[str, Any], key: str) -> list[int]:

@@ -46,7 +46,7 @@ def read_records(
     encoding: str | None,
     note: Callable[[str], None],
 ) -> Iterator[Record]:
-    stream = io.BufferedReader(raw, 2**16)
+    stream: io.BufferedReader[Any] = io.BufferedReader(raw, 2**16)
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(_Gunzipped(stream), 2**16)
     head = stream.peek(8)
