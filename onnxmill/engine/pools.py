@@ -107,6 +107,14 @@ class Pools:
             self._runner.copy_prefix(source, target, longest)
         return longest
 
+    def fork(self, source: Row, target: Row, length: int) -> None:
+        """Put the first `length` cached tokens of one row in the slot of another, or keep them."""
+        old, new = self.slots[source], self.slots[target]
+        if old != new:
+            self._runner.copy_prefix(old, new, length)
+        tokens, long_rope = self._pools[old.pool].prefixes[old.row]
+        self._pools[new.pool].prefixes[new.row] = _Prefix(tokens[:length], long_rope)
+
     def release_idle(self) -> None:
         for number in [number for number, pool in self._pools.items() if not pool.rows]:
             del self._pools[number]

@@ -49,6 +49,14 @@ class Scheduler:
         else:
             self.waiting.remove(row)
 
+    def fork(self, source: Row, target: Row, length: int) -> None:
+        """Replace the target's cache with the first `length` tokens of the source's, which may be
+        its own. Both rows are past their prefill. The caller sets `target.tokens` to match."""
+        self._pools.fork(source, target, length)
+        target.cached = length
+        # Cut back to before LongRoPE's switch, the row must pass it again.
+        target.long_rope = source.long_rope and length > (self.limits.rope_switch or 0)
+
     def close(self) -> None:
         self.waiting.clear()
         for row in list(self._pools.slots):
