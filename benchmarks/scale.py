@@ -20,11 +20,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from onnxmill.cli.server import local_server, prefect_settings
+from onnxmill.cli.server import QUICK_START, local_server, prefect_settings
 from onnxmill.store import open_storage
 from tests.support.jobs import publish
 from tests.support.models import build, tiny_model
-from tests.support.prefect_server import ONNXMILL, QUICK_START
+from tests.support.prefect_server import ONNXMILL
 from tests.support.s3 import BUCKET, S3Server
 
 SMALLEST = {

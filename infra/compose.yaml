@@ -76,6 +76,8 @@ services:
     environment:
       <<: *environment
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
+      # In memory, a restart would end every run in progress at its next renewal.
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
       PREFECT_UI_URL: http://127.0.0.1:4200
     ports: ["127.0.0.1:4200:4200"]

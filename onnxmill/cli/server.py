@@ -3,6 +3,8 @@
 Nothing here imports Prefect before a server is on its way, so that both start at the same time.
 """
 
+import atexit
+import gc
 import os
 import socket
 import subprocess
@@ -21,16 +23,22 @@ _QUIET_CLIENT = {
 }
 # The crash automation counts on this; Prefect's default is three minutes.
 HEARTBEAT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
+_LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 
-# Nobody will look at a temporary server, so it keeps no history and watches nothing.
-_TEMPORARY_SERVER = {
+# For a server whose database is new, and will be thrown away.
+QUICK_START = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    # Even with nothing to register, this would import every Prefect plugin, and Dask with them.
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+}
+# Nobody will look at a temporary server, so it keeps no history and watches nothing.
+_TEMPORARY_SERVER = QUICK_START | {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
     "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
-    "PREFECT_SERVER_UI_ENABLED": "false",
 }
 _TEMPORARY_CLIENT = {
     "PREFECT_LOGGING_TO_API_ENABLED": "false",
@@ -43,6 +51,8 @@ _TEMPORARY_CLIENT = {
 @contextmanager
 def prefect_api() -> Iterator[str]:
     """Yields the URL of the API that flows will use. Import the flows inside the block."""
+    # Python would otherwise search all that Prefect imports for garbage, on its way out.
+    atexit.register(gc.freeze)
     with ExitStack() as stack:
         settings = {} if debugging() else dict(_QUIET_CLIENT)
         if url := configured_api_url():
@@ -170,7 +180,12 @@ def _server_environment(home: Path, url: str, temporary: bool) -> dict[str, str]
         # Settings meant for the user's own server, such as its database, must not reach this one.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
         return inherited | _TEMPORARY_SERVER | {"PREFECT_HOME": str(home)}
-    defaults = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_API_URL": url}
+    defaults = {
+        "PREFECT_API_URL": url,
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+        # A slot is freed when its lease runs out, so the lease must outlast a restart as it does.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
+    }
     return {**os.environ, **_not_set_by_user(defaults), "PREFECT_HOME": str(home)}
 
 

@@ -42,6 +42,11 @@ def serve(listener: socket.socket, home: Path, *, temporary: bool) -> None:
 
     # Start-up makes millions of objects that all stay alive: collecting among them is wasted.
     gc.disable()
+    if temporary:
+        import pydantic
+
+        # One flow run uses few of the server's hundreds of models, so build each on first use.
+        pydantic.BaseModel.model_config["defer_build"] = True
     import uvicorn
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings

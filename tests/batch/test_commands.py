@@ -19,6 +19,7 @@ from onnxmill.batch.status import job_status
 from onnxmill.errors import BadInputError
 from onnxmill.resources import available_memory, usable_cores
 from tests.support.jobs import is_alive, keys_in, mixed_rows, outcomes, publish, write_rows
+from tests.support.models import EOS
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json, wait_until
 
 
@@ -85,7 +86,9 @@ def test_a_worker_takes_its_share_of_the_machine():
 def test_a_signal_saves_the_finished_rows(prefect_api, tmp_path, tiny_int8, workers, stop):
     """Short rows finish among rows that would take minutes, and no timer saves them."""
     endless = {"prompt": "b", "max_tokens": 2000, "n": 128, "ignore_eos": True, "temperature": 1}
-    rows = [{"prompt": "a", "max_tokens": 1}, endless] * 16
+    # The engine starts the longest rows first, so these must look as long, and end at once.
+    short = {"prompt": "a", "max_tokens": 2000, "logit_bias": {EOS: 100}}
+    rows = [short, endless] * 16
     input, output = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
     (hook := tmp_path / "hook").mkdir()
     (hook / "sitecustomize.py").write_text(ANNOUNCE_ANSWERS)

@@ -67,6 +67,8 @@ SAME_ROWS = {
     "lines.txt": JSONL,
     "array.json": json.dumps(OBJECTS),
     "indented.json": json.dumps(OBJECTS, indent=2),
+    "fenced.json": f"```json\n{json.dumps(OBJECTS)}\n```\n",
+    "fenced.jsonl": f"```\n{JSONL}```",
     "array.jsonl": json.dumps(OBJECTS, indent=2),
     "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "table.parquet": parquet(OBJECTS),

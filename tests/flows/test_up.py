@@ -12,12 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from onnxmill.cli.server import QUICK_START
 from onnxmill.errors import BadInputError
 from onnxmill.flows.deployments import deployments
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import Api, StallingModel, background, is_gone, write_recipe
 from tests.support.models import tiny_model
-from tests.support.prefect_server import ONNXMILL, QUICK_START, wait_until
+from tests.support.prefect_server import ONNXMILL, wait_until
 
 
 @pytest.fixture(scope="module")

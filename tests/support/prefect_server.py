@@ -9,14 +9,9 @@ import time
 import httpx
 import pytest
 
-from onnxmill.cli.server import local_server, prefect_settings
+from onnxmill.cli.server import QUICK_START, local_server, prefect_settings
 
 ONNXMILL = [sys.executable, "-P", "-m", "onnxmill"]
-QUICK_START = {
-    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-}
 
 
 @pytest.fixture(scope="session")

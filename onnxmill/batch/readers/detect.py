@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -30,6 +31,7 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
+_FENCE = re.compile(r"```\w*\s*")
 _REMEDY = "Save it as .jsonl, .json, .csv, .tsv, .parquet or .txt, with or without gzip."
 
 PROMPT_COLUMNS: Wanted = (frozenset({"prompt"}), frozenset({"messages"}))
@@ -59,6 +61,8 @@ def read_records(
 
 
 def _read_text(suffix: str, pieces: Iterator[str], wanted: Wanted) -> Iterator[Record]:
+    if suffix in _JSON:  # JSON that was copied from a chat comes in a fence
+        pieces = ("\n" if _FENCE.fullmatch(piece) else piece for piece in pieces)
     first, second, pieces = _first_two_lines(pieces)
     if not first:
         return iter(())
