@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.build.genai_config import genai_config
-from onnxmill.build.schemes import Scheme, bytes_per_weight, choose_scheme
+from onnxmill.build.schemes import choose_schemes, stored_bytes
 from onnxmill.build.targets import check_target
 from onnxmill.build.weights_file import WeightsWriter
 from onnxmill.errors import OnnxmillError
@@ -61,8 +61,8 @@ def export(folder: Path) -> Exported:
 def check_room(exported: Exported, precision: Precision, work_dir: Path) -> None:
     """Stop before the work if the artifact and its gate run cannot fit."""
     sizes = {name: math.prod(weight.shape) for name, weight in exported.weights.items()}
-    schemes = _schemes(exported, precision)
-    stored = sum(sizes[name] * bytes_per_weight(scheme) for name, scheme in schemes.items())
+    schemes = choose_schemes(exported.weights, precision)
+    stored = sum(stored_bytes(exported.weights[name].shape, s) for name, s in schemes.items())
 
     disk = stored + 4 * _GATE_LOGIT_ROWS * exported.architecture.vocab_size
     if disk > (free := shutil.disk_usage(work_dir).free):
@@ -109,18 +109,10 @@ def write_artifact(
     return spec
 
 
-def _schemes(exported: Exported, precision: Precision) -> dict[str, Scheme]:
-    return {
-        name: choose_scheme(name, weight.shape[1], precision)
-        for name, weight in exported.weights.items()
-        if len(weight.shape) == 2
-    }
-
-
 def _write_weights(
     exported: Exported, path: Path, precision: Precision, provider: Provider, progress: Progress
 ) -> WeightIndex:
-    schemes, half = _schemes(exported, precision), provider != "cpu"
+    schemes, half = choose_schemes(exported.weights, precision), provider != "cpu"
     index = WeightIndex(matrices={}, tensors={})
     with path.open("wb") as file:
         writer = WeightsWriter(file)

@@ -1,21 +1,16 @@
 """Which encoding each matrix gets."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from onnxmill.artifact import Precision
 from onnxmill.errors import UnsupportedModelError
+from onnxmill.families.weights import Weight
+from onnxmill.quantize.blocks import BlockScheme
 
-_TOKEN_TABLES = ("embedding", "head")
+TOKEN_TABLES = ("embedding", "head")
 _SMALLEST_BLOCK = 16  # for MatMulNBits
-
-
-@dataclass(frozen=True)
-class BlockScheme:
-    bits: int
-    block_size: int
-
 
 Scheme: TypeAlias = Literal["fp32", "fp16", "int8"] | BlockScheme
 
@@ -29,13 +24,23 @@ def choose_scheme(name: str, width: int, precision: Precision) -> Scheme:
             "Choose another precision."
         )
     # An error in a token table reaches the logits undiluted.
-    if name in _TOKEN_TABLES:
+    if name in TOKEN_TABLES:
         return BlockScheme(bits=8, block_size=math.gcd(width, 64))
     return BlockScheme(bits=4, block_size=math.gcd(width, 32))
 
 
-def bytes_per_weight(scheme: Scheme) -> float:
+def choose_schemes(weights: Mapping[str, Weight], precision: Precision) -> dict[str, Scheme]:
+    return {
+        name: choose_scheme(name, weight.shape[1], precision)
+        for name, weight in weights.items()
+        if len(weight.shape) == 2
+    }
+
+
+def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
+    outputs, inputs = shape
     if isinstance(scheme, BlockScheme):
-        scale_and_zero_bits = 16 + scheme.bits
-        return (scheme.bits + scale_and_zero_bits / scheme.block_size) / 8
-    return {"fp32": 4, "fp16": 2, "int8": 1}[scheme]
+        blocks = inputs // scheme.block_size
+        codes, zeros = inputs * scheme.bits // 8, -(-blocks * scheme.bits // 8)
+        return outputs * (codes + zeros + blocks + 4)
+    return outputs * {"fp32": 4 * inputs, "fp16": 2 * inputs, "int8": inputs + 4}[scheme]

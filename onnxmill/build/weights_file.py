@@ -1,20 +1,20 @@
 """Streams encoded weights into `weights.data`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxmill.build.schemes import BlockScheme, Scheme
+from onnxmill.build.schemes import Scheme
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.families.weights import Weight
 from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredMatrix, StoredTensor
-from onnxmill.quantize.blocks import pack, quantize_blocks
+from onnxmill.quantize.blocks import Blocks, BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
 
-_ALIGNMENT = 64  # kernels read the mapped file with vector loads
+ALIGNMENT = 64  # kernels read the mapped file with vector loads
 
 
 class WeightsWriter:
@@ -23,7 +23,8 @@ class WeightsWriter:
 
     def matrix(self, name: str, weight: Weight, scheme: Scheme) -> StoredMatrix:
         if isinstance(scheme, BlockScheme):
-            return self._block_matrix(name, weight, scheme)
+            parts = [quantize_blocks(rows, scheme) for rows in weight.blocks()]
+            return self.blocks(name, parts, scheme.bits)
         if scheme == "int8":
             return self._int8_matrix(name, weight)
         return FloatMatrix(self.floats(name, weight.blocks(), half=scheme == "fp16"))
@@ -42,25 +43,23 @@ class WeightsWriter:
             done = rows.stop
         return Int8Matrix(self._write(name, [codes]), self._write(f"{name}.scales", [scales]))
 
-    def _block_matrix(self, name: str, weight: Weight, scheme: BlockScheme) -> BlockMatrix:
-        bits = scheme.bits
-        codes, scales, zeros = [], [], []
-        for block in weight.blocks():
-            rounded = quantize_blocks(block, bits, scheme.block_size)
-            codes.append(pack(rounded.codes, bits))
-            scales.append(rounded.scales)
-            zeros.append(pack(rounded.zeros, bits))
+    def blocks(
+        self, name: str, parts: Sequence[Blocks], bits: int, balance: StoredTensor | None = None
+    ) -> BlockMatrix:
+        """A matrix that is rounded already, in one or more runs of rows."""
         return BlockMatrix(
             bits,
-            scheme.block_size,
-            codes=self._write(name, codes),
-            scales=self._write(f"{name}.scales", scales),
-            zeros=self._write(f"{name}.zeros", zeros),
+            block_size=parts[0].codes.shape[2],
+            codes=self._write(name, (pack(part.codes, bits) for part in parts)),
+            zeros=self._write(f"{name}.zeros", (pack(part.zeros, bits) for part in parts)),
+            scales=self._write(f"{name}.scales", (part.scales for part in parts)),
+            units=self._write(f"{name}.units", (part.units for part in parts)),
+            balance=balance,
         )
 
     def _write(self, name: str, blocks: Iterable[NDArray[Any]]) -> StoredTensor:
         """Append the blocks as one tensor, stacked along their first axis."""
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         offset, rows = self._file.tell(), 0
         for block in blocks:
             self._file.write(np.ascontiguousarray(block).data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +10,20 @@ import onnx_ir as ir
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products, look_up
+from onnxmill.graph.stages import Stage, stages
 from onnxmill.graph.tape import Tape
 
 # (layer number, Q, K and V side by side) -> the attended values, [tokens, heads * head size]
 Attention: TypeAlias = Callable[[int, ir.Value], ir.Value]
 
 _FLOAT = ir.DataType.FLOAT
+
+
+class Stream(NamedTuple):
+    """What one stage hands to the next."""
+
+    hidden: ir.Value  # the residual
+    x: ir.Value  # what the next matrices multiply
 
 
 @dataclass(frozen=True)
@@ -28,42 +36,53 @@ class Decoder:
 
     def logits(self, input_ids: ir.Value, wanted: ir.Value | None = None) -> ir.Value:
         """Float32 [tokens, vocab] from ids [batch, length]; only the `wanted` tokens, if given."""
-        last = len(self.architecture.layers) - 1
-        hidden = self._embed(input_ids)
-        for number in range(last + 1):
-            hidden = self._layer(number, hidden, wanted if number == last else None)
-        return self._head(hidden)
+        last_attention = Stage(len(self.architecture.layers) - 1, "qkv")
+        stream = self.embed(input_ids)
+        for stage in stages(self.architecture):
+            stream = self.advance(stage, stream)
+            if wanted is not None and stage == last_attention:
+                # The other tokens have left their keys and values, and nothing else reads them.
+                stream = Stream(*(self.tape.op("Gather", value, wanted) for value in stream))
+        return self.head(stream.x)
 
-    def _embed(self, input_ids: ir.Value) -> ir.Value:
+    def embed(self, input_ids: ir.Value) -> Stream:
         with self.tape.scope("embedding"):
             token_ids = self.tape.op("Reshape", input_ids, [-1])
             rows = look_up(self.tape, token_ids, self.weights.matrices["embedding"])
-            return self._scale(rows, self.architecture.embedding_scale)
+            return self._enter(0, self._scale(rows, self.architecture.embedding_scale))
 
-    def _layer(self, number: int, hidden: ir.Value, wanted: ir.Value | None) -> ir.Value:
-        tape, name = self.tape, f"layers.{number}"
-        with tape.scope(name):
-            qkv = self._linear(f"{name}.qkv", self._norm(f"{name}.attention_norm", hidden))
-            if self.architecture.head_norms:
-                qkv = self._norm_heads(name, qkv)
-            with tape.scope(f"{name}.attention"):
-                attended = self.attention(number, qkv)
-            if wanted is not None:
-                # The other tokens have left their keys and values, and nothing else reads them.
-                hidden, attended = (tape.op("Gather", x, wanted) for x in (hidden, attended))
-            branch = self._linear(f"{name}.attention_out", attended)
-            hidden = self._add_branch(hidden, branch, f"{name}.attention_out_norm")
+    def advance(self, stage: Stage, stream: Stream) -> Stream:
+        hidden, layer = stream.hidden, f"layers.{stage.layer}"
+        with self.tape.scope(layer):
+            products = [self._linear(name, stream.x) for name in stage.matrices]
+            match stage.role:
+                case "qkv":
+                    return Stream(hidden, self._attend(stage.layer, *products))
+                case "attention_out":
+                    hidden = self._add_branch(hidden, products[0], f"{layer}.attention_out_norm")
+                    return Stream(hidden, self._norm(f"{layer}.mlp_norm", hidden))
+                case "gate_up":
+                    return Stream(hidden, self._gated(*products))
+                case "down":
+                    hidden = self._add_branch(hidden, products[0], f"{layer}.mlp_out_norm")
+                    return self._enter(stage.layer + 1, hidden)
 
-            x = self._norm(f"{name}.mlp_norm", hidden)
-            inner = self._gated(self._linear(f"{name}.gate", x), self._linear(f"{name}.up", x))
-            branch = self._linear(f"{name}.down", inner)
-            return self._add_branch(hidden, branch, f"{name}.mlp_out_norm")
+    def _enter(self, layer: int, hidden: ir.Value) -> Stream:
+        past_the_last = layer == len(self.architecture.layers)
+        norm = "final_norm" if past_the_last else f"layers.{layer}.attention_norm"
+        return Stream(hidden, self._norm(norm, hidden))
 
-    def _head(self, hidden: ir.Value) -> ir.Value:
+    def _attend(self, layer: int, qkv: ir.Value) -> ir.Value:
+        if self.architecture.head_norms:
+            qkv = self._norm_heads(f"layers.{layer}", qkv)
+        with self.tape.scope(f"layers.{layer}.attention"):
+            return self.attention(layer, qkv)
+
+    def head(self, x: ir.Value) -> ir.Value:
         tape, architecture = self.tape, self.architecture
         table = self.weights.matrices["embedding" if architecture.tied_head else "head"]
         with tape.scope("head"):
-            logits = self.products(self._norm("final_norm", hidden), table)
+            logits = self.products(x, table)
             if tape.float_type != _FLOAT:
                 logits = tape.cast(logits, _FLOAT)
             if architecture.logit_scale != 1:

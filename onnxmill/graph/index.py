@@ -30,13 +30,16 @@ class Int8Matrix:
 
 @dataclass(frozen=True)
 class BlockMatrix:
-    """Rotated, with codes and zero points packed into bytes."""
+    """As `quantize.blocks.Blocks`, with codes and zero points packed into bytes."""
 
     bits: int
     block_size: int
     codes: StoredTensor  # [outputs, blocks, block_size * bits / 8]
-    scales: StoredTensor  # [outputs, blocks]
     zeros: StoredTensor  # [outputs, ceil(blocks * bits / 8)]
+    scales: StoredTensor  # [outputs, blocks]
+    units: StoredTensor  # [outputs, 1]
+    # [inputs]: multiplies the input before its rotation. The weights were divided by it.
+    balance: StoredTensor | None = None
 
     @property
     def width(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredMatrix
+from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredMatrix, StoredTensor
 from onnxmill.graph.tape import Operand, Tape
 from onnxmill.quantize.int8 import LARGEST_CODE
 from onnxmill.quantize.rotation import hadamard
@@ -22,7 +22,7 @@ class Products:
         """`int8_activations` lets 4-bit products take the CPU's faster integer path."""
         self._tape = tape
         self._accuracy_level = 4 if int8_activations else None
-        self._rotated: dict[ir.Value, ir.Value] = {}
+        self._rotated: dict[tuple[ir.Value, StoredTensor | None], ir.Value] = {}
         self._rounded: dict[ir.Value, _RoundedRows] = {}
 
     def __call__(self, x: ir.Value, matrix: StoredMatrix) -> ir.Value:
@@ -32,12 +32,14 @@ class Products:
             case Int8Matrix():
                 return self._int8(self._rotate(x, matrix.codes.shape[0]), matrix)
             case BlockMatrix():
-                return self._blocks(self._rotate(x, matrix.width), matrix)
+                return self._blocks(self._rotate(x, matrix.width, matrix.balance), matrix)
 
-    def _rotate(self, x: ir.Value, width: int) -> ir.Value:
-        if x not in self._rotated:
-            self._rotated[x] = rotate(self._tape, x, width)
-        return self._rotated[x]
+    def _rotate(self, x: ir.Value, width: int, balance: StoredTensor | None = None) -> ir.Value:
+        if (x, balance) not in self._rotated:
+            tape = self._tape
+            balanced = tape.op("Mul", x, tape.floats(balance)) if balance else x
+            self._rotated[x, balance] = rotate(tape, balanced, width)
+        return self._rotated[x, balance]
 
     def _float(self, x: ir.Value, matrix: FloatMatrix) -> ir.Value:
         return self._tape.op("Gemm", x, matrix.values, transB=1)
@@ -48,9 +50,11 @@ class Products:
         return _integer_product(self._tape, self._rounded[x], matrix.codes, matrix.scales)
 
     def _blocks(self, x: ir.Value, matrix: BlockMatrix) -> ir.Value:
+        # ONNX Runtime computes the steps once, as it loads the graph.
+        steps = _steps(self._tape, matrix.scales, matrix.units)
         return self._tape.op(
             "com.microsoft.MatMulNBits",
-            *(x, matrix.codes, self._tape.floats(matrix.scales), matrix.zeros),
+            *(x, matrix.codes, steps, matrix.zeros),
             K=matrix.width,
             N=matrix.codes.shape[0],
             bits=matrix.bits,
@@ -77,15 +81,23 @@ def look_up(tape: Tape, token_ids: ir.Value, table: StoredMatrix) -> ir.Value:
             columns = tape.op("Mul", rows(table.codes, axis=1), rows(table.scales))
             return rotate(tape, tape.op("Transpose", columns), table.codes.shape[0])
         case BlockMatrix(bits=8):
-            blocks = scale_blocks(tape, rows(table.codes), rows(table.zeros), rows(table.scales))
+            scales, units = (tape.op("Gather", t, token_ids) for t in (table.scales, table.units))
+            steps = _steps(tape, scales, units)
+            blocks = scale_blocks(tape, rows(table.codes), rows(table.zeros), steps)
             return rotate(tape, blocks, table.width)
     raise ValueError("a token table needs at least 8 bits")
 
 
-def scale_blocks(tape: Tape, codes: ir.Value, zeros: ir.Value, scales: ir.Value) -> ir.Value:
-    """[rows, blocks, block size] from float codes, and zeros and scales of [rows, blocks]."""
+def scale_blocks(tape: Tape, codes: ir.Value, zeros: ir.Value, steps: ir.Value) -> ir.Value:
+    """[rows, blocks, block size] from float codes, and zeros and steps of [rows, blocks]."""
     centred = tape.op("Sub", codes, tape.op("Unsqueeze", zeros, [2]))
-    return tape.op("Mul", centred, tape.op("Unsqueeze", scales, [2]))
+    return tape.op("Mul", centred, tape.op("Unsqueeze", steps, [2]))
+
+
+def _steps(tape: Tape, scales: Operand, units: Operand) -> ir.Value:
+    # In float32, since a unit can be too small for float16.
+    steps = tape.op("Mul", tape.cast(scales, ir.DataType.FLOAT), units)
+    return steps if tape.float_type == ir.DataType.FLOAT else tape.cast(steps, tape.float_type)
 
 
 def rotate(tape: Tape, x: ir.Value, width: int) -> ir.Value:

@@ -27,9 +27,8 @@ class PlainProducts(Products):
             codes, zeros = _as_nibbles(codes), _as_nibbles(zeros)
         # A row of zero points is padded to whole bytes.
         unpadded = tape.op("Slice", self._widen(zeros, after=x), [0], [scales.shape[1]], [1])
-        blocks = scale_blocks(
-            tape, self._widen(codes, after=x), unpadded, self._widen(scales, after=x)
-        )
+        steps = tape.op("Mul", self._widen(scales, after=x), matrix.units)
+        blocks = scale_blocks(tape, self._widen(codes, after=x), unpadded, steps)
         return tape.op("Gemm", x, tape.op("Reshape", blocks, [-1, matrix.width]), transB=1)
 
     def _widen(self, tensor: StoredTensor, after: ir.Value) -> ir.Value:

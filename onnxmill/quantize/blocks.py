@@ -5,28 +5,65 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxmill.quantize.rotation import rotate
+from onnxmill.quantize.rotation import Floats, rotate
+
+_LARGEST_SCALE = 255
+_SMALLEST_UNIT = 1e-30  # keeps a row of zeros from dividing by zero
+
+
+class BlockScheme(NamedTuple):
+    bits: int
+    block_size: int
+
+    @property
+    def top(self) -> int:
+        """The largest code."""
+        return (1 << self.bits) - 1
 
 
 class Blocks(NamedTuple):
-    """A rotated weight is (code - zero) * scale."""
+    """A rotated weight is (code - zero) * scale * unit.
+
+    The blocks of a row differ little in size, so a byte is enough for each one's scale.
+    """
 
     codes: NDArray[np.uint8]  # [outputs, blocks, block size]
-    scales: NDArray[np.float16]  # [outputs, blocks]
     zeros: NDArray[np.uint8]  # [outputs, blocks]
+    scales: NDArray[np.uint8]  # [outputs, blocks]
+    units: Floats  # [outputs, 1]
+
+    def values(self) -> Floats:
+        """The rotated weights, [outputs, inputs]."""
+        centred = self.codes.astype(np.float32) - self.zeros[..., None]
+        values: Floats = centred * (self.scales * self.units)[..., None]
+        return values.reshape(len(values), -1)
 
 
-def quantize_blocks(weight: NDArray[np.float32], bits: int, block_size: int) -> Blocks:
+def quantize_blocks(weight: Floats, scheme: BlockScheme) -> Blocks:
     """Rotate [outputs, inputs] and round each value to the nearest of its block's levels."""
-    blocks = rotate(weight).reshape(len(weight), -1, block_size)
-    top = 2**bits - 1
-    # The range includes 0, since the zero point must itself be a code.
-    low, high = np.minimum(blocks.min(axis=2), 0), np.maximum(blocks.max(axis=2), 0)
-    scales = _round_up_to_float16((high - low) / top)
-    steps = scales.astype(np.float32)
+    blocks = rotate(weight).reshape(len(weight), -1, scheme.block_size)
+    low, high = span(blocks, axis=2)
+    wanted_steps = (high - low) / scheme.top
+    units = unit_for(wanted_steps.max(axis=1, keepdims=True))
+    scales = scales_for(wanted_steps, units)
+    steps = scales * units
     zeros = np.rint(-low / steps)
-    codes = np.clip(np.rint(blocks / steps[..., None]) + zeros[..., None], 0, top)
-    return Blocks(codes.astype(np.uint8), scales, zeros.astype(np.uint8))
+    codes = np.clip(np.rint(blocks / steps[..., None]) + zeros[..., None], 0, scheme.top)
+    return Blocks(codes.astype(np.uint8), zeros.astype(np.uint8), scales.astype(np.uint8), units)
+
+
+def span(blocks: Floats, axis: int) -> tuple[Floats, Floats]:
+    """The lowest and highest values. They enclose 0, since the zero point must be a code."""
+    return np.minimum(blocks.min(axis=axis), 0), np.maximum(blocks.max(axis=axis), 0)
+
+
+def unit_for(widest_step: Floats) -> Floats:
+    return np.maximum(widest_step / _LARGEST_SCALE, _SMALLEST_UNIT).astype(np.float32)
+
+
+def scales_for(steps: Floats, units: Floats) -> Floats:
+    """Whole numbers. Rounding down would clip a block's extremes."""
+    return np.clip(np.ceil(steps / units), 1, _LARGEST_SCALE).astype(np.float32)
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
@@ -36,10 +73,3 @@ def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if codes.shape[-1] % 2:
         codes = np.concatenate([codes, np.zeros_like(codes[..., :1])], axis=-1)
     return (codes[..., 0::2] | codes[..., 1::2] << 4).astype(np.uint8)
-
-
-def _round_up_to_float16(steps: NDArray[np.floating]) -> NDArray[np.float16]:
-    # Rounding down would clip a block's extremes, and could give a step of 0.
-    nearest = steps.astype(np.float16)
-    too_small = (nearest < steps) | (nearest == 0)
-    return np.where(too_small, np.nextafter(nearest, np.float16(np.inf)), nearest)

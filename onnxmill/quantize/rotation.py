@@ -6,15 +6,18 @@ inverse: turning both a layer's input and its weights leaves their product uncha
 
 import math
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
 
 _LARGEST_BLOCK = 64
 
 
 @cache
-def hadamard(width: int) -> NDArray[np.float32]:
+def hadamard(width: int) -> Floats:
     """The block for rows of this width: the largest power of two, up to 64, that divides it."""
     size = math.gcd(width, _LARGEST_BLOCK)
     indices = np.arange(size)
@@ -24,6 +27,6 @@ def hadamard(width: int) -> NDArray[np.float32]:
     return block
 
 
-def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+def rotate(rows: Floats) -> Floats:
     block = hadamard(rows.shape[-1])
     return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)

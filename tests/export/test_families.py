@@ -64,8 +64,7 @@ def dequantized_copy(source, folder, precision):
             rounded = codes.T * scales[:, None]
         else:
             scheme = choose_scheme(name if "layers" in name else "head", weight.shape[1], "int4")
-            codes, scales, zeros = quantize_blocks(weight, scheme.bits, scheme.block_size)
-            rounded = (codes.astype(np.float32) - zeros[..., None]) * scales[..., None]
+            rounded = quantize_blocks(weight, scheme).values()
         tensors[name] = rotate(rounded.reshape(weight.shape))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxmill.quantize.blocks import pack, quantize_blocks
+from onnxmill.quantize.blocks import BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.rotation import rotate
 
@@ -47,12 +47,12 @@ def test_int8_uses_the_whole_range_and_errs_by_half_a_step(weight):
 @seeded
 @given(matrices(multiple=32), st.sampled_from([4, 8]), st.sampled_from([16, 32]))
 def test_blocks_err_by_half_a_step_that_is_no_wider_than_needed(weight, bits, block_size):
-    codes, scales, zeros = quantize_blocks(weight, bits, block_size)
-    wanted, steps = rotate(weight).reshape(codes.shape), scales.astype(np.float32)[..., None]
-    assert max(codes.max(), zeros.max()) < 2**bits
-    assert (np.abs((codes - zeros[..., None].astype("f4")) * steps - wanted) <= 0.501 * steps).all()
-    widest = 2 * np.abs(wanted).max(axis=2, keepdims=True) / (2**bits - 1)
-    assert (steps <= widest * 1.001 + 2**-24).all()
+    blocks = quantize_blocks(weight, BlockScheme(bits, block_size))
+    wanted, steps = rotate(weight).reshape(blocks.codes.shape), blocks.scales * blocks.units
+    assert max(blocks.codes.max(), blocks.zeros.max()) < 2**bits
+    assert (np.abs(blocks.values().reshape(wanted.shape) - wanted).max(2) <= 0.501 * steps).all()
+    widest = 2 * np.abs(wanted).max(axis=2) / (2**bits - 1)
+    assert (steps <= 1.001 * (widest + blocks.units)).all()
 
 
 def test_nibbles_pack_low_half_first_and_pad_to_a_byte():

@@ -1,0 +1,56 @@
+"""The decoder in pieces, a graph each, for calibration to run one after another in float32."""
+
+import onnx_ir as ir
+
+from onnxmill.families.architecture import Architecture
+from onnxmill.graph.decoder import Decoder, Stream
+from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.linear import Products
+from onnxmill.graph.plain_attention import PlainAttention
+from onnxmill.graph.stages import Stage
+from onnxmill.graph.tape import Tape
+
+
+def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
+    """`input_ids` to a stream."""
+    decoder, input_ids = _decoder(architecture, weights), _rows("input_ids")
+    return decoder.tape.model([input_ids], _outputs(decoder.tape, decoder.embed(input_ids)))
+
+
+def stage_graph(architecture: Architecture, weights: WeightIndex, stage: Stage) -> ir.Model:
+    """`hidden`, `x` and the `mask` that cuts their tokens into rows, to the next stream."""
+    mask, stream = _rows("mask"), Stream(*map(_tokens, Stream._fields))
+    decoder = _decoder(architecture, weights, mask)
+    outputs = _outputs(decoder.tape, decoder.advance(stage, stream))
+    return decoder.tape.model([*stream, mask], outputs)
+
+
+def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
+    """`x` to logits."""
+    decoder, x = _decoder(architecture, weights), _tokens("x")
+    return decoder.tape.model([x], [decoder.head(x)])
+
+
+def _decoder(
+    architecture: Architecture, weights: WeightIndex, mask: ir.Value | None = None
+) -> Decoder:
+    tape = Tape()
+
+    def attend(layer: int, qkv: ir.Value) -> ir.Value:
+        # Made on demand, since ONNX Runtime would compute its masks even if nothing read them.
+        assert mask is not None
+        return PlainAttention(tape, architecture, weights, mask)(layer, qkv)
+
+    return Decoder(tape, architecture, weights, Products(tape), attend)
+
+
+def _outputs(tape: Tape, stream: Stream) -> list[ir.Value]:
+    return [tape.op("Identity", value) for value in stream]
+
+
+def _rows(name: str) -> ir.Value:
+    return ir.val(name, ir.DataType.INT64, ["rows", "length"])
+
+
+def _tokens(name: str) -> ir.Value:
+    return ir.val(name, ir.DataType.FLOAT, ["tokens", f"{name}_width"])

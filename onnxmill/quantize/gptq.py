@@ -1,0 +1,124 @@
+"""GPTQ: round a matrix column by column, and let the later columns make up for each error.
+
+With the inputs' second moments H = R Rᵀ and R upper triangular, a row's output error is |Rᵀ e|²
+for weight errors e. Its term j depends on e₀ … eⱼ alone, so each code in turn can minimize it.
+Arrays here are [inputs, outputs], so that one input's weights lie together.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+
+from onnxmill.quantize.blocks import Blocks, BlockScheme, scales_for, span, unit_for
+from onnxmill.quantize.rotation import Floats, hadamard, rotate
+
+_DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # shares of the mean diagonal, tried in turn
+_PANEL = 256  # inputs that take all earlier errors in one large product
+_OUTPUTS_AT_ONCE = 1024  # keeps a block's candidates in the CPU's cache
+_STEP_HEADROOM = 1.5  # errors that are pushed forward widen the later blocks
+
+
+class Factor(NamedTuple):
+    """R, for rotated inputs taken in `order`."""
+
+    order: NDArray[np.intp]
+    upper: Floats
+
+    def solve(self, rows: Floats) -> Floats:
+        """`rows` times the inverse of the damped H. Both are [outputs, inputs], unrotated."""
+        columns = rotate(rows)[:, self.order].T
+        for transposed in ("N", "T"):
+            columns = linalg.solve_triangular(self.upper, columns, transposed, check_finite=False)
+        return rotate(columns.T[:, np.argsort(self.order)])
+
+
+def factor(moments: Floats) -> Factor:
+    """From H, [inputs, inputs]. The liveliest inputs go first, with the most left to help them.
+
+    Rotation evens out each of its blocks, so those move whole, and keep their rounding blocks.
+    """
+    width, size = len(moments), len(hadamard(len(moments)))
+    energies = moments.diagonal().reshape(-1, size).sum(axis=1)
+    order = np.arange(width).reshape(-1, size)[np.argsort(-energies, kind="stable")].ravel()
+    mean = max(moments.diagonal().mean(), np.finfo(np.float32).tiny)
+    for damping in _DAMPINGS:
+        # Reversed, so that Cholesky's lower triangle is our upper one.
+        reverse = rotate(rotate(moments).T)[np.ix_(order[::-1], order[::-1])]
+        reverse[np.diag_indices(width)] += damping * mean
+        try:
+            lower = linalg.cholesky(reverse.T, lower=True, overwrite_a=True, check_finite=False)
+        except linalg.LinAlgError:
+            continue
+        return Factor(order, np.ascontiguousarray(lower[::-1, ::-1]))
+    raise ValueError("these are not the second moments of any inputs")
+
+
+def quantize_gptq(weight: Floats, inputs: Factor, scheme: BlockScheme, candidates: int) -> Blocks:
+    """Rotate and round [outputs, inputs]. Each block keeps the best of `candidates` steps."""
+    size = scheme.block_size
+    # How many levels the block's span is stretched over. Past the top, its extremes are clipped.
+    slack = np.linspace(-0.7, 2.3, candidates) if candidates > 1 else np.zeros(1)
+    levels = (scheme.top + slack).astype(np.float32)[:, None]
+    parts = [
+        _round_outputs(np.ascontiguousarray(rows[:, inputs.order].T), inputs.upper, scheme, levels)
+        for rows in map(rotate, np.array_split(weight, -(-len(weight) // _OUTPUTS_AT_ONCE)))
+    ]
+    codes, zeros, scales, units = map(np.concatenate, zip(*parts, strict=True))
+    home = np.argsort(inputs.order[::size])
+    return Blocks(codes[:, home], zeros[:, home], scales[:, home], units)
+
+
+def _round_outputs(weights: Floats, upper: Floats, scheme: BlockScheme, levels: Floats) -> Blocks:
+    (width, outputs), size = weights.shape, scheme.block_size
+    low, high = span(weights.reshape(-1, size, outputs), axis=1)
+    units = unit_for(_STEP_HEADROOM * (high - low).max(axis=0) / scheme.top)
+    codes = np.empty((width // size, size, outputs), np.uint8)
+    zeros, scales = np.empty((2, width // size, outputs), np.uint8)
+    errors = np.empty_like(weights)
+
+    for number, start in enumerate(range(0, width, size)):
+        block, panel = slice(start, start + size), start - start % _PANEL
+        if start == panel:
+            from_earlier_panels = upper[:panel, panel : panel + _PANEL].T @ errors[:panel]
+        pushed = upper[panel:start, block].T @ errors[panel:start]
+        pushed += from_earlier_panels[start - panel : start - panel + size]
+        # The block's best values, given all that is rounded already.
+        wanted = weights[block] + np.linalg.inv(upper[block, block].T) @ pushed
+        centred, zeros[number], scales[number] = _round_block(
+            wanted, upper[block, block], units, scheme.top, levels
+        )
+        codes[number] = centred + zeros[number]
+        errors[block] = weights[block] - centred * (scales[number] * units)
+    return Blocks(codes.transpose(2, 0, 1), zeros.T, scales.T, units[:, None])
+
+
+def _round_block(
+    wanted: Floats, upper: Floats, units: Floats, top: int, levels: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Codes less their zero points, zero points and scales, for `wanted` [block size, outputs].
+
+    Every candidate step is taken through the whole block. Judging them by plain rounding would
+    be cheaper, but the errors that are pushed forward change which one is best.
+    """
+    low, high = span(wanted, axis=0)
+    scales = scales_for((high - low) / levels, units)  # [candidates, outputs]
+    steps = scales * units
+    zeros = np.clip(np.rint((top - (low + high) / steps) / 2), 0, top)
+    lowest, highest, per_step = -zeros, top - zeros, 1 / steps
+
+    shares = (upper / upper.diagonal()).T.copy()  # [j, i]: how much of error i code j takes up
+    aims, importance = shares @ wanted, upper.diagonal() ** 2
+    centred = np.empty((len(wanted), *steps.shape), np.float32)
+    loss = np.zeros_like(steps)
+    for j, code in enumerate(centred):
+        aim = aims[j] * per_step
+        aim -= (shares[j, :j] @ centred[:j].reshape(j, steps.size)).reshape(steps.shape)
+        np.minimum(np.maximum(np.rint(aim, out=code), lowest, out=code), highest, out=code)
+        aim -= code
+        aim *= aim
+        aim *= importance[j]
+        loss += aim
+    best = ((loss * scales**2).argmin(axis=0), np.arange(len(units)))
+    return centred[:, *best], zeros[best], scales[best]
