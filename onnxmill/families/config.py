@@ -60,6 +60,12 @@ class Config:
             self._malformed(key, f"a list of {count} positive numbers")
         return value
 
+    def token_ids(self, key: str) -> list[int]:
+        value = self.get(key)
+        if not isinstance(value, list) or not all(type(t) is int and t >= 0 for t in value):
+            self._malformed(key, "a list of token ids")
+        return value
+
     def flag(self, key: str) -> bool:
         if self.get(key) not in (None, True, False):
             self._malformed(key, "true or false")

@@ -10,16 +10,15 @@ from onnxmill.families.weights import Layout
 
 def describe(config: Config) -> tuple[Architecture, Layout]:
     config = config.with_defaults(num_key_value_heads=16)
-    architecture = read_architecture(config, config.get("hidden_act"))
+    # The released configs say "gelu", and the models were trained with its tanh form.
+    stated = config.get("hidden_act")
+    architecture = read_architecture(config, None if stated == "gelu" else stated)
     layout = llama.read_layout(architecture, biased=llama.configured_biases(config))
     return architecture, add_one_to_norms(layout)
 
 
 def read_architecture(config: Config, activation: object) -> Architecture:
-    # The released configs say "gelu", and the models were trained with its tanh form.
-    if activation in (None, "gelu"):
-        activation = "gelu_pytorch_tanh"
-    config = Config({**config.values, "hidden_act": activation})
+    config = Config({**config.values, "hidden_act": activation or "gelu_pytorch_tanh"})
     plain = llama.read_architecture(config.with_defaults(head_dim=256, tie_word_embeddings=True))
     return replace(plain, embedding_scale=plain.hidden_size**0.5)
 

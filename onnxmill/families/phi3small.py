@@ -12,6 +12,8 @@ _DEFAULTS = {
     "blocksparse_num_local_blocks": 16,
     "blocksparse_vert_stride": 8,
     "dense_attention_every_n_layers": 2,
+    # Padding of the vocabulary, between and after the five special tokens.
+    "dummy_token_indices": [100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 100352)],
     "gegelu_limit": 20.0,
     "layer_norm_epsilon": 1e-5,
     "mup_attn_multiplier": 1.0,
@@ -23,9 +25,6 @@ _DEFAULTS = {
     "rope_position_scale": 1.0,
     "tie_word_embeddings": True,
 }
-
-# Padding of the vocabulary, between and after the five special tokens.
-_DUMMY_TOKEN_IDS = (100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 100352))
 
 
 def describe(config: Config) -> tuple[Architecture, Layout]:
@@ -40,6 +39,7 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         for index in range(config.size("num_hidden_layers"))
     )
     rope, long_rope = _read_ropes(config, head_size)
+    dummies = config.token_ids("dummy_token_indices")
     architecture = Architecture(
         model_type="phi3small",
         vocab_size=vocab_size,
@@ -65,7 +65,7 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         activation_limit=config.optional_number("gegelu_limit"),
         embedding_scale=config.optional_number("mup_embedding_multiplier") or 1.0,
         logit_scale=1 / (config.optional_number("mup_width_multiplier") or 1.0),
-        masked_token_ids=tuple(token for token in _DUMMY_TOKEN_IDS if token < vocab_size),
+        masked_token_ids=tuple(sorted({token for token in dummies if token < vocab_size})),
     )
     return architecture, _read_layout(architecture)
 

@@ -18,7 +18,7 @@ from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
 from onnxmill.source.memo import Memo, recall, remember
-from onnxmill.source.stored import link
+from onnxmill.source.stored import check_room, link
 from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import FileRecord
@@ -37,13 +37,14 @@ class HubSource:
     revision: str
     # Every file of the commit, with its SHA-256 where the Hub gives one.
     files: dict[str, str | None]
+    sizes: dict[str, int]
 
     @classmethod
     def resolve(cls, repo: str, revision: str | None) -> Self:
         listing = _listing(repo, revision or "main")
         metadata_files(listing.files, repo)
         weight_entry(listing.files, repo)
-        return cls(repo, listing.revision, listing.files)
+        return cls(repo, listing.revision, listing.files, listing.sizes)
 
     def fetch_metadata(self, dest: Path) -> None:
         for name in metadata_files(self.files, self.origin):
@@ -53,11 +54,16 @@ class HubSource:
         names = [weight_entry(self.files, self.origin)]
         if is_index(names[0]):
             names += shards_in(self._fetch(names[0]).read_bytes(), self.files, self.origin)
+        if wanted := sum(self.sizes.get(name, 0) for name in names if not self._is_cached(name)):
+            check_room(wanted, Path(constants.HF_HUB_CACHE), "point HF_HUB_CACHE at another disk")
         for name in names:
             link(self._fetch(name, progress), dest / name)
 
     def check_unchanged(self) -> None:
         """A commit cannot change."""
+
+    def _is_cached(self, name: str) -> bool:
+        return isinstance(try_to_load_from_cache(self.origin, name, revision=self.revision), str)
 
     def _fetch(self, name: str, progress: Progress = silent) -> Path:
         """The file in the Hub's cache. The client checks only its size, so we check its hash."""
@@ -112,7 +118,8 @@ def _listing(repo: str, revision: str) -> Memo:
     if not _COMMIT.fullmatch(info.sha or ""):
         raise OnnxmillError(f"The Hub named no commit for {repo}. Check HF_ENDPOINT.")
     files = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
-    listing = Memo(revision=info.sha, files=files)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    listing = Memo(revision=info.sha, files=files, sizes=sizes)
     remember(key, listing)
     return listing
 

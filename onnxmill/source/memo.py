@@ -13,6 +13,8 @@ class Memo(Record):
     revision: str
     # For each file, whatever tells its content: a stamp in a folder, a SHA-256 on the Hub.
     files: dict[str, str | None]
+    # In bytes, where the Hub has stated them.
+    sizes: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
 def recall(source: str) -> Memo | None:

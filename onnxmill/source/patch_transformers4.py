@@ -1,4 +1,4 @@
-"""Lets transformers 4, which the optimum extra needs, read files that transformers 5 saved."""
+"""Lets transformers 4, which the optimum extra needs, read files as transformers 5 does."""
 
 import json
 from importlib import metadata
@@ -14,7 +14,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def older_keys_patch(folder: Path) -> Patch:
-    """It has no edits under transformers 5, or for files that transformers 4 saved."""
+    """It has no edits under transformers 5, or for files that both versions read alike."""
     edits = []
     if metadata.version("transformers").startswith("4."):
         config, settings = read_json(folder / _CONFIG), read_json(folder / _TOKENIZER_CONFIG)
@@ -24,6 +24,9 @@ def older_keys_patch(folder: Path) -> Patch:
             older = json.dumps(_older_rope_keys(config["rope_parameters"]))[1:-1]
             key = '"rope_parameters"'
             edits.append(Edit(file=_CONFIG, text=key, new=f"{older}, {key}"))
+        # Gemma's released configs say "gelu" and mean its tanh form, which only version 5 knows.
+        if config.get("model_type") == "gemma" and config.get("hidden_act") == "gelu":
+            edits.append(Edit(file=_CONFIG, text='"gelu"', new='"gelu_pytorch_tanh"'))
         if settings.get("tokenizer_class") == "TokenizersBackend":
             edits.append(_rename("TokenizersBackend", "PreTrainedTokenizerFast"))
         if isinstance(settings.get("extra_special_tokens"), list):

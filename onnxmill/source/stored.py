@@ -51,7 +51,8 @@ class StoredSource:
 
     def fetch_weights(self, dest: Path, progress: Progress = silent) -> None:
         if not isinstance(self.storage, FolderStorage):
-            _check_room(sum(entry.size for entry in self.weights.values()), dest)
+            size = sum(entry.size for entry in self.weights.values())
+            check_room(size, dest, "name another --work-dir")
             self._download(self.weights, dest, progress)
             return
         for name in self.weights:
@@ -132,12 +133,12 @@ def _revision_of(storage: Storage, files: dict[str, Entry]) -> str:
     return memo.revision
 
 
-def _check_room(size: int, dest: Path) -> None:
+def check_room(size: int, dest: Path, way_out: str) -> None:
     with explained(dest):
         dest.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(dest).free
     if size > free:
         raise OnnxmillError(
             f"The weights need {format_size(size)}, and {dest} has {format_size(free)} free. "
-            "Free some disk space, or name another --work-dir."
+            f"Free some disk space, or {way_out}."
         )

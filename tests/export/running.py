@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
+from onnxmill.source.patches import apply_patches
 from tests.support.models import tiny_model
 from tests.support.remote_model import patched_remote_model
 
@@ -11,9 +12,12 @@ PADDED_LENGTH = 256
 
 
 def source_model(folder, name, **overrides):
+    """A tiny model as the patch stage leaves it."""
     if name.startswith("Phi-3-small"):
         return patched_remote_model(folder, name.split("-")[3], **overrides)
-    return tiny_model(folder, name, **overrides)
+    return apply_patches(
+        tiny_model(folder / "source", name, **overrides), folder / "patched"
+    ).folder
 
 
 def random_rows(*lengths):

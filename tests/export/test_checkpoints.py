@@ -13,10 +13,12 @@ from transformers import AutoModelForCausalLM
 from onnxmill.artifact import WEIGHTS
 from onnxmill.build import native
 from onnxmill.errors import BadInputError
+from onnxmill.parity.gate import validate
 from onnxmill.parity.reference import reference_logits
+from onnxmill.parity.settings import GateSettings
 from onnxmill.source.checkpoint import Checkpoint
-from tests.export.running import mean_kl, padded_logits, random_rows
-from tests.support.models import build, tiny_model
+from tests.export.running import mean_kl, padded_logits, random_rows, source_model
+from tests.support.models import build, real_config, tiny_model
 
 pytestmark = pytest.mark.compat
 
@@ -96,16 +98,38 @@ def test_any_rows_read_as_torch_reads_them(tmp_path, dtype):
         ("Llama-3.2-1B-Instruct", {}),
         ("Phi-4-mini-instruct", {}),
         ("Qwen2.5-0.5B", {"use_sliding_window": True, "max_window_layers": 1}),
+        ("Qwen3-4B", {}),
+        ("Mistral-7B-v0.1", {}),
+        ("Phi-3-mini-128k-instruct", {}),
+        ("gemma-7b", {"num_key_value_heads": 1}),  # as in Gemma 2B
         ("gemma-2-2b-it", {}),
+        ("gemma-2-2b-it", {"hidden_activation": "gelu"}),
     ],
 )
 def test_a_model_saved_again_by_transformers(tmp_path, name, overrides):
-    original = tiny_model(tmp_path / "original", name, **overrides)
+    original = source_model(tmp_path / "original", name, **overrides)
     saved = shutil.copytree(original, tmp_path / "saved", ignore=shutil.ignore_patterns("model.*"))
     AutoModelForCausalLM.from_pretrained(original).save_pretrained(saved, max_shard_size="300KB")
     rows = random_rows(30, 70)
     artifact = build(saved, tmp_path / "out", "fp32")
     assert mean_kl(reference_logits(original, rows), padded_logits(artifact, rows, "left")) < 1e-8
+
+
+def test_phi3_small_masks_the_dummy_tokens_that_its_config_lists(tmp_path):
+    source = source_model(tmp_path, "Phi-3-small-8k-instruct", dummy_token_indices=[500, 417])
+    rows = random_rows(5)
+    expected = reference_logits(source, rows, trust_remote_code=True)
+    actual = padded_logits(build(source, tmp_path / "out", "fp32"), rows, "right")
+    for (logits,) in (expected, actual):
+        assert np.flatnonzero(logits[0] < -1e30).tolist() == [417, 500]
+
+
+def test_a_config_that_names_unneeded_remote_code_passes_the_gate_untrusted(tmp_path):
+    name = "Phi-4-mini-instruct"
+    source = source_model(tmp_path, name, auto_map=real_config(name)["auto_map"])
+    artifact = build(source, tmp_path / "out", "fp32")
+    report = validate(artifact, source, GateSettings(prompt_count=2, positions=8), tmp_path)
+    assert report.passed, report.summary()
 
 
 BAD_TENSORS = {

@@ -67,6 +67,7 @@ def test_real_windows(name, window):
         ("Phi-4-mini-instruct", {"lm_head_bias": True}, "lm_head_bias"),
         ("Phi-4-mini-instruct", {"partial_rotary_factor": 1.0}, "list of 64 positive numbers"),
         (PHI3_SMALL, {"hidden_act": "gelu"}, "hidden_act"),
+        (PHI3_SMALL, {"dummy_token_indices": [-1]}, "must be a list of token ids"),
     ],
 )
 def test_a_setting_that_we_do_not_implement_is_refused(tmp_path, name, overrides, message):

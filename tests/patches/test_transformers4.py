@@ -50,6 +50,11 @@ def test_either_version_reads_rope_as_version_5_saves_it(tmp_path, model_type, r
     assert [read[key] for key in ["rope_theta", *kept]] == [123.0, *(rope[key] for key in kept)]
 
 
+def test_either_version_gives_gemma_the_tanh_form_of_gelu(tmp_path):
+    folder = patched(tmp_path, {"model_type": "gemma", "hidden_act": "gelu"}, {})
+    assert AutoConfig.from_pretrained(folder).hidden_act == "gelu_pytorch_tanh"
+
+
 def test_either_version_reads_a_tokenizer_as_version_5_saves_it(tmp_path):
     settings = {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<tool>"]}
     tokenizer = AutoTokenizer.from_pretrained(patched(tmp_path, {"model_type": "llama"}, settings))

@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from onnxmill.errors import BadInputError, PassingFaultError, UnsupportedModelError
+from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
 from onnxmill.source.download import resolve_source
 from onnxmill.source.stored import SourceChangedError
 from onnxmill.store import open_storage
@@ -219,6 +220,22 @@ def test_a_flipped_byte_from_the_hub_is_fetched_again(mock_hub, tmp_path):
         source.fetch_weights(tmp_path / "dest")
     source.fetch_weights(tmp_path / "dest")
     assert contents(tmp_path / "dest") == named("model.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:Not enough free disk")
+def test_hub_weights_that_cannot_fit_are_not_fetched(mock_hub, tmp_path, monkeypatch):
+    mock_hub.push(REPO, METADATA | SHARDED)
+    source = resolve_source(REPO)
+    usage = SimpleNamespace(free=len(SHARDS[0]))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(OnnxmillError, match=r"The weights need .*HF_HUB_CACHE"):
+        source.fetch_weights(tmp_path / "dest")
+    assert not set(SHARDS) & set(mock_hub.downloads)
+
+    # What is in the cache needs no room.
+    hf_hub_download(REPO, SHARDS[0])
+    source.fetch_weights(tmp_path / "dest")
+    assert contents(tmp_path / "dest") == SHARDED
 
 
 @pytest.mark.hub
