@@ -7,6 +7,7 @@ from onnxmill.batch.shards import never
 from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.summary import Summary
 from onnxmill.config_file import validated
+from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.paths import default_store
 from onnxmill.tasks.common import explained, require_lasting_paths, run_progress
 from onnxmill.tasks.generate import answer, describe_parameters, merge, plan
@@ -33,6 +34,7 @@ def generate(
     min_p: float | None = None,
     seed: int = 0,
     n: int | None = None,
+    num_beams: int | None = None,
     stop: list[str] | None = None,
     frequency_penalty: float | None = None,
     presence_penalty: float | None = None,
@@ -46,6 +48,7 @@ def generate(
     max_error_rate: float = 0.05,
     threads: int | None = None,
     memory: str | None = None,
+    session_options: SessionSettings | None = None,
     workers: int = 1,
     scheduler: str | None = None,
     limit: int | None = None,

@@ -6,6 +6,7 @@ from onnxmill.batch.inbox import Inbox
 from onnxmill.batch.order import Format, Settings
 from onnxmill.batch.sharing import require_shared
 from onnxmill.config_file import validated
+from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.paths import default_store
 from onnxmill.tasks.common import explained, require_lasting_paths
 from onnxmill.tasks.generate import describe_parameters
@@ -25,6 +26,7 @@ def inbox(
     max_error_rate: float = 0.05,
     threads: int | None = None,
     memory: str | None = None,
+    session_options: SessionSettings | None = None,
     workers: int = 1,
     scheduler: str | None = None,
 ) -> dict[str, int]:

@@ -3,24 +3,38 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxmill.engine.completion import Completion
+from onnxmill.engine.request_error import RequestError
+from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
+from onnxmill.shortcuts import export, generate
 from onnxmill.telemetry import opt_out
 
 if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
-
     from onnxmill.engine.model import Model
+    from onnxmill.engine.session import OptionsLike
 
+__all__ = [
+    "BadInputError",
+    "Completion",
+    "GateRefusalError",
+    "Model",
+    "OnnxmillError",
+    "RequestError",
+    "export",
+    "generate",
+    "load",
+]
 __version__ = "0.1.0"
 
-# The libraries read these variables as they are imported, so nothing may come earlier.
+# The libraries read these variables as they are imported, so none may be imported above.
 opt_out()
 
 
 def load(
     ref: str | Path,
-    store: str | None = None,
+    store: str | Path | None = None,
     threads: int | None = None,
-    session_options: "SessionOptions | None" = None,
+    session_options: "OptionsLike | None" = None,
     *,
     memory: int | str | None = None,
 ) -> "Model":
@@ -38,3 +52,13 @@ def load(
         # The weights are mapped from the cache, which must keep them while the model lives.
         weakref.finalize(model, stack.pop_all().close)
     return model
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name != "Model":
+            raise AttributeError(f"module 'onnxmill' has no attribute {name!r}")
+        from onnxmill.engine.model import Model
+
+        return Model

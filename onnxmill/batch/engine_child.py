@@ -21,8 +21,8 @@ def serve(parent: Connection) -> None:
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
     try:
-        folder, threads, memory = inbox.get()
-        model = Model(folder, threads=threads, memory=memory)
+        folder, threads, memory, options = inbox.get()
+        model = Model(folder, threads=threads, memory=memory, session_options=options)
         while True:
             parent.send("idle")
             _answer(model, parent, inbox, *inbox.get())

@@ -1,8 +1,10 @@
 """What a user asks of a job. Each field is a flag and a flow parameter of the same name."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from onnxmill.engine.session_settings import AFFINITIES, SessionSettings
 
 Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
 
@@ -25,6 +27,7 @@ class Settings(BaseModel):
     min_p: float | None = Field(None, description="Drop tokens this far below the likeliest.")
     seed: int = Field(0, description="With a row's id, it seeds each row that has no seed.")
     n: int | None = Field(None, description="Answers per row.")
+    num_beams: int | None = Field(None, description="Beam search with this many beams.")
     stop: list[str] | None = Field(None, description="Text that ends an answer. Repeatable.")
     frequency_penalty: float | None = Field(None, description="From -2 to 2.")
     presence_penalty: float | None = Field(None, description="From -2 to 2.")
@@ -49,8 +52,21 @@ class Handling(BaseModel):
     )
     threads: int | None = Field(None, ge=1, description="Threads per worker.")
     memory: str | None = Field(None, description="Memory per worker, such as 8GB.")
+    session_options: SessionSettings | None = Field(
+        None, description="ONNX Runtime's options, for each worker."
+    )
     workers: int = Field(1, ge=1, description="Worker processes on this machine.")
     scheduler: str | None = Field(None, description="The address of a Dask scheduler to run on.")
+
+    @model_validator(mode="after")
+    def _check_pinning(self) -> Self:
+        entries = self.session_options.session_config_entries if self.session_options else {}
+        if self.workers > 1 and AFFINITIES in entries:
+            raise ValueError(
+                f"{AFFINITIES} would pin all workers to the same processors. "
+                "Remove it, or use one worker"
+            )
+        return self
 
 
 class Order(Settings, Handling):

@@ -18,13 +18,13 @@ from onnxmill.errors import BadInputError
 # In a simple JSON row, these keys belong to the request, and all others are the user's own.
 _REQUEST_KEYS = frozenset(engine.Settings.model_fields) | {
     *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
-    *("best_of", "num_beams", "suffix", "tools", "tool_choice", "functions", "function_call"),
+    *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call"),
 }
 # A table may well have a column `n` or `stop` that means something else, so it sets only these.
 TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
 _PLAIN_DEFAULTS = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop", "ignore_eos"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "num_beams"),
 }
 
 _key = lru_cache(maxsize=4096)(column_key)

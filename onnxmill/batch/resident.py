@@ -46,7 +46,14 @@ class _Resident:
     @contextmanager
     def engine(self, model: PinnedModel, order: Order, share: Share) -> Iterator[Supervisor]:
         """Threads take turns: one engine already uses all the cores that the process has."""
-        wanted = (model.ref, model.version, order.threads, order.memory, share)
+        wanted = (
+            model.ref,
+            model.version,
+            order.threads,
+            order.memory,
+            order.session_options,
+            share,
+        )
         with self._turn:
             if self._loaded is None or self._loaded[0] != wanted:
                 self.release()
@@ -66,7 +73,9 @@ class _Resident:
                 "Put it back, or pass --overwrite to start again."
             )
         memory = parse_size(order.memory) if order.memory else share.memory()
-        supervisor = Supervisor(local.folder, order.threads or share.threads(), memory)
+        options = order.session_options
+        threads = order.threads or (None if options and options.sets_threads else share.threads())
+        supervisor = Supervisor(local.folder, threads, memory, options)
         return self._open.enter_context(closing(supervisor))
 
 

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 
 from onnxmill.batch.lines import CRASHED, Answer, LineWriter
 from onnxmill.batch.rows import Fault, Row
+from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.errors import OnnxmillError
 
 _ROWS_PER_MESSAGE = 64
@@ -39,8 +40,14 @@ class _CrashError(Exception):
 
 
 class Supervisor:
-    def __init__(self, folder: Path, threads: int | None, memory: int | None) -> None:
-        self._setup = (folder, threads, memory)
+    def __init__(
+        self,
+        folder: Path,
+        threads: int | None,
+        memory: int | None,
+        session_options: SessionSettings | None = None,
+    ) -> None:
+        self._setup = (folder, threads, memory, session_options)
         self._child: _Child | None = None
 
     def answer(self, rows: Iterator[Pending], writer: LineWriter, seed: int) -> Answers:

@@ -2,12 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 from pydantic import BaseModel
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+# For the commands that load a model themselves.
+ThreadsOption = Annotated[
+    int | None, typer.Option(help="By default OMP_NUM_THREADS, or the allowed physical cores.")
+]
+MemoryOption = Annotated[str | None, typer.Option(help="The model's memory budget, such as 8GB.")]
+SessionOption = Annotated[str | None, typer.Option(help="ONNX Runtime's options.", metavar="JSON")]
 
 
 def with_flags(model: type[BaseModel], names: Iterable[str]) -> Callable[[Command], Command]:
@@ -29,7 +36,10 @@ def with_flags(model: type[BaseModel], names: Iterable[str]) -> Callable[[Comman
 def _flag(model: type[BaseModel], name: str) -> inspect.Parameter:
     field = model.model_fields[name]
     kind: Any = field.annotation
-    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description)
+    metavar = None
+    if any(isinstance(part, type) and issubclass(part, BaseModel) for part in get_args(kind)):
+        kind, metavar = str | None, "JSON"  # which the nested model reads itself
+    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=metavar)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

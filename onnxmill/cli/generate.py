@@ -9,6 +9,7 @@ import typer
 from onnxmill.batch.order import Order
 from onnxmill.cli.flags import with_flags
 from onnxmill.cli.output import JsonOption, print_result, show_progress
+from onnxmill.cli.server import configured_api_url, prefect_api
 from onnxmill.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -22,20 +23,25 @@ _ANSWERS_SHOWN = 3
 @with_flags(Order, ["model", "output", *Order.model_fields])
 def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) -> None:
     """Answer a file of prompts. Run the same command again to resume."""
-    from onnxmill.cli.server import configured_api_url, prefect_api
-    from onnxmill.config_file import validated
-
-    order = validated(Order, {"input": input, **flags}, "generate")
-    if order.scheduler and not configured_api_url():
-        raise BadInputError(
-            "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
-            "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
-        )
+    order = checked_order({"input": input, **flags})
     with show_progress(), prefect_api():
         from onnxmill.flows.generate import generate as generate_flow
 
         summary = generate_flow(**dict(order))
     print_result(summary.model_dump(mode="json"), "" if as_json else _report(summary), as_json)
+
+
+def checked_order(fields: dict[str, Any], has_api: bool = False) -> Order:
+    """Finds the mistakes that should not have to wait for a server."""
+    from onnxmill.config_file import validated
+
+    order = validated(Order, fields, "generate")
+    if order.scheduler and not (has_api or configured_api_url()):
+        raise BadInputError(
+            "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
+            "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
+        )
+    return order
 
 
 def _report(summary: "Summary") -> str:

@@ -8,6 +8,8 @@ import typer
 
 from onnxmill import __version__
 from onnxmill.cli import models
+from onnxmill.cli.api import api
+from onnxmill.cli.bench import bench
 from onnxmill.cli.check import check
 from onnxmill.cli.export import export
 from onnxmill.cli.generate import generate
@@ -30,6 +32,8 @@ app.command()(up)
 app.command()(generate)
 app.command()(check)
 app.command()(status)
+app.command()(bench)
+app.command()(api)
 app.command()(models.pull)
 app.add_typer(models.app, name="models")
 

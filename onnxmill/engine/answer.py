@@ -1,14 +1,14 @@
 """One choice while it is written: it takes logits, picks tokens and knows when it is done."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.completion import Choice, FinishReason, Logprob
 from onnxmill.engine.grammar import Constraint, Grammars
 from onnxmill.engine.prompt import Prompt
-from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.request import Request
 from onnxmill.engine.row import Row
 from onnxmill.engine.runner import Logits
 from onnxmill.engine.sampling import Sampler, log_probabilities
@@ -53,11 +53,6 @@ class Answer:
 
     def take(self, position: int, logits: Logits, best: int) -> None:
         """Use the logits, [vocab], that follow token `position`. `best` is their argmax."""
-        if not math.isfinite(logits[best]):  # An argmax finds NaN first.
-            raise RequestError(
-                "The model computed NaN or infinity. Its files may be damaged: pull it again.",
-                "non_finite_logits",
-            )
         tokens = self.row.tokens
         if position == len(tokens) - 1:
             if self.row.max_tokens == 0:
@@ -75,12 +70,15 @@ class Answer:
     def choice(self) -> Choice:
         assert self.finish_reason is not None
         text, generated = self.visible_text(), self.row.tokens[len(self._prompt) :]
-        logprobs = None if self._request.logprobs is None else self._logprobs(len(text))
-        return Choice(self._index, text, generated, self.finish_reason, logprobs)
+        return Choice(self._index, text, generated, self.finish_reason, self.visible_logprobs())
 
     def _generate(self, logits: Logits, best: int) -> None:
         constraint = self._constraint
         token = self._sampler.choose(logits, best, constraint.allowed() if constraint else None)
+        self.append(token)
+
+    def append(self, token: int) -> None:
+        constraint = self._constraint
         self.row.tokens.append(token)
         if self._is_end(token):
             self.finish_reason = "stop"
@@ -101,15 +99,18 @@ class Answer:
 
     def _spell(self) -> None:
         """Bring the text up to date with the tokens."""
-        tokenizer = self._language.tokenizer
         for position, token in enumerate(self.row.tokens[self._spelled :], self._spelled):
             if not self._is_end(token):
                 self._offsets[position] = len(self._echo) + len(self._text.text)
-                if token not in tokenizer.special_ids:
-                    self._text.extend(self._bytes(token, position))
+                self._text.extend(self.spelling(token, position))
         self._spelled = len(self.row.tokens)
         if self.finish_reason:
             self._text.extend(b"", final=True)
+
+    def spelling(self, token: int, position: int) -> bytes:
+        """What a generated token adds to the text."""
+        special = token in self._language.tokenizer.special_ids
+        return b"" if special else self._bytes(token, position)
 
     def _bytes(self, token: int, position: int) -> bytes:
         tokenizer = self._language.tokenizer
@@ -141,12 +142,17 @@ class Answer:
                 spelled.extend(piece, final=position == len(self._prompt) - 1)
         return given if isinstance(given, str) else spelled.text
 
-    def _logprobs(self, text_length: int) -> list[Logprob]:
-        """An entry for each token of the text, so none for the end token or a stop string."""
+    def visible_logprobs(self, skip: int = 0) -> list[Logprob] | None:
+        """An entry for each token of the visible text, so none for the end token or a stop
+        string, less the first `skip`. None if the request wants none."""
+        if self._request.logprobs is None:
+            return None
+        length = len(self.visible_text())
+        whole = self.finish_reason is not None and not self._text.stopped
         entries = []
-        for position, ((token, logprob), *rivals) in self._scores.items():
+        for position, ((token, logprob), *rivals) in islice(self._scores.items(), skip, None):
             offset = self._offsets.get(position)
-            if offset is not None and not (self._text.stopped and offset >= text_length):
+            if offset is not None and (whole or offset < length):
                 top = tuple(Logprob(id, self._bytes(id, position), value) for id, value in rivals)
                 entries.append(Logprob(token, self._bytes(token, position), logprob, top, offset))
         return entries

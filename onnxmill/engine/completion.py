@@ -43,6 +43,13 @@ class Usage:
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
+    def body(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.total_tokens,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
@@ -66,48 +73,52 @@ class Completion:
 
     def body(self, id: str, model: str, created: int) -> dict[str, Any]:
         """OpenAI's response. `id` gets the endpoint's prefix; `created` is in Unix seconds."""
-        render = _chat_choice if self.chat else _text_choice
-        return {
-            "id": f"chatcmpl-{id}" if self.chat else f"cmpl-{id}",
-            "object": "chat.completion" if self.chat else "text_completion",
-            "created": created,
-            "model": model,
-            "choices": [
-                {"index": choice.index, **render(choice), "finish_reason": choice.finish_reason}
-                for choice in self.choices
-            ],
-            "usage": {
-                "prompt_tokens": self.usage.prompt_tokens,
-                "completion_tokens": self.usage.completion_tokens,
-                "total_tokens": self.usage.total_tokens,
-            },
+        choices = [_choice_body(choice, self.chat) for choice in self.choices]
+        return envelope(id, model, created, chat=self.chat) | {
+            "choices": choices,
+            "usage": self.usage.body(),
         }
 
 
-def _chat_choice(choice: Choice) -> dict[str, Any]:
+def envelope(
+    id: str, model: str, created: int, *, chat: bool, streamed: bool = False
+) -> dict[str, Any]:
+    """The fields that open a response, and each chunk of a stream."""
+    chat_object = "chat.completion.chunk" if streamed else "chat.completion"
+    return {
+        "id": f"chatcmpl-{id}" if chat else f"cmpl-{id}",
+        "object": chat_object if chat else "text_completion",
+        "created": created,
+        "model": model,
+    }
+
+
+def logprobs_body(entries: list[Logprob] | None, chat: bool) -> dict[str, Any] | None:
+    if entries is None:
+        return None
+    if chat:
+        content = [
+            _chat_logprob(entry) | {"top_logprobs": [_chat_logprob(other) for other in entry.top]}
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+    return {
+        "tokens": [entry.token for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "text_offset": [entry.text_offset for entry in entries],
+        "top_logprobs": [{e.token: e.logprob for e in (*entry.top, entry)} for entry in entries],
+    }
+
+
+def _choice_body(choice: Choice, chat: bool) -> dict[str, Any]:
     message = {"role": "assistant", "content": choice.text, "refusal": None}
-    if choice.logprobs is None:
-        return {"message": message, "logprobs": None}
-    content = [
-        _chat_logprob(entry) | {"top_logprobs": [_chat_logprob(other) for other in entry.top]}
-        for entry in choice.logprobs
-    ]
-    return {"message": message, "logprobs": {"content": content, "refusal": None}}
+    return {
+        "index": choice.index,
+        **({"message": message} if chat else {"text": choice.text}),
+        "logprobs": logprobs_body(choice.logprobs, chat),
+        "finish_reason": choice.finish_reason,
+    }
 
 
 def _chat_logprob(entry: Logprob) -> dict[str, Any]:
     return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.utf8)}
-
-
-def _text_choice(choice: Choice) -> dict[str, Any]:
-    if choice.logprobs is None:
-        return {"text": choice.text, "logprobs": None}
-    logprobs = {
-        "tokens": [entry.token for entry in choice.logprobs],
-        "token_logprobs": [entry.logprob for entry in choice.logprobs],
-        "text_offset": [entry.text_offset for entry in choice.logprobs],
-        "top_logprobs": [
-            {e.token: e.logprob for e in (*entry.top, entry)} for entry in choice.logprobs
-        ],
-    }
-    return {"text": choice.text, "logprobs": logprobs}

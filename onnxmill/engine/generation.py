@@ -1,11 +1,14 @@
 """Requests in flight: they are added between steps, and leave as they finish."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
 from onnxmill.engine.answer import Answer, Language
+from onnxmill.engine.beam_rows import BeamRows
+from onnxmill.engine.beams import BeamSearch
 from onnxmill.engine.completion import Completion, Usage
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import Request, RequestError
@@ -29,6 +32,7 @@ class _Job(Generic[Key]):
     chat: bool
     prompt_tokens: int
     answers: list[Answer]
+    rows: list[Row]
 
 
 class Generation(Generic[Key]):
@@ -43,12 +47,20 @@ class Generation(Generic[Key]):
         self._language = language
         self._observe = observe
         self._now = now
-        self._unfinished: dict[Row, tuple[Answer, _Job[Key]]] = {}
+        self._unfinished: dict[Row, tuple[Answer | BeamRows, _Job[Key]]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return self._scheduler.busy
 
     def add(self, key: Key, request: Request) -> list[Answer]:
-        answers = self._accept(key, request)
-        self._scheduler.add(answer.row for answer in answers)
-        return answers
+        job = self._accept(key, request)
+        self._scheduler.add(job.rows)
+        return job.answers
+
+    def cancel(self, key: Key) -> None:
+        """Free the request's slots, if it is still unfinished."""
+        self._retire([row for row, (_, job) in self._unfinished.items() if job.key == key])
 
     def run(self, requests: Iterator[tuple[Key, Request]]) -> Iterator[list[tuple[Key, Outcome]]]:
         """What each step finishes, until the requests run out."""
@@ -61,24 +73,32 @@ class Generation(Generic[Key]):
 
     def step(self) -> list[tuple[Key, Outcome]]:
         outcomes: list[tuple[Key, Outcome]] = []
+        searches: set[BeamRows] = set()
         for rows, positions, logits in self._scheduler.step():
             bests = logits.argmax(axis=1).tolist()
             for row, position, row_logits, best in zip(rows, positions, logits, bests, strict=True):
                 if row not in self._unfinished:  # Its request failed earlier in this step.
                     continue
-                answer, job = self._unfinished[row]
+                writer, job = self._unfinished[row]
                 if self._observe:
                     self._observe(job.key, position, row_logits)
                 try:
-                    answer.take(position, row_logits, best)
+                    _require_finite(row_logits[best])  # An argmax finds NaN first.
+                    if isinstance(writer, BeamRows):
+                        writer.take(row, row_logits)
+                        searches.add(writer)
+                        if writer.done:
+                            outcomes += self._finish(writer.rows, job)
+                    else:
+                        writer.take(position, row_logits, best)
+                        if writer.finish_reason:
+                            outcomes += self._finish([row], job)
                 except RequestError as error:
-                    self._retire(job.answers)
+                    self._retire(job.rows)
                     outcomes.append((job.key, error))
-                    continue
-                if answer.finish_reason:
-                    self._retire([answer])
-                    if all(sibling.finish_reason for sibling in job.answers):
-                        outcomes.append((job.key, _completion(job)))
+        for search in searches:
+            if search.rows[0] in self._unfinished:
+                search.advance()
         return outcomes
 
     def _read_window(
@@ -90,9 +110,9 @@ class Generation(Generic[Key]):
         tokens, more = 0, False
         for key, request in requests:
             try:
-                for answer in self._accept(key, request):
-                    rows.append(answer.row)
-                    tokens += len(answer.row.tokens)
+                for row in self._accept(key, request).rows:
+                    rows.append(row)
+                    tokens += len(row.tokens)
             except RequestError as error:
                 refused.append((key, error))
             if more := len(rows) + len(refused) >= _WINDOW_ROWS or tokens >= _WINDOW_TOKENS:
@@ -100,22 +120,46 @@ class Generation(Generic[Key]):
         self._scheduler.add(rows)
         return more, refused
 
-    def _accept(self, key: Key, request: Request) -> list[Answer]:
+    def _accept(self, key: Key, request: Request) -> _Job[Key]:
         language = self._language
         prompts = encode_prompts(request, language.tokenizer, language.spec, self._now)
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
         answers = [Answer(request, prompt, i, language) for i, prompt in enumerate(each_choice)]
-        for answer in answers:
-            self._scheduler.limits.check_fits(answer.row)
+        writers: dict[Row, Answer | BeamRows] = {}
+        for number, prompt in enumerate(prompts):
+            own = answers[number * request.n : (number + 1) * request.n]
+            if request.num_beams > 1 and prompt.max_tokens:
+                search = BeamSearch(request, prompt, own, language.spec)
+                beams = BeamRows(search, prompt, request.num_beams, self._scheduler)
+                writers |= dict.fromkeys(beams.rows, beams)
+            else:
+                writers |= {answer.row: answer for answer in own}
+        for row in writers:
+            self._scheduler.limits.check_fits(row)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        job = _Job(key, bool(request.messages), prompt_tokens, answers)
-        self._unfinished |= {answer.row: (answer, job) for answer in answers}
-        return answers
+        job = _Job(key, bool(request.messages), prompt_tokens, answers, list(writers))
+        self._unfinished |= {row: (writer, job) for row, writer in writers.items()}
+        return job
 
-    def _retire(self, answers: list[Answer]) -> None:
-        for answer in answers:
-            if self._unfinished.pop(answer.row, None):
-                self._scheduler.remove(answer.row)
+    def _finish(self, rows: list[Row], job: _Job[Key]) -> list[tuple[Key, Outcome]]:
+        """Retire rows whose work is done. Returns their job's outcome, if they were its last."""
+        self._retire(rows)
+        if all(answer.finish_reason for answer in job.answers):
+            return [(job.key, _completion(job))]
+        return []
+
+    def _retire(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if self._unfinished.pop(row, None):
+                self._scheduler.remove(row)
+
+
+def _require_finite(logit: float) -> None:
+    if not math.isfinite(logit):
+        raise RequestError(
+            "The model computed NaN or infinity. Its files may be damaged: pull it again.",
+            "non_finite_logits",
+        )
 
 
 def _completion(job: _Job[Key]) -> Completion:

@@ -1,8 +1,8 @@
 """An artifact, loaded and ready to answer."""
 
 import operator
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -41,7 +41,7 @@ class Model:
         folder: Path | str,
         threads: int | None = None,
         memory: int | str | None = None,
-        session_options: ort.SessionOptions | None = None,
+        session_options: session.OptionsLike | None = None,
         max_slots: int | None = None,
         chunk_size: int | None = None,
     ) -> None:
@@ -52,6 +52,7 @@ class Model:
         self.limits = choose_limits(self.spec, _weight_bytes(folder), memory, max_slots, chunk_size)
         self._language = Language(self.spec, self.tokenizer, Grammars(self.tokenizer, self.spec))
         options = session.session_options(session_options, threads)
+        self.threads: int = options.intra_op_num_threads
         if self.spec.precision == "int8":
             session.check_int8_is_exact(options)
         self._runner = _open_runner(folder, self.spec, options)
@@ -82,13 +83,12 @@ class Model:
         """One answer in pieces: whole characters, and never a part of a stop string."""
         if isinstance(request, Mapping):
             request = {**request, "stream": None}
-        with closing(self._scheduler()) as scheduler:
-            generation: Generation[None] = Generation(scheduler, self._language)
+        with self.generation() as generation:
             answer, *others = generation.add(None, _parse(request, **defaults))
             if others:
                 raise RequestError("A stream holds one choice. For more, use generate.", param="n")
             shown = 0
-            while scheduler.busy:
+            while generation.busy:
                 for _, outcome in generation.step():
                     if isinstance(outcome, RequestError):
                         raise outcome
@@ -110,12 +110,19 @@ class Model:
         rest, as does an exception from `on_step`, which follows every prefill chunk and decoding
         round. `now` is the time that a chat template sees; a job that may resume should fix it.
         """
-        with closing(self._scheduler()) as scheduler:
-            generation = Generation(scheduler, self._language, observe, now)
+        with self.generation(observe, now) as generation:
             for outcomes in generation.run(iter(requests)):
                 yield from outcomes
                 if on_step:
                     on_step()
+
+    @contextmanager
+    def generation(
+        self, observe: Observer[Any] | None = None, now: datetime | None = None
+    ) -> Iterator[Generation[Any]]:
+        """One batch, for a caller that adds and cancels requests between steps."""
+        with closing(self._scheduler()) as scheduler:
+            yield Generation(scheduler, self._language, observe, now)
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> Logits:
         """[tokens, vocab], or only the `last` rows of that, through the engine's own prefill."""

@@ -32,6 +32,7 @@ CHAT_MAX_TOKENS = 2048
 COMPLETIONS_MAX_TOKENS = 16
 
 MAX_N = 128
+MAX_BEAMS = 32
 MAX_CHOICES = 1024
 
 
@@ -43,6 +44,7 @@ class Settings(BaseModel):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_N)
+    num_beams: int = Field(1, ge=1, le=MAX_BEAMS)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # 0 and -1 both mean no limit
@@ -133,7 +135,7 @@ def parse_request(
     if not isinstance(source, Mapping):
         raise RequestError("A request must be a string or a JSON object.", "invalid_request")
     fields = stated_fields(defaults or {}) | stated_fields(source)
-    if simple:
+    if simple or fields.get("num_beams", 1) != 1:
         fields.setdefault("temperature", 0.0)
     drop_inert(fields)
 
@@ -178,7 +180,26 @@ def _check_combination(request: Request, url: str | None) -> None:
         raise invalid("echo", "needs a raw `prompt`, not a chat")
     if request.messages and request.max_tokens == 0:
         raise invalid("max_tokens", "must be at least 1 in a chat")
-    if request.n * len(request.prompts) > MAX_CHOICES:
-        raise invalid("prompt", f"times `n` asks for over {MAX_CHOICES:,} choices. Split it")
+    for name, count in (("n", request.n), ("num_beams", request.num_beams)):
+        if count * len(request.prompts) > MAX_CHOICES:
+            problem = f"times `{name}` asks for over {MAX_CHOICES:,} choices. Split it"
+            raise invalid("prompt", problem)
     if request.ignore_eos and request.json_schema is not None:
         raise invalid("ignore_eos", "cannot go with `response_format`, which ends with the JSON")
+    if request.num_beams > 1:
+        _check_beam_search(request)
+
+
+def _check_beam_search(request: Request) -> None:
+    if request.n > request.num_beams:
+        raise invalid("n", "cannot exceed `num_beams`, since each choice is one of the beams")
+    asked = {
+        "temperature": request.temperature > 0,
+        "frequency_penalty": request.frequency_penalty != 0,
+        "presence_penalty": request.presence_penalty != 0,
+        "logprobs": request.logprobs is not None,
+        "response_format": request.json_schema is not None,
+    }
+    if name := next((name for name in asked if asked[name]), None):
+        message = f"`{name}` cannot go with `num_beams`. Remove one of them."
+        raise RequestError(message, "unsupported_parameter", name)

@@ -33,7 +33,6 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "num_beams": (1,),
     "stream": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),

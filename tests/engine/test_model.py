@@ -168,7 +168,7 @@ def test_a_bad_request_costs_only_itself(model):
 
 def test_generate_names_the_bad_request(model):
     with pytest.raises(RequestError, match=r"Request 1: .*num_beams"):
-        model.generate(["Hi", CHAT | {"num_beams": 2}])
+        model.generate(["Hi", CHAT | {"num_beams": 0}])
     with pytest.raises(RequestError, match="one choice"):
         list(model.stream(CHAT | {"n": 2}))
 

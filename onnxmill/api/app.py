@@ -1,0 +1,111 @@
+"""The routes."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from onnxmill.api.config import ApiConfig
+from onnxmill.api.engine_thread import EngineThread
+from onnxmill.api.errors import ApiError, unexpected
+from onnxmill.api.intake import authorize, read_request
+from onnxmill.api.reply import Reply, json_response
+from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, RequestError
+from onnxmill.engine.request_error import brief
+from onnxmill.store.cache import LocalModel
+
+MODELS_URL = "/v1/models"
+
+logger = logging.getLogger(__name__)
+
+
+def create_app(engine: EngineThread, model: LocalModel, config: ApiConfig) -> Starlette:
+    service = _Service(engine, model, config)
+    routes = [
+        Route(CHAT_URL, service, methods=["POST"]),
+        Route(COMPLETIONS_URL, service, methods=["POST"]),
+        Route(MODELS_URL, service.list_models),
+        Route(MODELS_URL + "/{name:path}", service.describe_model),
+        Route("/health", service.health),
+    ]
+    refusals = (RequestError, ApiError, HTTPException, Exception)
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(refusals, _refuse))
+
+
+class _Service:
+    def __init__(self, engine: EngineThread, model: LocalModel, config: ApiConfig) -> None:
+        self._engine = engine
+        self._config = config
+        self._label = f"{model.name}@{model.version}"
+        self._names = {model.name, self._label, config.model}
+        self._card: dict[str, Any] = {
+            "id": model.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "onnxmill",
+        }
+        self._open_requests = 0
+        self._warned_of_name = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Completions, as plain ASGI: one block holds a request from upload to last byte."""
+        http = HttpRequest(scope, receive)
+        authorize(http, self._config)
+        with suppress(ClientDisconnect), self._place_in_queue():
+            asked = await read_request(http, scope["path"], self._config)
+            self._check_name(asked.request.model)
+            with (
+                Reply(asked, self._label, scope, receive, send) as reply,
+                self._engine.answering(asked.request, asked.streamed, reply.deliver),
+            ):
+                await reply.send()
+
+    async def list_models(self, http: HttpRequest) -> Response:
+        authorize(http, self._config)
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def describe_model(self, http: HttpRequest) -> Response:
+        authorize(http, self._config)
+        if (name := http.path_params["name"]) not in self._names:
+            message = f"This server has only the model {self._card['id']}, not {brief(name)}."
+            raise ApiError(404, "model_not_found", message)
+        return json_response(self._card)
+
+    async def health(self, _: HttpRequest) -> Response:
+        return json_response({"status": "ok", "requests": self._open_requests})
+
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._open_requests >= self._config.max_requests:
+            message = f"The server has its limit of {self._open_requests} requests. Try again soon."
+            raise ApiError(429, "queue_full", message)
+        self._open_requests += 1
+        try:
+            yield
+        finally:
+            self._open_requests -= 1
+
+    def _check_name(self, name: str | None) -> None:
+        if name is not None and name not in self._names and not self._warned_of_name:
+            self._warned_of_name = True
+            logger.warning("A request names the model %s. %s answers it.", brief(name), self._label)
+
+
+async def _refuse(_: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return json_response(error.body(), 500 if error.code == "non_finite_logits" else 400)
+    if isinstance(error, HTTPException):
+        routes = f"POST {CHAT_URL}, POST {COMPLETIONS_URL} and GET {MODELS_URL}"
+        unknown = ApiError(error.status_code, "unknown_url", f"{error.detail}. We serve {routes}.")
+        return json_response(unknown.body(), unknown.status, error.headers)
+    refusal = error if isinstance(error, ApiError) else unexpected(error)
+    return json_response(refusal.body(), refusal.status, refusal.headers)

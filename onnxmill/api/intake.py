@@ -1,0 +1,91 @@
+"""Who may ask, and from an HTTP request's bytes to what it asks."""
+
+import asyncio
+import hmac
+import json
+import re
+from typing import Any, NamedTuple
+
+from starlette.requests import Request as HttpRequest
+
+from onnxmill.api.config import KEY_VARIABLE, ApiConfig, is_loopback
+from onnxmill.api.errors import ApiError
+from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.engine.request_error import invalid
+from onnxmill.resources import parse_size
+
+# A body that never arrives would keep its place in the queue.
+_UPLOAD_SECONDS = 60
+
+
+class Asked(NamedTuple):
+    request: Request
+    streamed: bool
+    with_usage: bool
+
+
+def authorize(http: HttpRequest, config: ApiConfig) -> None:
+    if config.api_key is None:
+        # Any web page can reach loopback through a name of its own that resolves to it.
+        host = re.sub(r":\d*$", "", http.headers.get("host", "localhost")).strip("[]")
+        if not is_loopback(host):
+            raise ApiError(
+                403,
+                "invalid_host",
+                "Without an API key, this server answers only as localhost or 127.0.0.1. "
+                f"To reach it by another name, start it with {KEY_VARIABLE} set.",
+            )
+        return
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(
+        given.strip().encode(), config.api_key.get_secret_value().encode()
+    )
+    if scheme.lower() != "bearer" or not matches:
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", message)
+
+
+async def read_request(http: HttpRequest, url: str, config: ApiConfig) -> Asked:
+    # A web page may post text or a form to any address, but JSON only where it is invited.
+    if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        message = "Send the body as JSON, with `Content-Type: application/json`."
+        raise ApiError(415, "unsupported_media_type", message)
+    body = _json_object(await _read_body(http, config.max_body_size))
+    streamed, options = body.pop("stream", None), body.pop("stream_options", None)
+    if not isinstance(streamed, bool | None):
+        raise invalid("stream", "must be true or false")
+    with_usage = options.get("include_usage") if isinstance(options, dict) else None
+    if not isinstance(options, dict | None) or not isinstance(with_usage, bool | None):
+        raise invalid("stream_options", 'must be an object such as {"include_usage": true}')
+    return Asked(parse_request(body, url=url), bool(streamed), bool(with_usage))
+
+
+async def _read_body(http: HttpRequest, max_size: str) -> bytearray:
+    most, body = parse_size(max_size), bytearray()
+    too_large = ApiError(
+        413,
+        "body_too_large",
+        f"The body is over {max_size}. Send less, or raise the server's `max_body_size`.",
+    )
+    if int(http.headers.get("content-length", 0)) > most:
+        raise too_large
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for piece in http.stream():
+                body += piece
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        message = f"The body did not arrive within {_UPLOAD_SECONDS} seconds. Send it again."
+        raise ApiError(408, "request_timeout", message) from None
+    return body
+
+
+def _json_object(raw: bytearray) -> dict[str, Any]:
+    try:
+        body = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", "invalid_request") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.", "invalid_request")
+    return body

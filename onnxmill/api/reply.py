@@ -1,0 +1,92 @@
+"""From the engine's events to one HTTP response, whole or streamed."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from onnxmill.api.engine_thread import Event
+from onnxmill.api.intake import Asked
+from onnxmill.engine.completion import Completion, envelope
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the pieces back
+]
+
+
+def json_response(
+    body: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    # Escaped to ASCII, since an error may quote text that UTF-8 cannot hold.
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+class Reply:
+    """Within its block, it watches for the client's hanging up."""
+
+    def __init__(
+        self, asked: Asked, model: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._asked = asked
+        self._identity = (uuid.uuid4().hex, model, int(time.time()))
+        self._scope, self._receive, self._send = scope, receive, send
+        self._events: asyncio.Queue[Event | ClientDisconnect] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> Self:
+        self._watch = asyncio.create_task(self._watch_client())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watch.cancel()
+
+    def deliver(self, event: Event) -> None:
+        """For any thread."""
+        with suppress(RuntimeError):  # The server has stopped.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def send(self) -> None:
+        """Nothing is sent before the first event, so that a refusal still gets its status."""
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        if isinstance(event, Completion):
+            await json_response(event.body(*self._identity))(self._scope, self._receive, self._send)
+        else:
+            await self._stream(event)
+
+    async def _stream(self, event: Event | ClientDisconnect) -> None:
+        chat = bool(self._asked.request.messages)
+        chunk = envelope(*self._identity, chat=chat, streamed=True)
+        if self._asked.with_usage:
+            chunk["usage"] = None
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        while isinstance(event, list):
+            choices = [body for delta in event for body in delta.bodies(chat)]
+            await self._write([json.dumps(chunk | {"choices": [choice]}) for choice in choices])
+            event = await self._events.get()
+        if isinstance(event, ClientDisconnect):
+            raise event
+        if not isinstance(event, Completion):
+            await self._write([json.dumps(event.body())])
+        elif self._asked.with_usage:
+            await self._write([json.dumps(chunk | {"choices": [], "usage": event.usage.body()})])
+        await self._write(["[DONE]"], more=False)
+
+    async def _write(self, messages: list[str], more: bool = True) -> None:
+        body = "".join(f"data: {message}\n\n" for message in messages).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _watch_client(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._events.put_nowait(ClientDisconnect())

@@ -1,0 +1,179 @@
+"""Latency, throughput and memory of one model on this machine, for prompts of a given size."""
+
+import os
+import resource
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import onnxruntime as ort
+from pydantic import BaseModel
+
+from onnxmill.artifact import Precision
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.errors import BadInputError
+from onnxmill.progress import Progress, silent
+from onnxmill.resources import format_size
+from onnxmill.store.cache import open_model
+
+
+class Workload(BaseModel):
+    input_tokens: int
+    new_tokens: int
+    batch_size: int
+    num_beams: int
+    warmup: int
+    iterations: int
+
+
+class Latency(BaseModel):
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def in_milliseconds(cls, seconds: list[float]) -> Self:
+        samples = 1000 * np.array(seconds)
+        p50, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
+        return cls(mean=samples.mean(), p50=p50, p90=p90, p99=p99)
+
+
+class BenchResult(Workload):
+    model: str
+    precision: Precision
+    onnxruntime: str
+    threads: int
+    cpus: list[int] | None  # those that the process may use, where the system tells
+    load_seconds: float
+    first_token_ms: Latency
+    next_token_ms: Latency | None  # None for a single new token
+    seconds: float  # of the measured iterations
+    generated_tokens: int
+    tokens_per_second: float
+    peak_memory_bytes: int
+
+    def text(self) -> str:
+        allowed = f" on {len(self.cpus)} allowed CPUs" if self.cpus else ""
+        lines = [
+            f"{self.model} ({self.precision}), ONNX Runtime {self.onnxruntime}, "
+            f"threads {self.threads}{allowed}",
+            f"Input tokens {self.input_tokens}, new tokens {self.new_tokens}, batch size "
+            f"{self.batch_size}, beams {self.num_beams}, iterations {self.iterations}",
+            "",
+            "Latency, ms" + "".join(f"{name:>11}" for name in Latency.model_fields),
+        ]
+        latencies = {"First token": self.first_token_ms, "Next token ": self.next_token_ms}
+        for title, latency in latencies.items():
+            if latency:
+                lines.append(title + "".join(f"{value:11,.2f}" for _, value in latency))
+        lines += [
+            "",
+            f"Throughput   {self.tokens_per_second:,.1f} new tokens per second",
+            f"Peak memory  {format_size(self.peak_memory_bytes)}",
+            f"Loading      {self.load_seconds:,.1f} s",
+        ]
+        return "\n".join(lines)
+
+
+def run_bench(
+    ref: str,
+    workload: Workload,
+    store: str | None = None,
+    threads: int | None = None,
+    memory: str | None = None,
+    session_options: str | None = None,
+    progress: Progress = silent,
+) -> BenchResult:
+    with open_model(ref, store, progress) as local:
+        started = time.perf_counter()
+        rows = workload.batch_size * workload.num_beams
+        model = Model(local.folder, threads, memory, session_options, max_slots=rows)
+        load_seconds = time.perf_counter() - started
+        _check_room(model, workload)
+
+        random, runs = np.random.default_rng(0), []
+        for run in range(total := workload.warmup + workload.iterations):
+            progress("Warming up" if run < workload.warmup else "Measuring", run, total)
+            runs.append(_time_batch(model, _requests(model, workload, random)))
+
+    measured = runs[workload.warmup :]
+    arrivals = [times for _, batch in measured for times in batch]
+    gaps = [later - earlier for times in arrivals for earlier, later in pairwise(times)]
+    seconds, tokens = sum(seconds for seconds, _ in measured), sum(map(len, arrivals))
+    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
+    return BenchResult(
+        **dict(workload),
+        model=f"{local.name}@{local.version}",
+        precision=model.spec.precision,
+        onnxruntime=ort.__version__,
+        threads=model.threads,
+        cpus=sorted(affinity(0)) if affinity else None,
+        load_seconds=load_seconds,
+        first_token_ms=Latency.in_milliseconds([times[0] for times in arrivals]),
+        next_token_ms=Latency.in_milliseconds(gaps) if gaps else None,
+        seconds=seconds,
+        generated_tokens=tokens,
+        tokens_per_second=tokens / seconds,
+        peak_memory_bytes=_peak_memory(),
+    )
+
+
+def _check_room(model: Model, workload: Workload) -> None:
+    """The engine would run a batch that does not fit in parts, and that is another workload."""
+    length, context = workload.input_tokens + workload.new_tokens, model.spec.context_length
+    if length > context:
+        raise BadInputError(
+            f"--input-tokens and --new-tokens add up to {length:,}, and the model's context is "
+            f"{context:,}. Lower one of them."
+        )
+    needed, room = workload.batch_size * workload.num_beams * length, model.limits.cache_tokens
+    if needed > room:
+        raise BadInputError(
+            f"This batch needs a cache of {needed:,} tokens, and the memory budget has room for "
+            f"{room:,}. Lower --batch-size or the token counts, or raise --memory."
+        )
+
+
+def _requests(model: Model, workload: Workload, random: np.random.Generator) -> list[Request]:
+    """Random tokens, so that no prompt is helped by a prefix that it shares with another."""
+    shape = (workload.batch_size, workload.input_tokens)
+    settings = {
+        "max_tokens": workload.new_tokens,
+        "num_beams": workload.num_beams,
+        "temperature": 0,
+        "ignore_eos": True,
+    }
+    prompts = random.integers(model.spec.vocab_size, size=shape).tolist()
+    return [parse_request({"prompt": prompt} | settings) for prompt in prompts]
+
+
+def _time_batch(model: Model, requests: list[Request]) -> tuple[float, list[list[float]]]:
+    """The seconds that it took, and for each request the seconds until each of its tokens."""
+    arrivals: list[dict[int, float]] = [{} for _ in requests]
+    started = time.perf_counter()
+
+    def note(index: int, position: int, _logits: object) -> None:
+        arrivals[index].setdefault(position, time.perf_counter() - started)
+
+    for _, outcome in model.run(enumerate(requests), observe=note):
+        if isinstance(outcome, RequestError):
+            raise outcome
+    seconds = time.perf_counter() - started
+    # A beam's row that waits for the others may compute one position too many.
+    return seconds, [list(times.values())[: requests[0].max_tokens] for times in arrivals]
+
+
+def _peak_memory() -> int:
+    """Resident bytes. On Linux `getrusage` would count the peak of whatever started us."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        for line in status.read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return 1024 * int(line.split()[1])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

@@ -1,0 +1,38 @@
+"""`onnxmill bench`"""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onnxmill.cli.flags import MemoryOption, SessionOption, ThreadsOption
+from onnxmill.cli.output import JsonOption, StoreOption, print_result, show_progress
+
+
+def bench(
+    ref: Annotated[str, Argument(help="NAME, NAME:TAG, NAME@VERSION or a folder.")],
+    input_tokens: Annotated[int, Option(min=1, help="The length of each prompt.")] = 128,
+    new_tokens: Annotated[int, Option(min=1, help="The length of each answer.")] = 32,
+    batch_size: Annotated[int, Option(min=1, help="Requests that start together.")] = 1,
+    num_beams: Annotated[int, Option(min=1, help="Beams for each request; 1 is greedy.")] = 1,
+    warmup: Annotated[int, Option(min=0, help="Batches to run before measuring.")] = 2,
+    iterations: Annotated[int, Option(min=1, help="Batches to measure.")] = 10,
+    threads: ThreadsOption = None,
+    memory: MemoryOption = None,
+    session_options: SessionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a model's latency, throughput and peak memory on this machine."""
+    from onnxmill.bench import Workload, run_bench
+
+    workload = Workload(
+        input_tokens=input_tokens,
+        new_tokens=new_tokens,
+        batch_size=batch_size,
+        num_beams=num_beams,
+        warmup=warmup,
+        iterations=iterations,
+    )
+    with show_progress() as progress:
+        result = run_bench(ref, workload, store, threads, memory, session_options, progress)
+    print_result(result.model_dump(mode="json"), result.text(), as_json)

@@ -1,0 +1,83 @@
+"""`onnxmill.export` and `onnxmill.generate`: the flows, with a Prefect API if they need one.
+
+Everything is imported on use, so that `import onnxmill` stays quick.
+"""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxmill.errors import BadInputError
+
+if TYPE_CHECKING:
+    from onnxmill.batch.summary import Summary
+    from onnxmill.exporting.result import ExportResult
+
+
+def export(source: str | Path, **options: Any) -> "ExportResult":
+    """Export a model, compare it with PyTorch, and publish it if it passes.
+
+    `options` are the flags of `onnxmill export`, with underscores.
+    """
+    from onnxmill.config_file import did_you_mean
+    from onnxmill.flows.export import export as export_flow
+    from onnxmill.recipe import Recipe, resolve_recipe
+
+    parameters = _with_plain_paths(source=source, **options)
+    known = list(export_flow.parameters.properties)
+    if unknown := next((name for name in options if name not in known), None):
+        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
+    # A mistake should not have to wait for a server.
+    overrides = {name: parameters[name] for name in options if name in Recipe.model_fields}
+    resolve_recipe(parameters["source"], **overrides)
+    with _api():
+        result: ExportResult = export_flow(**parameters)
+    return result
+
+
+def generate(input: str | Path, model: str | Path, output: str | Path, **options: Any) -> "Summary":
+    """Answer a file or a folder of prompts. Call it again with the same output to resume.
+
+    `options` are the flags of `onnxmill generate`, with underscores.
+    """
+    from onnxmill.batch.resident import resident
+    from onnxmill.cli.generate import checked_order
+    from onnxmill.flows.generate import generate as generate_flow
+
+    fields = _with_plain_paths(input=input, model=model, output=output, **options)
+    order = checked_order(fields, has_api=_caller_has_api())
+    try:
+        with _api():
+            summary: Summary = generate_flow(**dict(order))
+    finally:
+        resident.release()  # The caller's process goes on, and should not keep the model.
+    return summary
+
+
+def _with_plain_paths(**values: Any) -> dict[str, Any]:
+    """Absolute, so that a folder is never taken for the name of a recipe or a model."""
+    return {
+        name: str(Path(value).expanduser().absolute()) if isinstance(value, os.PathLike) else value
+        for name, value in values.items()
+    }
+
+
+def _api() -> AbstractContextManager[object]:
+    """Prefect is imported by now. Imported inside the block, it would keep a temporary server's
+    address for the caller's own later flows."""
+    from onnxmill.cli.server import prefect_api
+
+    return nullcontext() if _caller_has_api() else prefect_api()
+
+
+def _caller_has_api() -> bool:
+    """Whether we are inside the caller's own run, or under settings that they made in code."""
+    from prefect.context import FlowRunContext, TaskRunContext
+    from prefect.settings import get_current_settings
+
+    from onnxmill.cli.server import configured_api_url
+
+    if FlowRunContext.get() or TaskRunContext.get():
+        return True
+    return bool(get_current_settings().api.url) and not configured_api_url()
