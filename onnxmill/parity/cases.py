@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.parity.settings import GateSettings
-from onnxmill.parity.traces import Case, Trace
+from onnxmill.parity.traces import PROBE, TEXT, Case, Trace
 
 _PROBE_TOKENS = 32
 # How far past a window a probe goes, so that enough keys are hidden to matter. With Phi-3-small's
@@ -16,6 +16,8 @@ _SHORT_ROWS = 4
 _SHORT_ROW_TOKENS = 96
 _SHORT_ROW_POSITIONS = 32
 SHORT_POSITIONS = _SHORT_ROWS * _SHORT_ROW_POSITIONS
+SHORT_TOKENS = _SHORT_ROWS * _SHORT_ROW_TOKENS
+_TEXT_TOKENS = (16, 512)
 
 
 def prompt_cases(
@@ -69,9 +71,19 @@ def probe_cases(
             start = max(end - _PROBE_TOKENS, boundary + 1)
         reach = max((len(probe.prompt) + probe.new_tokens for probe in probes), default=0)
         if reach < end:
-            probes.append(Case(f"probe/{name}", "probe", filler(start), end - start))
+            probes.append(Case(f"probe/{name}", PROBE, filler(start), end - start))
         notes.append(f"The {name} at {boundary:,} tokens was probed to {max(reach, end):,}.")
     return probes, notes
+
+
+def text_case(filler: Callable[[int], list[int]], spec: ModelSpec, settings: GateSettings) -> Case:
+    """A row for perplexity. On its own answers, the artifact would always seem the better."""
+    fewest, most = _TEXT_TOKENS
+    wanted = min(max(settings.positions // 4, fewest), most)
+    first, *rest = filler(
+        min(wanted, spec.context_length - 1, settings.max_length, spec.rope_switch or most)
+    )
+    return Case("text", TEXT, [first], len(rest) + 1, rest)
 
 
 def short_cases(generated: list[Trace], spec: ModelSpec) -> list[Case]:
@@ -82,7 +94,7 @@ def short_cases(generated: list[Trace], spec: ModelSpec) -> list[Case]:
     width = min(_SHORT_ROW_TOKENS, spec.context_length, spec.rope_switch or _SHORT_ROW_TOKENS)
     by_kind: dict[str, list[Trace]] = {}
     for trace in generated:
-        if trace.kind != "probe":
+        if trace.kind not in (PROBE, TEXT):
             by_kind.setdefault(trace.kind, []).append(trace)
     varied = [trace for turn in zip_longest(*by_kind.values()) for trace in turn if trace]
 

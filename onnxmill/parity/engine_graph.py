@@ -5,25 +5,26 @@ from pathlib import Path
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.errors import BadInputError, OnnxmillError
-from onnxmill.parity.traces import Case, Logits, Trace, append_logits
+from onnxmill.parity.traces import TEXT, Case, Logits, Trace, append_logits
 from onnxmill.progress import Progress
 
 _PROGRESS_EVERY = 32
 
 
 def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress) -> list[Trace]:
+    generated = {index: case for index, case in enumerate(cases) if case.kind != TEXT}
     # With fewer slots than rows, some rows start in a slot that another has used.
-    model = Model(artifact, max_slots=max(len(cases) * 3 // 4, 1))
-    requests = [
-        Request(
+    model = Model(artifact, max_slots=max(len(generated) * 3 // 4, 1))
+    requests = {
+        index: Request(
             prompts=(tuple(case.prompt),),
             max_tokens=case.new_tokens,
             temperature=0.0,
             ignore_eos=True,
         )
-        for case in cases
-    ]
-    total = sum(case.new_tokens for case in cases)
+        for index, case in generated.items()
+    }
+    total = sum(case.new_tokens for case in generated.values())
     done = 0
 
     def record(index: int, position: int, logits: Logits) -> None:
@@ -34,7 +35,7 @@ def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress)
             progress("Generating for the gate", done, total)
 
     traces = {}
-    for index, answer in model.run(enumerate(requests), observe=record):
+    for index, answer in model.run(requests.items(), observe=record):
         case = cases[index]
         if isinstance(answer, RequestError):
             raise _explain(answer, case)
@@ -42,6 +43,13 @@ def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress)
         traces[index] = Trace(
             case.name, case.kind, tokens, len(case.prompt) - 1, out / f"{index}.f32"
         )
+    for index, case in enumerate(cases):
+        if case.kind == TEXT:
+            traces[index] = case.trace(out / f"{index}.f32")
+            try:
+                append_logits(traces[index].file, model.logits(case.tokens, case.new_tokens))
+            except RequestError as error:
+                raise _explain(error, case) from None
     return [traces[index] for index in range(len(cases))]
 
 
@@ -50,7 +58,7 @@ def _explain(error: RequestError, case: Case) -> OnnxmillError:
     if error.code == "insufficient_memory":
         return OnnxmillError(
             f"There is too little free memory for the gate's row {case.name}. Free some, or set "
-            f"gate.max_length below {len(case.prompt)}."
+            f"gate.max_length below {len(case.tokens)}."
         )
     fault = "it gave NaN or infinite logits." if error.code == "non_finite_logits" else error
     return BadInputError(f"on {case.name}, {fault}")

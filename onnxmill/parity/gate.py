@@ -7,6 +7,7 @@ them rather than their sum.
 import shutil
 import tempfile
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -14,11 +15,20 @@ from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_G
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
-from onnxmill.isolation import ChildFailedError, run_isolated
-from onnxmill.parity import verdict
-from onnxmill.parity.cases import SHORT_POSITIONS, probe_cases, prompt_cases, short_cases
+from onnxmill.isolation import ChildDiedError, ChildFailedError, run_isolated
+from onnxmill.parity import answers, metrics, verdict
+from onnxmill.parity.cases import (
+    SHORT_POSITIONS,
+    SHORT_TOKENS,
+    probe_cases,
+    prompt_cases,
+    short_cases,
+    text_case,
+)
 from onnxmill.parity.engine_graph import run_engine
-from onnxmill.parity.metrics import Score, UnscorableError, score, summarize, summarize_by_kind
+from onnxmill.parity.figures import LayerError, Perplexity
+from onnxmill.parity.layers import measure_layers
+from onnxmill.parity.metrics import Score, UnscorableError
 from onnxmill.parity.passes import ReferencePlan
 from onnxmill.parity.plain_graphs import run_genai_graph, run_logits_graph
 from onnxmill.parity.prompts import choose_prompts, filler
@@ -26,9 +36,10 @@ from onnxmill.parity.reference import runs_remote_code
 from onnxmill.parity.reference.job import run_reference
 from onnxmill.parity.report import Report
 from onnxmill.parity.settings import GateSettings
-from onnxmill.parity.traces import Case, Trace
+from onnxmill.parity.traces import PROBE, TEXT, Case, Trace
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import format_size
+from onnxmill.store.manifest import MANIFEST
 
 
 class _GraphRunner(Protocol):
@@ -62,29 +73,23 @@ def validate(
     prompts = choose_prompts(settings)
     encoded = [(one.name, one.kind, one.encode(tokenizer, spec.vocab_size)) for one in prompts]
     cases = prompt_cases(encoded, spec, settings)
-    probes, notes = probe_cases(partial(filler, tokenizer), spec, settings)
+    fill = partial(filler, tokenizer)
+    probes, notes = probe_cases(fill, spec, settings)
+    rows = [*cases, *probes, text_case(fill, spec, settings)]
     # Judge by what will really be scored: a file may hold few prompts, or the context be short.
     scored = {"prompt_count": len(cases), "positions": sum(case.new_tokens for case in cases)}
     limits = settings.limits(spec.precision)
-    report = partial(
-        Report,
-        model_type=spec.model_type,
-        precision=spec.precision,
-        provider=spec.provider,
-        limits=limits,
-        loosened=settings.model_copy(update=scored).loosened(spec.precision),
-        notes=notes,
-    )
 
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gate-", dir=work) as folder:
         scratch = Path(folder)
-        _check_room(artifact, scratch, spec, cases + probes)
-        traces, failures = _run_graphs(artifact, spec, cases + probes, scratch, progress)
-        if not traces:
-            return report(reasons=failures)
-        every_trace = [trace for of_graph in traces.values() for trace in of_graph]
-        plan = ReferencePlan(every_trace, spec.rope_switch, scratch)
+        _check_room(artifact, scratch, spec, rows)
+        traces, failures = _run_graphs(artifact, spec, rows, scratch, progress)
+        generated = next(iter(traces.values()), None) or _unanswered(cases, spec, scratch)
+        short = [case.trace(scratch) for case in short_cases(generated, spec)]
+        plan = ReferencePlan([*chain(*traces.values()), *short], spec.rope_switch, scratch)
+        for trace in short:
+            plan.keep_stream(trace)
         findings = run_isolated(
             run_reference,
             artifact,
@@ -94,36 +99,75 @@ def validate(
             trust_remote_code,
             progress=progress,
         )
-        scores, unscorable = _score_graphs(traces, plan, spec, progress)
+        scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
+        layers, unmeasured = _measure_layers(artifact, spec, short, plan, progress)
 
-    figures = {graph: summarize(of_graph) for graph, of_graph in scores.items()}
+    figures = {graph: metrics.summarize(of_graph) for graph, of_graph in scores.items()}
     breaches = {graph: verdict.breaches(graph, figures[graph], limits) for graph in figures}
     too_far = [figures[graph] for graph in figures if breaches[graph]]
-    generator = next(iter(traces))
     peak = findings.peak_activation
-    return report(
-        reasons=[
-            *findings.tokenizer_faults,
-            *failures,
-            *unscorable,
-            *(reason for of_graph in breaches.values() for reason in of_graph),
-            *(verdict.overflow(*peak) if peak else []),
-        ],
-        advice=[verdict.advice(spec, too_far)] if too_far else [],
+    reasons = [
+        *findings.tokenizer_faults,
+        *failures,
+        *unscorable,
+        *chain(*breaches.values()),
+        *(verdict.overflow(*peak) if peak else []),
+    ]
+    advice = verdict.advice(spec, too_far, limits, layers) if reasons else []
+    if not advice and (failures or unscorable or findings.tokenizer_faults):
+        advice = [verdict.NO_LIMIT_HELPS]
+
+    generator = next(iter(traces), "")
+    answered = [one for one in scores.get(generator, []) if one.kind != PROBE]
+    eos_ids = spec.eos_token_ids
+    return Report(
+        model_type=spec.model_type,
+        precision=spec.precision,
+        provider=spec.provider,
+        limits=limits,
+        sizes={file.name: file.stat().st_size for file in _model_files(artifact)},
+        checkpoint_size=findings.checkpoint_size,
+        reasons=reasons,
+        advice=advice,
+        loosened=settings.model_copy(update=scored).loosened(spec.precision),
+        notes=notes + unmeasured,
         figures=figures.get(generator),
         graphs=figures,
-        kinds=summarize_by_kind(scores.get(generator, [])),
+        kinds=metrics.summarize_by_kind(scores.get(generator, [])),
+        by_position=metrics.summarize_by_position(answered) if answered else [],
+        perplexity=perplexity,
+        endings=answers.endings(answered, eos_ids) if answered else None,
+        samples=answers.samples(answered, tokenizer, eos_ids) if answered else [],
+        layers=layers,
         tokenizer_cases=findings.tokenizer_cases,
         peak_activation=peak[0] if peak else None,
         reference=findings.description,
     )
 
 
+def _unanswered(cases: list[Case], spec: ModelSpec, scratch: Path) -> list[Trace]:
+    """If nothing could be generated, the prompts alone can still show what is at fault."""
+    last_id = spec.vocab_size - 1  # A wrong tokenizer may go beyond it.
+    return [
+        Trace(
+            case.name, case.kind, [min(token, last_id) for token in case.prompt] or [0], 0, scratch
+        )
+        for case in cases
+    ]
+
+
+def _model_files(artifact: Path) -> list[Path]:
+    """A published version's folder also holds its manifest and reports."""
+    return [file for file in sorted(artifact.iterdir()) if file.is_file() and file.name != MANIFEST]
+
+
 def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case]) -> None:
     """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
     choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
     positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
-    needed = 2 * positions * spec.vocab_size * 4  # Ours and PyTorch's, in fp32.
+    # Our logits and PyTorch's, and its residual stream, which is at most about twice the heads.
+    stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
+    needed = 4 * (2 * positions * spec.vocab_size + stream)
     free = shutil.disk_usage(scratch).free
     if needed > free:
         raise OnnxmillError(
@@ -158,16 +202,33 @@ def _run_graphs(
 
 def _score_graphs(
     traces: dict[str, list[Trace]], plan: ReferencePlan, spec: ModelSpec, progress: Progress
-) -> tuple[dict[str, list[Score]], list[str]]:
-    scores = {}
-    unscorable = []
+) -> tuple[dict[str, list[Score]], Perplexity | None, list[str]]:
+    scores, perplexity, unscorable = {}, None, []
+    masked = spec.masked_token_ids
     for done, (graph, of_graph) in enumerate(traces.items()):
         progress("Comparing logits", done, len(traces))
         try:
             scores[graph] = [
-                score(trace, plan.expected(trace), spec.masked_token_ids) for trace in of_graph
+                metrics.score(trace, plan.expected(trace), masked)
+                for trace in of_graph
+                if trace.kind != TEXT
             ]
+            for trace in of_graph:
+                if trace.kind == TEXT:
+                    perplexity = metrics.perplexity(trace, plan.expected(trace), masked)
         except UnscorableError as error:
             unscorable.append(f"{graph} could not be scored: {error}.")
-    progress("Comparing logits", len(traces), len(traces))
-    return scores, unscorable
+        progress("Comparing logits", done + 1, len(traces))
+    return scores, perplexity, unscorable
+
+
+def _measure_layers(
+    artifact: Path, spec: ModelSpec, rows: list[Trace], plan: ReferencePlan, progress: Progress
+) -> tuple[list[LayerError], list[str]]:
+    """The errors, or a note on why there are none. They explain a verdict, and never decide it."""
+    if spec.exporter != "native":
+        return [], ["Error by layer is measured only for the native exporter."]
+    try:
+        return run_isolated(measure_layers, artifact, rows, plan, progress=progress), []
+    except (ChildFailedError, ChildDiedError) as error:
+        return [], [f"Error by layer could not be measured: {error}"]

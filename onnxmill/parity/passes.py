@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxmill.parity.traces import Logits, Trace, read_logits
 
 
@@ -14,6 +17,12 @@ class Pass:
     tokens: list[int]
     positions: list[int]
     file: Path
+    # For this many leading tokens, the residual stream goes to `stream_file` as well.
+    stream_tokens: int = 0
+
+    @property
+    def stream_file(self) -> Path:
+        return self.file.with_suffix(".stream")
 
 
 class ReferencePlan:
@@ -37,11 +46,25 @@ class ReferencePlan:
     def expected(self, trace: Trace) -> Iterator[Logits]:
         """PyTorch's logits at each position of the trace, once the passes have run."""
         for tokens, positions in self._pieces(trace):
-            source = self._pass_for(tokens)
-            assert source is not None
+            source = self._planned(tokens)
             logits = read_logits(source.file, len(source.positions))
             start = source.positions.index(positions.start)
             yield from logits[start : start + len(positions)]
+
+    def keep_stream(self, trace: Trace) -> None:
+        source = self._planned(trace.tokens)
+        source.stream_tokens = max(source.stream_tokens, len(trace.tokens))
+
+    def stream(self, trace: Trace, layers: int) -> NDArray[np.float32]:
+        """[layers + 1, tokens, hidden]: PyTorch's input to the first layer, then each output."""
+        source = self._planned(trace.tokens)
+        stored = read_logits(source.stream_file, (layers + 1) * source.stream_tokens)
+        return stored.reshape(layers + 1, source.stream_tokens, -1)[:, : len(trace.tokens)]
+
+    def _planned(self, tokens: list[int]) -> Pass:
+        source = self._pass_for(tokens)
+        assert source is not None
+        return source
 
     def _pieces(self, trace: Trace) -> list[tuple[list[int], range]]:
         switch = self._switch

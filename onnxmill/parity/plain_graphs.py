@@ -1,7 +1,7 @@
 """Runs `model.onnx` and `logits.onnx` in plain ONNX Runtime, the way their users would."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from onnxmill.artifact import GENAI_CONFIG, GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
 from onnxmill.engine.limits import choose_threads
-from onnxmill.parity.traces import Case, Trace, append_logits
+from onnxmill.parity.traces import TEXT, Case, Trace, append_logits
 from onnxmill.progress import Progress
 
 # model.onnx returns logits for every prompt position, so this bounds a call's memory.
 _BATCH_TOKENS = 2048
+_PAST = "past_key_values."
 
 
 def run_logits_graph(
@@ -24,13 +25,13 @@ def run_logits_graph(
 ) -> list[Trace]:
     """One call, since each dequantizes every weight. Rows are padded left and right in turn."""
     progress(f"Checking {LOGITS_GRAPH}", 0, 1)
-    rows = [case.prompt + (case.script or []) for case in cases]
+    rows = [case.tokens for case in cases]
     if len(rows) == 1:
         cases, rows = cases * 2, rows * 2
     width = max(map(len, rows)) + 1
     starts = [0 if index % 2 else width - len(row) for index, row in enumerate(rows)]
     input_ids, mask = _pad(rows, starts, width)
-    [logits] = _session(artifact / LOGITS_GRAPH, {}).run(
+    [logits] = open_session(artifact / LOGITS_GRAPH, {}).run(
         ["logits"], {"input_ids": input_ids, "attention_mask": mask}
     )
 
@@ -48,7 +49,9 @@ def run_genai_graph(
     artifact: Path, cases: list[Case], out: Path, progress: Progress
 ) -> list[Trace]:
     spec = ModelSpec.read(artifact)
-    session = _session(artifact / GENAI_GRAPH, _genai_entries(artifact))
+    session = open_session(artifact / GENAI_GRAPH, genai_entries(artifact))
+    texts = [case for case in cases if case.kind == TEXT]
+    cases = [case for case in cases if case.kind != TEXT]
     total = sum(case.new_tokens for case in cases)
     done = 0
     traces: list[Trace] = []
@@ -60,7 +63,7 @@ def run_genai_graph(
         for step in range(steps):
             # At the RoPE switch the whole cache goes stale, and onnxruntime-genai starts again.
             if step == 0 or len(rows[0]) - 1 == spec.rope_switch:
-                cache = _SharedCache(session, spec, len(rows), capacity)
+                cache = SharedCache(session, spec, len(rows), capacity)
                 logits = cache.prefill(rows)
             else:
                 logits = cache.decode([row[-1] for row in rows])
@@ -74,6 +77,11 @@ def run_genai_graph(
             Trace(case.name, case.kind, row, len(case.prompt) - 1, file)
             for case, row, file in zip(batch, rows, files, strict=True)
         ]
+    for case in texts:
+        trace = case.trace(out / f"{len(traces)}.f32")
+        logits = SharedCache(session, spec, 1, len(case.tokens)).run_row(case.tokens)
+        append_logits(trace.file, logits[0, trace.first :])
+        traces.append(trace)
     return traces
 
 
@@ -93,23 +101,38 @@ def _batches(cases: list[Case], spec: ModelSpec) -> Iterator[list[Case]]:
         yield batch
 
 
-class _SharedCache:
-    """onnxruntime-genai's calling convention: right padding, and past and present in one buffer."""
+class SharedCache:
+    """onnxruntime-genai's calling convention: right padding, and past and present in one buffer.
 
-    def __init__(self, session: Any, spec: ModelSpec, rows: int, capacity: int) -> None:
-        self._session = session
+    The session may also hold just a part of the graph, whose further inputs are in `feeds`.
+    """
+
+    def __init__(
+        self,
+        session: Any,
+        spec: ModelSpec,
+        rows: int,
+        capacity: int,
+        feeds: Mapping[str, NDArray[Any]] | None = None,
+    ) -> None:
+        self._session, self._feeds = session, dict(feeds or {})
         self._binding = session.io_binding()
         self._inputs = {graph_input.name for graph_input in session.get_inputs()}
+        self._output = session.get_outputs()[0].name
         self._mask = np.zeros((rows, 0), dtype=np.int64)
         self._buffers = []  # The binding does not keep them alive.
-        self._binding.bind_output("logits")
-        for layer in range(spec.layers):
-            for part in ("key", "value"):
+        self._binding.bind_output(self._output)
+        for name in self._inputs:
+            if name.startswith(_PAST):
                 zeros = np.zeros((rows, spec.kv_heads, capacity, spec.head_size), spec.kv_type)
                 buffer = ort.OrtValue.ortvalue_from_numpy(zeros)
-                self._binding.bind_ortvalue_input(f"past_key_values.{layer}.{part}", buffer)
-                self._binding.bind_ortvalue_output(f"present.{layer}.{part}", buffer)
+                self._binding.bind_ortvalue_input(name, buffer)
+                self._binding.bind_ortvalue_output(f"present.{name.removeprefix(_PAST)}", buffer)
                 self._buffers.append(buffer)
+
+    def run_row(self, tokens: list[int]) -> NDArray[np.floating]:
+        """The graph's whole first output, for one row."""
+        return self._run(*_pad([tokens], [0], len(tokens))).copy()
 
     def prefill(self, rows: list[list[int]]) -> NDArray[np.floating]:
         input_ids, mask = _pad(rows, [0] * len(rows), max(map(len, rows)))
@@ -124,9 +147,10 @@ class _SharedCache:
         self._mask = np.concatenate([self._mask, mask], axis=1)
         positions = (self._mask.cumsum(axis=1) - 1)[:, -mask.shape[1] :].copy()
         feeds = {"input_ids": input_ids, "attention_mask": self._mask, "position_ids": positions}
+        feeds |= self._feeds
         for name in feeds.keys() & self._inputs:
             self._binding.bind_cpu_input(name, feeds[name])
-        self._binding.bind_output("logits")  # Afresh, since its shape changes.
+        self._binding.bind_output(self._output)  # Afresh, since its shape changes.
         self._session.run_with_iobinding(self._binding)
         logits: NDArray[np.floating] = self._binding.get_outputs()[0].numpy()
         return logits  # [B, S, vocab]
@@ -143,14 +167,14 @@ def _pad(
     return input_ids, mask
 
 
-def _genai_entries(artifact: Path) -> dict[str, str]:
+def genai_entries(artifact: Path) -> dict[str, str]:
     """The session settings that onnxruntime-genai would take from the artifact, and no others."""
     decoder = json.loads((artifact / GENAI_CONFIG).read_bytes())["model"]["decoder"]
     stated = decoder.get("session_options", {})
     return {key: value for key, value in stated.items() if key.startswith("session.")}
 
 
-def _session(graph: Path, entries: dict[str, str]) -> Any:
+def open_session(graph: Path | bytes, entries: dict[str, str]) -> Any:
     options = ort.SessionOptions()
     for key, value in entries.items():
         options.add_session_config_entry(key, value)

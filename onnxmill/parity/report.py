@@ -1,4 +1,4 @@
-"""The gate's verdict and figures, as `parity.json` and as a page for people."""
+"""The gate's verdict and figures, as `parity.json` and as a summary in Markdown."""
 
 import json
 import re
@@ -10,26 +10,35 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from onnxmill.artifact import Precision, Provider
 from onnxmill.errors import BadInputError
+from onnxmill.parity.figures import (
+    Endings,
+    Figures,
+    LayerError,
+    Perplexity,
+    PositionBand,
+    Sample,
+    worst_layers,
+)
+from onnxmill.parity.page import render_page
 from onnxmill.parity.settings import Limits
+from onnxmill.resources import format_size
 
 FORMAT_VERSION = 1
 PARITY_JSON = "parity.json"
 README = "README.md"
+PAGE = "report.html"
 
 
-class Figures(BaseModel):
-    """How far some logits are from PyTorch's. KL is KL(PyTorch ‖ artifact), in nats."""
+class Origin(BaseModel):
+    """What the export flow knows about the model, and the gate does not."""
 
     model_config = ConfigDict(frozen=True)
 
-    prompts: int
-    positions: int
-    mean_kl: float
-    p99_kl: float
-    worst_prompt: str
-    worst_prompt_kl: float
-    top1_agreement: float
-    max_logit_error: float
+    name: str
+    source: str
+    revision: str
+    patches: list[str]
+    diff: str
 
 
 class Report(BaseModel):
@@ -40,6 +49,10 @@ class Report(BaseModel):
     precision: Precision
     provider: Provider
     limits: Limits
+    origin: Origin | None = None
+    # In bytes: the artifact's files, and the weights that it was made from.
+    sizes: dict[str, int] = {}
+    checkpoint_size: int = 0
 
     # Why the artifact is refused, and what to do about it. Both are empty if it passed.
     reasons: list[str] = []
@@ -51,6 +64,12 @@ class Report(BaseModel):
     figures: Figures | None = None
     graphs: dict[str, Figures] = {}
     kinds: dict[str, Figures] = {}
+    by_position: list[PositionBand] = []
+    perplexity: Perplexity | None = None
+    endings: Endings | None = None
+    samples: list[Sample] = []
+
+    layers: list[LayerError] = []
     tokenizer_cases: int = 0
     # Measured for fp16 artifacts only.
     peak_activation: float | None = None
@@ -94,11 +113,34 @@ class Report(BaseModel):
             + (f", largest logit error {logit_limit:g}" if logit_limit else "")
             + ". KL is KL(PyTorch ‖ artifact), in nats.",
             _table("Kind of prompt", self.kinds),
-            _list("Notes", [*self._facts(), *self.notes]),
+            _list("Quality", list(self._quality())),
+            _list("Notes", [*self.facts(), *self.notes]),
+            f"`{PAGE}` in the report's folder has the charts, sample answers and patches.",
         ]
         return "\n\n".join(block for block in blocks if block) + "\n"
 
-    def _facts(self) -> Iterable[str]:
+    def _quality(self) -> Iterable[str]:
+        if text := self.perplexity:
+            yield (
+                f"Perplexity is {text.ratio:.3f} ± {text.ratio * text.uncertainty:.3f} times "
+                f"PyTorch's, on {text.tokens} tokens of text."
+            )
+        if ends := self.endings:
+            yield (
+                f"Of {ends.answers} answers of up to {ends.longest} tokens, {ends.ended} ended on "
+                f"EOS (PyTorch: {ends.reference_ended}) and {ends.looped} looped "
+                f"(PyTorch: {ends.reference_looped})."
+            )
+        if self.layers:
+            worst = ", ".join(f"{one.name} ({one.shown})" for one in worst_layers(self.layers))
+            yield f"The largest errors are in {worst}."
+        if self.sizes:
+            yield (
+                f"The artifact takes {format_size(sum(self.sizes.values()))}, and the checkpoint "
+                f"{format_size(self.checkpoint_size)}."
+            )
+
+    def facts(self) -> Iterable[str]:
         if self.reference:
             yield f"The reference was {self.reference}."
         if self.tokenizer_cases:
@@ -109,6 +151,8 @@ class Report(BaseModel):
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / README).write_text(self.markdown(), encoding="utf-8")
+        (folder / PAGE).write_text(render_page(self), encoding="utf-8")
+        # Last, since a rerun takes it as the sign of a finished verdict.
         (folder / PARITY_JSON).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     @classmethod

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 Logits: TypeAlias = NDArray[np.float32]
 
+# Kinds of row that answer no prompt: a long one past a boundary, and one that is only read.
+PROBE = "probe"
+TEXT = "text"
+
 
 @dataclass(frozen=True)
 class Case:
@@ -19,6 +23,14 @@ class Case:
     prompt: list[int]
     new_tokens: int
     script: list[int] | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + (self.script or [])
+
+    def trace(self, file: Path) -> "Trace":
+        """Of a case that leaves the graph no choice."""
+        return Trace(self.name, self.kind, self.tokens, len(self.prompt) - 1, file)
 
 
 @dataclass(frozen=True)

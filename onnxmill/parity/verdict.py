@@ -1,10 +1,21 @@
 """Turns figures into reasons to refuse, and reasons into advice."""
 
+import math
+from decimal import Decimal
+from statistics import median
+
 from onnxmill.artifact import ModelSpec
-from onnxmill.parity.report import Figures
-from onnxmill.parity.settings import WORST_PROMPT_FACTOR, Limits
+from onnxmill.parity.figures import Figures, LayerError, percent, worst_layers
+from onnxmill.parity.settings import Limits
 
 _FP16_MAX = 65504
+# Rounding to these precisions leaves a layer's own error well below this. See docs/gate.md.
+_BEYOND_ROUNDING = {"fp32": 0.001, "fp16": 0.05, "int8": 0.1, "int4": 0.5}
+
+NO_LIMIT_HELPS = (
+    "No limit accepts such a fault. Build again with --force; if it persists, please send us this "
+    "report."
+)
 
 
 def breaches(graph: str, figures: Figures, limits: Limits) -> list[str]:
@@ -35,19 +46,42 @@ def overflow(peak: float, module: str) -> list[str]:
     ]
 
 
-def advice(spec: ModelSpec, figures: list[Figures]) -> str:
-    """What to do about graphs with these figures, which broke a limit."""
-    enough = 1.1 * max(
-        max(one.mean_kl, one.worst_prompt_kl / WORST_PROMPT_FACTOR) for one in figures
+def advice(
+    spec: ModelSpec, figures: list[Figures], limits: Limits, layers: list[LayerError]
+) -> list[str]:
+    """Where the error is and what to change, for graphs with these figures, which broke a limit."""
+    damaged = [one for one in layers if one.severity > _BEYOND_ROUNDING[spec.precision]]
+    sentences = [_blame(layers)] if layers and (figures or damaged) else []
+    if damaged:
+        sentences.append(
+            f"That is far more than rounding to {spec.precision} usually costs, so suspect a fault "
+            "in the export. Build again with --force; if it persists, please send us this report"
+            + (
+                ", and try --exporter optimum."
+                if spec.precision == "fp32"
+                else ", and see whether --precision fp32 passes."
+            )
+        )
+    if figures and not (damaged and spec.precision == "fp32"):
+        sentences.append(_remedy(spec))
+    if figures and not damaged and spec.precision != "fp32":
+        sentences.append(_looser(figures, limits))
+    return sentences
+
+
+def _blame(layers: list[LayerError]) -> str:
+    worst = ", ".join(f"{one.name} ({one.shown})" for one in worst_layers(layers))
+    usual = median(one.severity for one in layers)
+    return f"The worst layers, by their own error, are {worst}" + (
+        f"; the median is {percent(usual)}." if math.isfinite(usual) else "."
     )
-    looser = (
-        "If this loss is acceptable, state a looser limit in the recipe: "
-        f"`gate: {{max_kl: {enough:.2g}}}` would pass these figures."
-    )
+
+
+def _remedy(spec: ModelSpec) -> str:
     if spec.precision == "fp32":
         return (
             "At fp32 the graphs should match PyTorch, so this is a fault in the export rather "
-            "than rounding. Please report it with this report, and try --exporter optimum."
+            "than rounding. Please send us this report, and try --exporter optimum."
             if spec.exporter == "native"
             else "At fp32 the graph should match PyTorch, so optimum exported this model wrongly. "
             "Try another release of optimum-onnx."
@@ -56,6 +90,38 @@ def advice(spec: ModelSpec, figures: list[Figures]) -> str:
         return (
             "ORTQuantizer gives each tensor of activations one scale, which outliers ruin. "
             "Remove optimum.quantizer from the recipe to use the default int8, or keep the worst "
-            f"products in fp32 by naming them in optimum.exclude_nodes. {looser}"
+            "products in fp32 by naming them in optimum.exclude_nodes."
         )
-    return f"Try a higher precision: if fp32 passes, rounding is the cause. {looser}"
+    if spec.precision == "int4":
+        higher = "int8" if spec.provider == "cpu" else "fp16"
+        return (
+            "To lose less: if the recipe says `method: rtn`, use `method: gptq`; allow a larger "
+            "--max-size, which buys 8 bits where they help most; calibrate on text like yours "
+            f"with `calibration: {{prompts: FILE}}`; or use --precision {higher}."
+        )
+    cpu = "" if spec.provider == "cpu" else " --provider cpu"
+    return f"Try --precision fp32{cpu}: if that passes, rounding is the cause."
+
+
+def _looser(figures: list[Figures], limits: Limits) -> str:
+    """The `gate:` key that passes these figures, with a tenth to spare."""
+    mean = max(one.mean_kl for one in figures)
+    prompt = max(one.worst_prompt_kl for one in figures)
+    logit = max(one.max_logit_error for one in figures)
+    needed = {}
+    if mean > limits.max_kl:
+        needed["max_kl"] = mean
+    if prompt > limits.max_prompt_kl:
+        needed["max_prompt_kl"] = prompt
+    if limits.max_logit_error is not None and logit > limits.max_logit_error:
+        needed["max_logit_error"] = logit
+    keys = ", ".join(f"{key}: {_plain(1.1 * value)}" for key, value in needed.items())
+    return (
+        "If this loss is acceptable, state a looser limit in the recipe: "
+        f"`gate: {{{keys}}}` would pass these figures."
+    )
+
+
+def _plain(value: float) -> str:
+    """Two digits and no exponent, since YAML reads 2e-05 as a string."""
+    return f"{Decimal(f'{value:.2g}'):f}"

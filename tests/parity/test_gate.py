@@ -3,14 +3,19 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 from safetensors.torch import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, WEIGHTS
+from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.isolation import run_isolated
 from onnxmill.parity import gate
+from onnxmill.parity.figures import worst_layers
+from onnxmill.parity.prompts import filler
+from onnxmill.parity.reference import reference_logits
 from onnxmill.parity.reference.job import run_reference
 from onnxmill.parity.settings import GateSettings
 from tests.support import models
@@ -73,6 +78,12 @@ def blamed(report):
     return {graph for graph in GRAPHS if any(r.startswith(graph) for r in report.reasons)}
 
 
+def assert_every_layer_is_right(report, within=1e-4):
+    names = [layer.name for layer in report.layers]
+    assert (names[:2], names[-1]) == (["embedding", "layer 0"], "head"), report.notes
+    assert worst_layers(report.layers)[0].severity < within
+
+
 def test_a_sound_artifact_passes_the_default_gate(tiny_fp32, tiny_source, tmp_path):
     activities = set()
     report = gate.validate(
@@ -87,6 +98,16 @@ def test_a_sound_artifact_passes_the_default_gate(tiny_fp32, tiny_source, tmp_pa
     assert (report.figures.prompts, report.figures.positions) == (32, 2048)
     assert set(report.graphs) == GRAPHS
     assert len(report.kinds) == 5
+    assert_every_layer_is_right(report)
+    assert report.endings.answers == 32
+    assert report.sizes[WEIGHTS] == (tiny_fp32 / WEIGHTS).stat().st_size
+
+    text = filler(Tokenizer(tiny_fp32), 512)
+    [logits] = reference_logits(tiny_source, [text])
+    chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    expected = np.exp(-np.log(chances[range(511), text[1:]]).mean())
+    assert report.perplexity.artifact == pytest.approx(expected, rel=1e-4)
+    assert report.perplexity.ratio == pytest.approx(1, abs=1e-4)
     assert "Running PyTorch" in activities
     assert list(tmp_path.iterdir()) == []
 
@@ -114,7 +135,48 @@ def test_wrong_mathematics_is_refused(judge, build, source, tiny_source, fault, 
 
     assert blamed(report) == GRAPHS
     assert report.figures.mean_kl > 2 * report.limits.max_kl
-    assert report.advice
+    assert "suspect a fault" in report.summary()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("tensor", "part"),
+    [
+        ("model.embed_tokens", "embedding"),
+        ("model.layers.0.self_attn.o_proj", "layer 0"),
+        ("model.layers.2.mlp.down_proj", "layer 2"),
+        ("lm_head", "head"),
+    ],
+)
+def test_only_the_damaged_part_is_blamed(judge, build, tmp_path, tensor, part, precision):
+    source = tiny_model(tmp_path / "source", num_hidden_layers=4, tie_word_embeddings=False)
+    damaged = shutil.copytree(source, tmp_path / "damaged")
+    edit_tensor(damaged, f"{tensor}.weight", lambda weight: weight.roll(1, 1))
+
+    report = judge(build(damaged, precision), source)
+
+    assert [layer.name for layer in report.layers if layer.severity > 0.05] == [part]
+    assert f"by their own error, are {part} (" in report.summary()
+
+
+@pytest.mark.parametrize("name", ["gemma-2-2b-it", "Qwen3-4B", "Qwen2.5-7B", "Phi-4-mini-instruct"])
+def test_layers_line_up_with_pytorchs(judge, build, tmp_path, name):
+    source = tiny_model(tmp_path / "source", name)
+    assert_every_layer_is_right(judge(build(source), source))
+
+
+def test_a_layer_that_gives_nan_is_named(judge, build, source, tiny_source):
+    artifact = build(source)
+    graph = onnx.load(artifact / GENAI_GRAPH, load_external_data=False).graph
+    tensor = next(t for t in graph.initializer if t.name.startswith("layers.0.down"))
+    with (artifact / WEIGHTS).open("r+b") as weights:
+        weights.seek(onnx.external_data_helper.ExternalDataInfo(tensor).offset)
+        weights.write(b"\xff" * 4)
+
+    report = judge(artifact, tiny_source)
+
+    assert [layer.name for layer in report.layers if layer.error is None] == ["layer 0"]
+    assert "are layer 0 (NaN or infinite)" in report.summary()
 
 
 def test_int8_passes_and_a_tighter_limit_refuses_it(judge, tiny_int8, tiny_source):
@@ -211,6 +273,15 @@ def test_a_wrong_tokenizer_is_refused(judge, artifact, tiny_source, file, change
     assert message in report.summary()
 
 
+def test_a_tokenizer_with_ids_beyond_the_model_is_refused(judge, artifact, tiny_source):
+    edit_json(artifact / "tokenizer.json", lambda t: t["model"]["vocab"].update({".": 9999}))
+    report = judge(artifact, tiny_source)
+
+    assert blamed(report) == {ENGINE_GRAPH}
+    assert "The tokenizer differs" in report.summary()
+    assert "No limit accepts" in report.summary()
+
+
 def test_only_the_probe_sees_a_window_that_is_ignored(judge, build, tmp_path):
     def mistral(window):
         sizes = {"sliding_window": window, "max_position_embeddings": 1024}
@@ -253,6 +324,7 @@ def test_remote_code_with_sparse_attention_and_masked_ids(build, tmp_path):
 
     assert report.reasons == []
     assert len(report.notes) == 2
+    assert_every_layer_is_right(report)
 
 
 @pytest.mark.parametrize(
@@ -267,6 +339,8 @@ def test_gpu_artifacts_generate_on_the_cpu(judge, build, tmp_path, name, provide
     assert report.figures == report.graphs[GENAI_GRAPH]
     assert 0 < report.peak_activation < 65504
     assert "not run on target" in report.summary()
+    assert report.perplexity.ratio == pytest.approx(1, abs=0.02)
+    assert_every_layer_is_right(report, within=0.01)
 
 
 def test_activations_beyond_fp16_are_refused(judge, build, source):

@@ -1,10 +1,12 @@
 """The gate's decisions, which need no model: rows, PyTorch passes, metrics, limits and report."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
@@ -12,11 +14,19 @@ from pydantic import ValidationError
 from onnxmill.artifact import ModelSpec
 from onnxmill.errors import BadInputError
 from onnxmill.parity import verdict
-from onnxmill.parity.cases import probe_cases, prompt_cases, short_cases
-from onnxmill.parity.metrics import UnscorableError, kl_divergence, score, summarize
+from onnxmill.parity.cases import probe_cases, prompt_cases, short_cases, text_case
+from onnxmill.parity.figures import Figures, LayerError
+from onnxmill.parity.metrics import (
+    UnscorableError,
+    kl_divergence,
+    perplexity,
+    score,
+    summarize,
+    summarize_by_position,
+)
 from onnxmill.parity.passes import ReferencePlan
 from onnxmill.parity.prompts import choose_prompts
-from onnxmill.parity.report import Figures, Report
+from onnxmill.parity.report import Report
 from onnxmill.parity.settings import GateSettings
 from onnxmill.parity.traces import Trace, append_logits
 
@@ -141,6 +151,42 @@ def test_masked_ids_count_in_no_metric(tmp_path):
     assert (figures.worst_prompt, figures.worst_prompt_kl) == ("bad", 2 * figures.mean_kl)
 
 
+def test_top_tokens_keep_their_ids_past_a_masked_one(tmp_path):
+    result = score(make_trace(tmp_path, [[LOWEST, 1, 2]]), np.array([[LOWEST, 2, 1]], "f4"), [0])
+    assert (result.ours, result.theirs) == ([2], [1])
+
+
+def test_perplexity_is_of_the_tokens_that_follow(tmp_path):
+    def logits(*chances):
+        return np.array([[LOWEST, *np.log([p, 1 - p])] for p in chances], np.float32)
+
+    append_logits(tmp_path / "text", logits(0.25, 0.75, 0.5))
+    trace = Trace("text", "text", [2, 1, 2], 0, tmp_path / "text")
+
+    measured = perplexity(trace, logits(0.5, 0.5, 0.9), [0])
+
+    assert (measured.tokens, measured.reference, measured.ratio) == pytest.approx((2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "length"), [({}, 512), ({"rope_switch": 48}, 48), ({"context_length": 64}, 63)]
+)
+def test_the_text_stays_within_every_bound(changes, length):
+    case = text_case(lambda n: list(range(n)), make_spec(**changes), GateSettings())
+    assert (case.tokens, case.new_tokens) == (list(range(length)), length)
+
+
+def test_bands_of_positions_cover_uneven_answers(tmp_path):
+    flat = np.zeros((41, 2), np.float32)
+    late = make_trace(tmp_path, [[0, 0]] * 39 + [[0, 9]] * 2, "late")
+    scores = [score(make_trace(tmp_path, flat[:5]), flat[:5]), score(late, flat)]
+
+    *early, last = summarize_by_position(scores)
+
+    assert [(band.first, band.mean_kl) for band in early] == [(n, 0) for n in range(1, 40, 3)]
+    assert (last.first, last.last, last.mean_kl) == (40, 41, scores[1].kl[-1])
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours", "message"),
     [
@@ -201,13 +247,48 @@ def test_each_limit_refuses_alone(figure, key):
     assert f"gate.{key} " in reason
 
 
-def test_advice_for_ortquantizer_names_both_ways_out():
-    figures = FIGURES.model_copy(update={"mean_kl": 1.2, "worst_prompt_kl": 8.0})
-    advice = verdict.advice(make_spec(exporter="optimum", batchable=False), [figures])
+def advise(errors=(), gate=None, figures=FIGURES, **changes):
+    spec = make_spec(**changes)
+    layers = [LayerError(name=f"layer {n}", error=error) for n, error in enumerate(errors)]
+    limits = GateSettings(**gate or {"max_kl": 1e-9}).limits(spec.precision)
+    return " ".join(verdict.advice(spec, [figures], limits, layers))
 
+
+def test_advice_for_ortquantizer_names_both_ways_out():
+    advice = advise(exporter="optimum", batchable=False)
     assert "exclude_nodes" in advice
-    assert "max_kl: 2.2" in advice
-    assert verdict.breaches("graph", figures, GateSettings(max_kl=2.2).limits("int8")) == []
+    assert "max_kl: 0.0044" in advice
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        {"max_kl": 1e-9},
+        {"max_kl": 1e-9, "max_prompt_kl": 1e-9},
+        {"max_prompt_kl": 0.001},
+        {"max_logit_error": 1},
+    ],
+)
+def test_the_limits_that_are_suggested_do_pass(gate):
+    figures = FIGURES.model_copy(update={"mean_kl": 2e-5})
+    suggested = yaml.safe_load(re.search("`(gate: .*)`", advise([], gate, figures))[1])["gate"]
+    limits = GateSettings.model_validate(gate | suggested, strict=True).limits("int8")
+    assert verdict.breaches("graph", figures, limits) == []
+
+
+def test_advice_for_int4_names_the_worst_layers_and_each_remedy():
+    advice = advise([0.02, 0.09, 0.01, 0.12, 0.03], precision="int4")
+
+    assert "layer 3 (12%), layer 1 (9%), layer 4 (3%); the median is 3%" in advice
+    for remedy in ("method: gptq", "--max-size", "calibration: {prompts", "--precision int8"):
+        assert remedy in advice
+
+
+@pytest.mark.parametrize("error", [0.9, None])
+def test_a_damaged_layer_is_not_answered_with_a_looser_limit(error):
+    advice = advise([0.01, error])
+    assert "suspect a fault" in advice
+    assert "looser" not in advice
 
 
 def test_report_is_read_back_and_keeps_foreign_text_inert(tmp_path):

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.limits import choose_threads
 from onnxmill.parity.passes import Pass
@@ -15,6 +18,7 @@ from onnxmill.progress import Progress
 @dataclass(frozen=True)
 class Findings:
     description: str
+    checkpoint_size: int
     tokenizer_cases: int
     tokenizer_faults: list[str]
     # The largest magnitude, and the module that saw it. Only fp16 artifacts need it.
@@ -34,8 +38,10 @@ def run_reference(
     import torch
 
     from onnxmill.parity.reference.activations import ActivationPeak
+    from onnxmill.parity.reference.layerwise import LayerwiseModel
     from onnxmill.parity.reference.loading import load_reference
     from onnxmill.parity.reference.tokenizer import compare_tokenizers
+    from onnxmill.parity.reference.weights import checkpoint_size
 
     torch.set_num_threads(choose_threads())
     cases, faults = compare_tokenizers(artifact, model, prompts, trust_remote_code)
@@ -45,11 +51,22 @@ def run_reference(
     half = ModelSpec.read(artifact).kv_type == "float16"
     watcher = ActivationPeak(reference.module) if half else None
     rows, positions = [one.tokens for one in passes], [one.positions for one in passes]
-    for one, logits in zip(passes, reference.logits(rows, positions, progress), strict=True):
+
+    def keep(streams: list[NDArray[np.float32]]) -> None:
+        for one, stream in zip(passes, streams, strict=True):
+            if one.stream_tokens:
+                append_logits(one.stream_file, stream[: one.stream_tokens])
+
+    if isinstance(reference, LayerwiseModel):
+        results = reference.logits(rows, positions, progress, keep)
+    else:
+        results = reference.logits(rows, positions, progress)
+    for one, logits in zip(passes, results, strict=True):
         append_logits(one.file, logits)
     return Findings(
         description=f"{type(reference.module).__name__} in fp32, with transformers "
         f"{version('transformers')} and torch {version('torch')}",
+        checkpoint_size=checkpoint_size(model),
         tokenizer_cases=cases,
         tokenizer_faults=faults,
         peak_activation=watcher.peak if watcher else None,

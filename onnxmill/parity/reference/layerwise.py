@@ -60,11 +60,19 @@ class LayerwiseModel:
         self._layers_return_tuples = isinstance(self._try_first_layer(), tuple)
 
     def logits(
-        self, rows: list[list[int]], positions: list[list[int]], progress: Progress = silent
+        self,
+        rows: list[list[int]],
+        positions: list[list[int]],
+        progress: Progress = silent,
+        watch: Callable[[list[NDArray[np.float32]]], None] = lambda streams: None,
     ) -> Iterator[NDArray[np.float32]]:
-        """For each row in turn, its logits at the given positions."""
+        """For each row in turn, its logits at the given positions.
+
+        `watch` sees every row's residual stream before the first layer, and after each.
+        """
         with torch.no_grad():
             states = self._embed(rows, len(self._layers))
+            watch([state.hidden[0].numpy() for state in states])
             for index, layer in enumerate(self._layers):
                 progress("Running PyTorch", index, len(self._layers))
                 with self._loaded(layer):
@@ -72,6 +80,7 @@ class LayerwiseModel:
                         args, kwargs = state.calls[index]
                         output = layer(state.hidden, *args, **kwargs)
                         state.hidden = output[0] if isinstance(output, tuple) else output
+                watch([state.hidden[0].numpy() for state in states])
             progress("Running PyTorch", len(self._layers), len(self._layers))
             wanted = [state.hidden[0, at] for state, at in zip(states, positions, strict=True)]
             del states

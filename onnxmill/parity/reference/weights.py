@@ -30,6 +30,10 @@ class WeightFiles:
         return stored.to(torch.float32, copy=True)
 
 
+def checkpoint_size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in _weight_files(folder))
+
+
 def _weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():

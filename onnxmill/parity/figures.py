@@ -1,0 +1,97 @@
+"""What the gate measures, as `parity.json` stores it. KL is KL(PyTorch ‖ artifact), in nats."""
+
+import math
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+
+class _Measured(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Figures(_Measured):
+    """How far some logits are from PyTorch's."""
+
+    prompts: int
+    positions: int
+    mean_kl: float
+    p99_kl: float
+    worst_prompt: str
+    worst_prompt_kl: float
+    top1_agreement: float
+    max_logit_error: float
+
+
+class PositionBand(_Measured):
+    """Tokens `first` to `last` of every answer, counted from 1."""
+
+    first: int
+    last: int
+    mean_kl: float
+
+
+class Perplexity(_Measured):
+    """Of one text that neither side wrote."""
+
+    tokens: int
+    artifact: float
+    reference: float
+    # The standard error of the ratio's logarithm.
+    uncertainty: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ratio(self) -> float:
+        return self.artifact / self.reference
+
+
+class Endings(_Measured):
+    """How the answers ended. PyTorch does not generate: its counts are for the same tokens."""
+
+    answers: int
+    longest: int
+    ended: int
+    # Answers in which PyTorch's top token was an EOS, at or before the artifact's end.
+    reference_ended: int
+    looped: int
+    # Loops in whose last round PyTorch would have chosen every token too.
+    reference_looped: int
+
+
+class LayerError(_Measured):
+    """A part's own error, given PyTorch's input to it, relative to the size of PyTorch's output."""
+
+    name: str
+    # None if its output held NaN or infinity.
+    error: float | None
+
+    @property
+    def severity(self) -> float:
+        return math.inf if self.error is None else self.error
+
+    @property
+    def shown(self) -> str:
+        return "NaN or infinite" if self.error is None else percent(self.error)
+
+
+class Piece(_Measured):
+    """Some of an answer, and what PyTorch would have written there if that differs."""
+
+    text: str
+    instead: str | None = None
+
+
+class Sample(_Measured):
+    name: str
+    prompt: str
+    answer: list[Piece]
+    mean_kl: float
+
+
+def percent(share: float) -> str:
+    """To two digits or more, however small."""
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def worst_layers(layers: list[LayerError], count: int = 3) -> list[LayerError]:
+    return sorted(layers, key=lambda layer: -layer.severity)[:count]
