@@ -1,6 +1,7 @@
 """The export flow's stages. The time limits are there to end a hang, so they are generous."""
 
 import logging
+import re
 from datetime import timedelta
 from pathlib import Path
 
@@ -57,13 +58,22 @@ def quantize(job: Job, source: Source, write: Writer, build: Build) -> None:
 def validate(job: Job, source: Source, plan: Plan, build: Build, model: Path) -> Report:
     logger.info("Comparing it with PyTorch.")
     report = stages.validate(job, source, plan, build, model, run_progress())
-    create_markdown_artifact(report.markdown(), description=f"Parity of {job.recipe.name}")
+    _show(job, report)
     return report
 
 
 @stage("refuse", timedelta(hours=1))
 def refuse(job: Job, plan: Plan, report: Report, repeated: bool = False) -> None:
+    if repeated:
+        _show(job, report)
     raise stages.refusal(job, plan, report, repeated)
+
+
+def _show(job: Job, report: Report) -> None:
+    """The key lists it on the UI's Artifacts page, beside this model's earlier verdicts."""
+    name = job.recipe.name
+    key = f"parity-{re.sub('[^a-z0-9]', '-', name)}"
+    create_markdown_artifact(report.markdown(), key=key, description=f"Parity of {name}")
 
 
 @stage("publish", timedelta(hours=6))

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from onnxmill.artifact import Precision, Provider
 from onnxmill.exporting.plan import Work
-from onnxmill.parity.report import Figures
+from onnxmill.parity.figures import Figures
 from onnxmill.resources import format_size
 
 

@@ -15,11 +15,11 @@ from onnxmill.exporting.plan import Plan, plan_export
 from onnxmill.exporting.result import ExportResult
 from onnxmill.optimum import export as optimum
 from onnxmill.parity import gate
-from onnxmill.parity.report import PARITY_JSON, README, Report
+from onnxmill.parity.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
 from onnxmill.recipe import Recipe, recipe_hint
 from onnxmill.source.download import Source, resolve_source
-from onnxmill.source.patches import PatchRecord, apply_patches
+from onnxmill.source.patches import DIFF, PatchRecord, apply_patches
 from onnxmill.store.cache import open_model
 from onnxmill.store.manifest import Manifest, Validation
 from onnxmill.store.registry import Registry
@@ -68,7 +68,9 @@ def download(job: Job, source: Source, progress: Progress) -> None:
 def patch(job: Job) -> PatchRecord:
     recipe = job.recipe
     patched = job.scratch / "patched"
-    return apply_patches(_original(job), patched, recipe.patches, recipe.trust_remote_code)
+    record = apply_patches(_original(job), patched, recipe.patches, recipe.trust_remote_code)
+    (job.scratch / DIFF).write_bytes(record.diff.encode())  # for the gate's report
+    return record
 
 
 def export(job: Job, model: Path) -> Writer:
@@ -112,6 +114,14 @@ def validate(
             progress=progress,
         )
     source.check_unchanged()
+    origin = Origin(
+        name=job.recipe.name,
+        source=source.origin,
+        revision=source.revision,
+        patches=list(plan.provenance.patches),
+        diff=(job.scratch / DIFF).read_bytes().decode(),
+    )
+    report = report.model_copy(update={"origin": origin})
     if not report.passed:
         report.write(build.refusal(plan.gate_fingerprint))
     return report
@@ -125,7 +135,7 @@ def earlier_refusal(plan: Plan, build: Build) -> Report | None:
 def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedError:
     """Leaves the report in the store, which outlives this machine's scratch space."""
     folder = job.registry.keep_refusal(job.recipe.name, _written(job, report))
-    uri = f"{folder}/{README}"
+    uri = f"{folder}/{PAGE}"
     sentences = [
         report.summary(),
         f"{plan.published.ref} stays published." if plan.published else "Nothing was published.",
@@ -174,7 +184,7 @@ def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
         parity=report.figures,
         verdict=report.summary(),
         uri=registry.uri(manifest),
-        report=f"{registry.report_uri(manifest)}/{README}",
+        report=f"{registry.report_uri(manifest)}/{PAGE}",
     )
 
 

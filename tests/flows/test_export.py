@@ -75,7 +75,9 @@ def test_the_stages_run_in_order_and_publish(first, prefect_api):
     assert (result.ref, result.work) == (manifest.ref, "build")
     assert result.parity.mean_kl == manifest.validation.figures["mean_kl"] < 1e-5
     assert manifest.validation.loosened
-    assert "passed" in Path(result.report).read_text()
+    assert "<title>bot at fp32: passed</title>" in Path(result.report).read_text()
+    shown = Api(prefect_api).get("artifacts/parity-bot/latest")
+    assert shown["data"] == Path(result.report).with_name("README.md").read_text()
     assert list(team.work.iterdir()) == []
 
 
@@ -139,7 +141,7 @@ def test_a_refusal_then_a_looser_limit(team, forbid):
     recipe = team.recipe(gate={"max_kl": 1e-9})
     options = ["--precision", "int8", "--store", team.store, "--work-dir", team.work]
     refusal = run_json("export", recipe, *options, expect=3)
-    assert "refused" in Path(refusal["report"]).read_text()
+    assert "<title>bot at int8: refused</title>" in Path(refusal["report"]).read_text()
     assert refusal["error"].endswith(f"Nothing was published. Report: {refusal['report']}")
     assert (team.registry.tags("bot"), len(team.registry.versions("bot"))) == (before, 1)
 
