@@ -38,6 +38,9 @@ def merge(order: Order, job: Job) -> Summary:
 
 
 def describe_parameters(flow: Flow[Any, Any], fields: type[BaseModel]) -> None:
-    """Gives the form in Prefect's UI the same words that `--help` has."""
-    for name, schema in flow.parameters.properties.items():
-        schema["description"] = fields.model_fields[name].description
+    """Gives the form in Prefect's UI the same words that `--help` has.
+
+    They go into the docstring, which is where a deployment looks for them.
+    """
+    described = [f"    {name}: {field.description}" for name, field in fields.model_fields.items()]
+    flow.__doc__ = "\n".join([flow.description or "", "", "Args:", *described])

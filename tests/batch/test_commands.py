@@ -54,16 +54,19 @@ def test_check_prints_requests_and_bad_rows(tmp_path, tiny_int8):
 
 
 def test_the_flows_take_every_setting_with_its_default(prefect_api):
+    from prefect.utilities.callables import parameter_schema
+
     from onnxmill.flows.generate import generate
     from onnxmill.flows.inbox import inbox
 
     for flow, model in ((generate, Order), (inbox, Inbox)):
         parameters = inspect.signature(flow.fn).parameters
+        form = parameter_schema(flow).properties
         assert parameters.keys() == model.model_fields.keys()
         for name, field in model.model_fields.items():
             if not field.is_required() and name != "defaults":
                 assert parameters[name].default == field.default
-            assert flow.parameters.properties[name]["description"]
+            assert form[name]["description"] == field.description
 
 
 def test_the_inbox_flow(prefect_api, tmp_path, tiny_int8):

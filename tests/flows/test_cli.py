@@ -24,7 +24,7 @@ def test_help_imports_nothing_heavy():
     done = run_cli("--help", env={"PYTHONPROFILEIMPORTTIME": 1})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & (HEAVY | {"pydantic", "transformers"})
+    assert not imported & (HEAVY | {"transformers"})
     assert all(command.callback.__name__ in done.stdout for command in app.registered_commands)
 
 

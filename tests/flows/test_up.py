@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+from datetime import date
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,9 @@ from onnxmill.store.registry import Registry
 from tests.flows.helpers import Api, StallingModel, background, is_gone, write_recipe
 from tests.support.models import tiny_model
 from tests.support.prefect_server import ONNXMILL, wait_until
+
+# Not due during the test, and yet within the 100 days for which Prefect schedules runs.
+MONTHLY = {"cron": f"0 3 {(date.today().day + 13) % 28 + 1} * *", "timezone": "Europe/Paris"}
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +46,9 @@ def team(tmp_path_factory, s3_server, webhook):
     folder = tmp_path_factory.mktemp("team")
     configs, store, log = folder / "configs", str(folder / "store"), folder / "up.log"
     s3_server.client().create_bucket(Bucket="fine-tunes")
-    nightly = {"cron": "0 3 29 2 *", "timezone": "Europe/Paris"}
-    write_recipe(configs / "bot.yaml", "s3://fine-tunes/bot", schedule=nightly)
+    write_recipe(configs / "bot.yaml", "s3://fine-tunes/bot", schedule=MONTHLY)
     strict = {"precision": "int8", "gate": {"max_kl": 1e-9}}
-    write_recipe(configs / "strict.yaml", tiny_model(folder / "strict"), **strict)
+    write_recipe(configs / "strict.yaml", tiny_model(folder / "model"), **strict)
     stalling = StallingModel(folder / "stalling")
     write_recipe(configs / "stalling.yaml", stalling.folder, trust_remote_code=True)
     (folder / "in").mkdir()
@@ -116,10 +119,10 @@ def test_scheduled_runs_notice_overwritten_weights(team, published):
     api = team.api
     bot = api.deployment("export/bot")
     [schedule] = [entry["schedule"] for entry in bot["schedules"] if entry["active"]]
-    assert (schedule["cron"], schedule["timezone"]) == ("0 3 29 2 *", "Europe/Paris")
+    assert schedule.items() >= MONTHLY.items()
 
     def next_scheduled_run():
-        """Brings it forward, since we cannot wait for a leap day."""
+        """Brings it forward, since we cannot wait for it."""
         where = {"deployment_id": {"any_": [bot["id"]]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
         run = wait_until(lambda: api.post("flow_runs/filter", flow_runs=where), "the scheduler")[0]
         assert run["auto_scheduled"]
@@ -135,7 +138,7 @@ def test_scheduled_runs_notice_overwritten_weights(team, published):
 
 
 def test_the_chain_publishes_and_answers(team):
-    recipe = write_recipe(team.folder / "new.yaml", team.folder / "strict")
+    recipe = write_recipe(team.folder / "new.yaml", team.folder / "model")
     job = {"input": str(team.folder / "in"), "output": str(team.folder / "chained")}
     run = team.api.start("export-and-generate/batch", source=recipe, max_tokens=4, **job)
     assert team.api.final_state(run)["type"] == "COMPLETED"
