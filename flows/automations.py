@@ -101,8 +101,12 @@ def _tagged(*tags: str) -> dict[str, str | list[str]]:
 
 
 def _install(automation: AutomationCore) -> None:
+    """An unchanged one is left alone: a new one would not know the runs that it is watching."""
+    wanted = automation.model_dump()
     with get_client(sync_client=True) as client:
-        if existing := client.read_automations_by_name(automation.name):
-            client.update_automation(existing[0].id, automation)
-        else:
+        existing = client.read_automations_by_name(automation.name)
+        if [each.model_dump(include=set(wanted)) for each in existing] != [wanted]:
+            # Not `update_automation`: it leaves out defaults that the server insists on.
             client.create_automation(automation)
+            for outdated in existing:
+                client.delete_automation(outdated.id)

@@ -181,12 +181,13 @@ def _server_environment(home: Path, url: str, temporary: bool) -> dict[str, str]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
         return inherited | _TEMPORARY_SERVER | {"PREFECT_HOME": str(home)}
     defaults = {
-        "PREFECT_API_URL": url,
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
         # A slot is freed when its lease runs out, so the lease must outlast a restart as it does.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
     }
-    return {**os.environ, **_not_set_by_user(defaults), "PREFECT_HOME": str(home)}
+    # The UI calls this URL. An empty one would send it to Prefect's default port.
+    own = {"PREFECT_API_URL": url, "PREFECT_HOME": str(home)}
+    return {**os.environ, **_not_set_by_user(defaults), **own}
 
 
 def _send_what_is_queued() -> None:

@@ -98,6 +98,10 @@ def test_the_printed_lines_export_and_generate(team, published):
     assert published.provenance.source == "s3://fine-tunes/bot"
 
 
+def test_the_ui_calls_this_server_on_any_port(team):
+    assert Api(team.api.url.removesuffix("/api")).get("ui-settings")["api_url"] == team.api.url
+
+
 def test_every_deployment_has_a_limit_and_a_described_form(team):
     served = team.api.post("deployments/filter")
     assert sorted(d["name"] for d in served) == [

@@ -4,6 +4,7 @@ import os
 import subprocess
 from datetime import timedelta
 
+import httpx
 import pytest
 import yaml
 
@@ -70,6 +71,25 @@ def test_up_deploys_a_teams_recipes_to_a_pool(api, tmp_path):
         "onnxmill",
         recipe,
     )
+
+
+def test_installing_the_automations_again_changes_only_what_differs(api):
+    def installed():
+        return {each["name"]: each for each in api.post("automations/filter")}
+
+    def alert():
+        return f"{api.url}/automations/{installed()['onnxmill: alert on failure']['id']}"
+
+    hook = f"{api.url}/hello"
+    automations.install(hook)
+    first = installed()
+    automations.install(hook)
+    assert installed() == first
+
+    httpx.patch(alert(), json={"enabled": False}).raise_for_status()
+    automations.install(hook)
+    assert [each["enabled"] for each in installed().values()] == [True, True]
+    httpx.delete(alert()).raise_for_status()
 
 
 def test_a_killed_workers_run_crashes_and_the_next_resumes(api, tmp_path):
