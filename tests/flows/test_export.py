@@ -1,6 +1,7 @@
 """The export flow with the real builder, gate and registry."""
 
 import json
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -194,7 +195,8 @@ def test_changed_remote_code_stops_an_unpinned_recipe(tmp_path):
     tiny_remote_model(team.model)
     with pytest.raises(BadInputError, match="--trust-remote-code"):
         team.export()
-    team.export(trust_remote_code=True)
+    result = team.export(trust_remote_code=True)
+    assert re.search('class="removed">-.*flash', Path(result.report).read_text())
     assert b"flash" in team.registry.published_code(team.registry.resolve("bot"))["patches.diff"]
 
     with (team.model / "modeling_phi3_small.py").open("a") as code:

@@ -1,5 +1,6 @@
 """Everything that the gate asks of PyTorch and transformers, as one call for a child process."""
 
+import os
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -35,6 +36,8 @@ def run_reference(
 ) -> Findings:
     """Compare the tokenizers, then write each pass's logits to its file."""
     progress("Loading PyTorch", 0, 1)
+    # Threads that spin while they wait make thousands of small products crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
 
     from onnxmill.parity.reference.activations import ActivationPeak
