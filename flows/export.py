@@ -7,6 +7,7 @@ from prefect import flow
 
 from onnxmill import paths
 from onnxmill.artifact import Exporter, Precision, Provider
+from onnxmill.calibration.settings import Method
 from onnxmill.exporting.builds import Build, held_build
 from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
@@ -28,6 +29,8 @@ def export(
     name: str | None = None,
     revision: str | None = None,
     precision: Precision | None = None,
+    max_size: str | None = None,
+    method: Method | None = None,
     provider: Provider | None = None,
     exporter: Exporter | None = None,
     trust_remote_code: bool | None = None,
@@ -43,6 +46,8 @@ def export(
         name: The model's name in the registry. Empty fields keep the recipe's values.
         revision: A Hub branch, tag or commit.
         precision: By default int8 on a CPU, and fp16 on a GPU.
+        max_size: The most that the artifact may take, such as 270MB. It implies int4.
+        method: How int4 is rounded: gptq calibrates, and rtn is quick but less accurate.
         provider: The ONNX Runtime provider that will run the artifact.
         exporter: Choose optimum for an architecture that onnxmill does not build.
         trust_remote_code: Let the model's own Python code run, offline, to check the artifact.
@@ -57,6 +62,8 @@ def export(
         name=name,
         revision=revision,
         precision=precision,
+        max_size=max_size,
+        method=method,
         provider=provider,
         exporter=exporter,
         trust_remote_code=trust_remote_code,
@@ -82,7 +89,7 @@ def _prove_and_publish(job: Job, source: Source, plan: Plan, build: Build) -> Ma
     if build.artifact.exists():
         logger.info("Using the artifact that an earlier run built.")
     elif plan.work == "build":
-        tasks.quantize(job, source, tasks.export(job, patches.folder), build)
+        tasks.quantize(job, source, tasks.export(job, patches.folder, build), build)
     report = tasks.validate(job, source, plan, build, patches.folder)
     if not report.passed:
         tasks.refuse(job, plan, report)

@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_val
 from onnxmill import configs
 from onnxmill.artifact import Exporter, Precision, Provider
 from onnxmill.build.targets import check_target, default_precision
+from onnxmill.calibration.settings import CalibrationSettings, Method
 from onnxmill.config_file import SUFFIXES, checked_by, nearest_name, read_keys, validated
 from onnxmill.errors import BadInputError
 from onnxmill.optimum.settings import OptimumSettings
 from onnxmill.parity.settings import GateSettings
+from onnxmill.resources import parse_size
 from onnxmill.schedule import Schedule
 from onnxmill.source.patches import Patch
 from onnxmill.store.names import DEFAULT_TAG, check_name, check_tag, default_name
@@ -38,6 +40,9 @@ class Recipe(BaseModel):
     exporter: Exporter = "native"
     trust_remote_code: bool = False
     patches: tuple[PatchEntry, ...] = ()
+    method: Method = "gptq"
+    max_size: Annotated[str, checked_by(parse_size)] | None = None
+    calibration: CalibrationSettings = CalibrationSettings()
     gate: GateSettings = GateSettings()
     optimum: OptimumSettings = OptimumSettings()
     tag: Annotated[str, checked_by(check_tag)] = DEFAULT_TAG
@@ -46,8 +51,16 @@ class Recipe(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _precision_follows_provider(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        provider: Provider = keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
-        return {"precision": default_precision(provider), **keys}
+        provider: Provider = (
+            keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
+        )
+        usual = "int4" if keys.get("max_size") else default_precision(provider)
+        return {"precision": usual, **keys}
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether building needs calibration text."""
+        return self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
 
     @property
     def variant(self) -> str:
@@ -68,7 +81,10 @@ def resolve_recipe(source: str, **overrides: object) -> Recipe:
         return _checked(keys, "Bad option")
 
     recipe = load_recipe(path)
-    chosen = _checked(_read(path) | given, "Bad option")
+    keys = _read(path)
+    if given.get("precision", "int4") != "int4":
+        keys.pop("max_size", None)  # The recipe's budget is for its own precision.
+    chosen = _checked(keys | given, "Bad option")
     if "tag" in given or chosen.variant == recipe.variant:
         return chosen
     # An experiment must not replace what the recipe's readers get.
@@ -125,19 +141,25 @@ def _checked(keys: dict[str, Any], origin: object) -> Recipe:
         check_target(recipe.precision, recipe.provider)
     except BadInputError as error:
         raise type(error)(f"{origin}: {error}") from None
+    if recipe.max_size and recipe.precision != "int4":
+        raise BadInputError(
+            f"{origin}: max_size is for int4, and {recipe.precision} has only one size. "
+            "Remove it, or choose int4."
+        )
     return recipe
 
 
 def _read(path: Path) -> dict[str, Any]:
     """Paths in a recipe are relative to its file: runs start in other folders."""
     keys = {"name": default_name(path.stem), **read_keys(path)}
-    source, gate = keys.get("source"), keys.get("gate")
+    source = keys.get("source")
     if isinstance(source, str) and (
         source.startswith((".", "~")) or (path.parent / source).is_dir()
     ):
         keys["source"] = source and _beside(path, source)
-    if isinstance(gate, dict) and isinstance(prompts := gate.get("prompts"), str):
-        gate["prompts"] = prompts if "://" in prompts else _beside(path, prompts)
+    for section in (keys.get("gate"), keys.get("calibration")):
+        if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
+            section["prompts"] = prompts if "://" in prompts else _beside(path, prompts)
     return keys
 
 

@@ -44,8 +44,8 @@ def patch(job: Job) -> PatchRecord:
 
 
 @stage("export", timedelta(hours=1))
-def export(job: Job, model: Path) -> Writer:
-    return stages.export(job, model)
+def export(job: Job, model: Path, build: Build) -> Writer:
+    return stages.export(job, model, build)
 
 
 @stage("quantize", timedelta(hours=12))

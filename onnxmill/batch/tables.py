@@ -75,6 +75,7 @@ def _parquet(path: Path, columns: dict[str, ColumnType]) -> Iterator[_WriteCells
 
     types = {"bool": arrow.bool_(), "int": arrow.int64(), "float": arrow.float64()}
     casts: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "float": float}
+    casts = dict.fromkeys(columns.values(), as_text) | casts
     schema = arrow.schema([(name, types.get(t, arrow.string())) for name, t in columns.items()])
     group: list[Any] = []
 
@@ -84,7 +85,7 @@ def _parquet(path: Path, columns: dict[str, ColumnType]) -> Iterator[_WriteCells
 
     def write(rows: list[list[Any]]) -> None:
         arrays = [
-            [None if row[at] is None else casts.get(kind, as_text)(row[at]) for row in rows]
+            [None if row[at] is None else casts[kind](row[at]) for row in rows]
             for at, kind in enumerate(columns.values())
         ]
         group.append(arrow.record_batch(arrays, schema=schema))

@@ -3,23 +3,25 @@
 import json
 import math
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.build.genai_config import genai_config
-from onnxmill.build.schemes import choose_schemes, stored_bytes
+from onnxmill.build.schemes import Scheme, choose_schemes, stored_bytes
 from onnxmill.build.targets import check_target
-from onnxmill.build.weights_file import WeightsWriter
+from onnxmill.build.weights_file import Rounded, WeightsWriter
 from onnxmill.errors import OnnxmillError
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import Weight, bind
-from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.index import StoredTensor, WeightIndex
 from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
 from onnxmill.graph.providers import check_provider
 from onnxmill.graph.rotary import rotary_tables
@@ -27,6 +29,9 @@ from onnxmill.progress import Progress, silent
 from onnxmill.resources import available_memory
 from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
+
+# A matrix's name -> how to round it, or the matrix as calibration rounded it
+Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
 
 # The gate keeps about this many rows of logits on disk, and needs this much for its libraries.
 _GATE_LOGIT_ROWS = 4096
@@ -64,18 +69,26 @@ def check_room(exported: Exported, precision: Precision, work_dir: Path) -> None
     schemes = choose_schemes(exported.weights, precision)
     stored = sum(stored_bytes(exported.weights[name].shape, s) for name, s in schemes.items())
 
-    disk = stored + 4 * _GATE_LOGIT_ROWS * exported.architecture.vocab_size
+    require_room(
+        f"Validating this model at {precision}",
+        work_dir,
+        disk=stored + 4 * _GATE_LOGIT_ROWS * exported.architecture.vocab_size,
+        # The gate holds the artifact, and its largest matrix as float32.
+        memory=stored + 4 * max(sizes.values()) + _GATE_BASE_MEMORY,
+        remedy="a smaller precision",
+    )
+
+
+def require_room(work: str, work_dir: Path, disk: int, memory: int, remedy: str) -> None:
     if disk > (free := shutil.disk_usage(work_dir).free):
         raise OnnxmillError(
             f"This export needs {disk / 1e9:.1f} GB of disk in {work_dir}, which has "
             f"{free / 1e9:.1f} GB free. Free some, or choose another disk with `--work-dir`."
         )
-    # The gate holds the artifact, and its largest matrix as float32.
-    memory = stored + 4 * max(sizes.values()) + _GATE_BASE_MEMORY
     if memory > (free := available_memory()):
         raise OnnxmillError(
-            f"Validating this model at {precision} needs {memory / 1e9:.1f} GB of memory, and "
-            f"{free / 1e9:.1f} GB is available. Use a larger machine or a smaller precision."
+            f"{work} needs {memory / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is "
+            f"available. Use a larger machine or {remedy}."
         )
 
 
@@ -85,20 +98,17 @@ def write_artifact(
     precision: Precision,
     provider: Provider = "cpu",
     progress: Progress = silent,
+    encoding: Encoding | None = None,
 ) -> ModelSpec:
     architecture = exported.architecture
     check_target(precision, provider)
     check_provider(architecture, provider)
     out.mkdir(parents=True, exist_ok=True)
     special_tokens = write_tokenizer(exported.folder, out)
-    index = _write_weights(exported, out / artifact.WEIGHTS, precision, provider, progress)
+    encoding = encoding or choose_schemes(exported.weights, precision).__getitem__
+    index = _write_weights(exported, out / artifact.WEIGHTS, encoding, provider, progress)
 
-    graphs = {
-        artifact.GENAI_GRAPH: genai_graph(architecture, index, provider),
-        artifact.LOGITS_GRAPH: logits_graph(architecture, index),
-    }
-    if provider == "cpu":
-        graphs = {artifact.ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
+    graphs = build_graphs(architecture, index, provider)
     for name, graph in graphs.items():
         ir.save(graph, out / name)
 
@@ -109,22 +119,38 @@ def write_artifact(
     return spec
 
 
+def build_graphs(
+    architecture: Architecture, index: WeightIndex, provider: Provider
+) -> dict[str, ir.Model]:
+    graphs = {
+        artifact.GENAI_GRAPH: genai_graph(architecture, index, provider),
+        artifact.LOGITS_GRAPH: logits_graph(architecture, index),
+    }
+    if provider == "cpu":
+        return {artifact.ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
+    return graphs
+
+
 def _write_weights(
-    exported: Exported, path: Path, precision: Precision, provider: Provider, progress: Progress
+    exported: Exported, path: Path, encoding: Encoding, provider: Provider, progress: Progress
 ) -> WeightIndex:
-    schemes, half = choose_schemes(exported.weights, precision), provider != "cpu"
-    index = WeightIndex(matrices={}, tensors={})
     with path.open("wb") as file:
         writer = WeightsWriter(file)
-        for name, table in rotary_tables(exported.architecture).items():
-            index.tensors[name] = writer.floats(name, [table], half)
-        for name, weight in exported.weights.items():
-            if name in schemes:
-                index.matrices[name] = writer.matrix(name, weight, schemes[name])
-                progress(f"Writing {precision} matrices", len(index.matrices), len(schemes))
-            else:
-                index.tensors[name] = writer.floats(name, weight.blocks(), half)
+        index = WeightIndex({}, write_small_tensors(exported, writer, half=provider != "cpu"))
+        matrices = {name: w for name, w in exported.weights.items() if len(w.shape) == 2}
+        for done, (name, weight) in enumerate(matrices.items(), start=1):
+            index.matrices[name] = writer.matrix(name, weight, encoding(name))
+            progress("Writing matrices", done, len(matrices))
     return index
+
+
+def write_small_tensors(
+    exported: Exported, writer: WeightsWriter, half: bool
+) -> dict[str, StoredTensor]:
+    """The rotary tables, norms and biases."""
+    tensors = {name: [table] for name, table in rotary_tables(exported.architecture).items()}
+    tensors |= {name: [w.read()] for name, w in exported.weights.items() if len(w.shape) == 1}
+    return {name: writer.floats(name, blocks, half) for name, blocks in tensors.items()}
 
 
 def _spec(

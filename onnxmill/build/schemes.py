@@ -10,17 +10,20 @@ from onnxmill.families.weights import Weight
 from onnxmill.quantize.blocks import BlockScheme
 
 TOKEN_TABLES = ("embedding", "head")
-_SMALLEST_BLOCK = 16  # for MatMulNBits
+# MatMulNBits takes no smaller block, and a larger one would span rotation blocks.
+BLOCK_SIZES = (16, 32, 64)
 
 Scheme: TypeAlias = Literal["fp32", "fp16", "int8"] | BlockScheme
 
 
 def choose_scheme(name: str, width: int, precision: Precision) -> Scheme:
-    if precision != "int4":
-        return precision
-    if width % _SMALLEST_BLOCK:
+    return block_scheme(name, width) if precision == "int4" else precision
+
+
+def block_scheme(name: str, width: int) -> BlockScheme:
+    if width % min(BLOCK_SIZES):
         raise UnsupportedModelError(
-            f"int4 needs widths that are multiples of {_SMALLEST_BLOCK}, and {name} has {width}. "
+            f"int4 needs widths that are multiples of {min(BLOCK_SIZES)}, and {name} has {width}. "
             "Choose another precision."
         )
     # An error in a token table reaches the logits undiluted.

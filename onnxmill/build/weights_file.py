@@ -1,7 +1,7 @@
 """Streams encoded weights into `weights.data`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,14 +17,25 @@ from onnxmill.quantize.int8 import quantize_int8
 ALIGNMENT = 64  # kernels read the mapped file with vector loads
 
 
+class Rounded(NamedTuple):
+    """A calibrated matrix. Its input is multiplied by `balance`, and its weights were divided."""
+
+    blocks: Blocks
+    bits: int
+    balance: NDArray[np.float32]  # [inputs], each value exact in float16
+
+
 class WeightsWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self._balances: dict[bytes, StoredTensor] = {}
 
-    def matrix(self, name: str, weight: Weight, scheme: Scheme) -> StoredMatrix:
+    def matrix(self, name: str, weight: Weight, scheme: Scheme | Rounded) -> StoredMatrix:
+        if isinstance(scheme, Rounded):
+            return self._calibrated(name, scheme)
         if isinstance(scheme, BlockScheme):
             parts = [quantize_blocks(rows, scheme) for rows in weight.blocks()]
-            return self.blocks(name, parts, scheme.bits)
+            return self._blocks(name, parts, scheme.bits)
         if scheme == "int8":
             return self._int8_matrix(name, weight)
         return FloatMatrix(self.floats(name, weight.blocks(), half=scheme == "fp16"))
@@ -43,10 +54,15 @@ class WeightsWriter:
             done = rows.stop
         return Int8Matrix(self._write(name, [codes]), self._write(f"{name}.scales", [scales]))
 
-    def blocks(
+    def _calibrated(self, name: str, matrix: Rounded) -> BlockMatrix:
+        # Matrices with one input share its balance, so that a graph prepares the input once.
+        if (key := matrix.balance.tobytes()) not in self._balances:
+            self._balances[key] = self.floats(f"{name}.balance", [matrix.balance], half=True)
+        return self._blocks(name, [matrix.blocks], matrix.bits, self._balances[key])
+
+    def _blocks(
         self, name: str, parts: Sequence[Blocks], bits: int, balance: StoredTensor | None = None
     ) -> BlockMatrix:
-        """A matrix that is rounded already, in one or more runs of rows."""
         return BlockMatrix(
             bits,
             block_size=parts[0].codes.shape[2],

@@ -18,6 +18,13 @@ def export(
         Literal["int8", "int4", "fp32", "fp16"] | None,
         Option(help="By default int8 on a CPU, and fp16 on a GPU."),
     ] = None,
+    max_size: Annotated[
+        str | None, Option(help="The most that the artifact may take, such as 270MB; implies int4.")
+    ] = None,
+    method: Annotated[
+        Literal["gptq", "rtn"] | None,
+        Option(help="How int4 is rounded: gptq (the default) calibrates, and rtn is quick."),
+    ] = None,
     provider: Annotated[
         Literal["cpu", "cuda", "dml"] | None, Option(help="Where it will run; by default cpu.")
     ] = None,
@@ -44,6 +51,8 @@ def export(
         "name": name,
         "revision": revision,
         "precision": precision,
+        "max_size": max_size,
+        "method": method,
         "provider": provider,
         "exporter": exporter,
         "trust_remote_code": trust_remote_code,

@@ -37,6 +37,11 @@ class Build:
     def partial(self) -> Path:
         return self.folder / "partial"
 
+    @property
+    def checkpoints(self) -> Path:
+        """What the next run needs to go on with an artifact that is still partial."""
+        return self.folder / "checkpoints"
+
     def refusal(self, gate_fingerprint: str) -> Path:
         """Where the report goes if that gate refuses this build."""
         return self.folder / f"refused-{gate_fingerprint[:16]}"
@@ -44,10 +49,12 @@ class Build:
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yields an empty folder, which becomes the artifact if the block ends well."""
-        self.discard()
+        for stale in {*self.folder.glob("*")} - {self.checkpoints}:
+            shutil.rmtree(stale)
         self.partial.mkdir(parents=True)
         yield self.partial
         self.partial.rename(self.artifact)
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -83,5 +90,6 @@ def _sweep(parent: Path, spare: Path) -> None:
         # In a shared folder, some belong to other users.
         with suppress(AccessError, PermissionError):
             wanted = newer < _MOST_KEPT and ages[folder] < _LONGEST_KEPT
-            if not wanted or Build(folder).partial.exists():
+            build = Build(folder)
+            if not wanted or (build.partial.exists() and not build.checkpoints.exists()):
                 remove_if_unused(folder)

@@ -4,8 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from onnxmill.calibration.text import starting_prompts
+from onnxmill.engine.request import Request
 from onnxmill.parity.prompts import choose_prompts
 from onnxmill.recipe import Recipe
+from onnxmill.resources import parse_size
 from onnxmill.source.patches import FORMAT_VERSION, REMOTE_CODE, PatchRecord, check_code_unchanged
 from onnxmill.store.manifest import Manifest, Provenance, fingerprint, library_versions
 from onnxmill.store.registry import Registry
@@ -82,9 +85,26 @@ def _provenance(recipe: Recipe, origin: str, revision: str, patches: PatchRecord
             optimum=recipe.optimum.model_dump(mode="json")
             if recipe.exporter == "optimum"
             else None,
+            int4=_int4_inputs(recipe) if recipe.precision == "int4" else None,
             libraries=builders,
         ),
     )
+
+
+def calibration_prompts(recipe: Recipe) -> list[Request]:
+    if not recipe.calibrates:
+        return []
+    scored = (prompt.request for prompt in choose_prompts(recipe.gate))
+    return starting_prompts(recipe.calibration, scored)
+
+
+def _int4_inputs(recipe: Recipe) -> dict[str, object]:
+    return {
+        "method": recipe.method,
+        "max_size": recipe.max_size and parse_size(recipe.max_size),
+        "calibration": recipe.calibration.model_dump(mode="json", exclude={"prompts"}),
+        "prompts": [prompt.body() for prompt in calibration_prompts(recipe)],
+    }
 
 
 def _gate_fingerprint(recipe: Recipe) -> str:
@@ -105,7 +125,7 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
         "revision": (then.revision[:12], now.revision[:12]),
         **{
             key: (then.recipe.get(key), now.recipe[key])
-            for key in ("precision", "provider", "exporter")
+            for key in ("precision", "provider", "exporter", "method", "max_size")
         },
         **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
     }
@@ -113,5 +133,5 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
         f"{name} is now {new}, not {old}" for name, (old, new) in pairs.items() if old != new
     ]
     return f"since {last.ref}, " + (
-        "; ".join(changes) or "the patches or exporter settings changed"
+        "; ".join(changes) or "the patches, or the exporter's or calibration's settings, changed"
     )

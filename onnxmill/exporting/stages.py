@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from onnxmill.build import native
-from onnxmill.errors import BadInputError, GateRefusalError
+from onnxmill.calibration.int4 import Int4Build
+from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
 from onnxmill.exporting.builds import Build
-from onnxmill.exporting.plan import Plan, plan_export
+from onnxmill.exporting.plan import Plan, calibration_prompts, plan_export
 from onnxmill.exporting.result import ExportResult
 from onnxmill.optimum import export as optimum
 from onnxmill.parity import gate
 from onnxmill.parity.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
 from onnxmill.recipe import Recipe, recipe_hint
+from onnxmill.resources import parse_size
 from onnxmill.source.download import Source, resolve_source
 from onnxmill.source.patches import DIFF, PatchRecord, apply_patches
 from onnxmill.store.cache import open_model
@@ -73,7 +75,7 @@ def patch(job: Job) -> PatchRecord:
     return record
 
 
-def export(job: Job, model: Path) -> Writer:
+def export(job: Job, model: Path, build: Build) -> Writer:
     """Maps and checks the weights. They are read only when the artifact is written."""
     recipe = job.recipe
     if recipe.exporter == "optimum":
@@ -86,16 +88,30 @@ def export(job: Job, model: Path) -> Writer:
         )
     exported = native.export(model)
     native.check_room(exported, recipe.precision, job.scratch)
+    if recipe.precision == "int4":
+        int4 = int4_build(recipe, exported)
+        int4.check(job.scratch)
+        return partial(int4.write, checkpoints=build.checkpoints)
     return partial(
         native.write_artifact, exported, precision=recipe.precision, provider=recipe.provider
     )
+
+
+def int4_build(recipe: Recipe, exported: native.Exported) -> Int4Build:
+    prompts = calibration_prompts(recipe)
+    size = parse_size(recipe.max_size) if recipe.max_size else None
+    return Int4Build(exported, recipe.provider, recipe.method, recipe.calibration, prompts, size)
 
 
 def quantize(source: Source, write: Writer, build: Build, progress: Progress) -> None:
     with build.writing() as folder:
         write(folder, progress=progress)
         # A build from files that changed as they were read must not be kept for the next run.
-        source.check_unchanged()
+        try:
+            source.check_unchanged()
+        except OnnxmillError:
+            build.discard()
+            raise
 
 
 def validate(

@@ -63,7 +63,8 @@ def unit_for(widest_step: Floats) -> Floats:
 
 def scales_for(steps: Floats, units: Floats) -> Floats:
     """Whole numbers. Rounding down would clip a block's extremes."""
-    return np.clip(np.ceil(steps / units), 1, _LARGEST_SCALE).astype(np.float32)
+    scales: Floats = np.clip(np.ceil(steps / units), 1, _LARGEST_SCALE)
+    return scales
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:

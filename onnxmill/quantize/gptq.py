@@ -5,7 +5,7 @@ for weight errors e. Its term j depends on e₀ … eⱼ alone, so each code in 
 Arrays here are [inputs, outputs], so that one input's weights lie together.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,11 @@ from scipy import linalg
 from onnxmill.quantize.blocks import Blocks, BlockScheme, scales_for, span, unit_for
 from onnxmill.quantize.rotation import Floats, hadamard, rotate
 
+# Other text has other correlations between the inputs, so the measured ones are discounted.
+_SHRINKAGE = 0.3
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # shares of the mean diagonal, tried in turn
+_CANDIDATES = 12  # more gain under 1%
+_SMALLEST_MOMENT = 1e-20  # for inputs that are all zero
 _PANEL = 256  # inputs that take all earlier errors in one large product
 _OUTPUTS_AT_ONCE = 1024  # keeps a block's candidates in the CPU's cache
 _STEP_HEADROOM = 1.5  # errors that are pushed forward widen the later blocks
@@ -28,7 +32,7 @@ class Factor(NamedTuple):
 
     def solve(self, rows: Floats) -> Floats:
         """`rows` times the inverse of the damped H. Both are [outputs, inputs], unrotated."""
-        columns = rotate(rows)[:, self.order].T
+        columns: NDArray[Any] = rotate(rows)[:, self.order].T
         for transposed in ("N", "T"):
             columns = linalg.solve_triangular(self.upper, columns, transposed, check_finite=False)
         return rotate(columns.T[:, np.argsort(self.order)])
@@ -42,31 +46,32 @@ def factor(moments: Floats) -> Factor:
     width, size = len(moments), len(hadamard(len(moments)))
     energies = moments.diagonal().reshape(-1, size).sum(axis=1)
     order = np.arange(width).reshape(-1, size)[np.argsort(-energies, kind="stable")].ravel()
-    mean = max(moments.diagonal().mean(), np.finfo(np.float32).tiny)
+    mean = max(moments.diagonal().mean(), _SMALLEST_MOMENT)
     for damping in _DAMPINGS:
+        damped = moments.copy()
+        damped[np.diag_indices(width)] += _SHRINKAGE * moments.diagonal() + damping * mean
+        damped = rotate(damped)
+        damped = rotate(damped.T)
         # Reversed, so that Cholesky's lower triangle is our upper one.
-        reverse = rotate(rotate(moments).T)[np.ix_(order[::-1], order[::-1])]
-        reverse[np.diag_indices(width)] += damping * mean
+        damped = damped[np.ix_(order[::-1], order[::-1])]
         try:
-            lower = linalg.cholesky(reverse.T, lower=True, overwrite_a=True, check_finite=False)
+            lower = linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
         except linalg.LinAlgError:
             continue
         return Factor(order, np.ascontiguousarray(lower[::-1, ::-1]))
     raise ValueError("these are not the second moments of any inputs")
 
 
-def quantize_gptq(weight: Floats, inputs: Factor, scheme: BlockScheme, candidates: int) -> Blocks:
-    """Rotate and round [outputs, inputs]. Each block keeps the best of `candidates` steps."""
-    size = scheme.block_size
+def quantize_gptq(weight: Floats, inputs: Factor, scheme: BlockScheme) -> Blocks:
+    """Rotate and round [outputs, inputs]. Each block keeps the best of several steps."""
     # How many levels the block's span is stretched over. Past the top, its extremes are clipped.
-    slack = np.linspace(-0.7, 2.3, candidates) if candidates > 1 else np.zeros(1)
-    levels = (scheme.top + slack).astype(np.float32)[:, None]
+    levels = scheme.top + np.linspace(-0.7, 2.3, _CANDIDATES, dtype=np.float32)[:, None]
     parts = [
         _round_outputs(np.ascontiguousarray(rows[:, inputs.order].T), inputs.upper, scheme, levels)
         for rows in map(rotate, np.array_split(weight, -(-len(weight) // _OUTPUTS_AT_ONCE)))
     ]
     codes, zeros, scales, units = map(np.concatenate, zip(*parts, strict=True))
-    home = np.argsort(inputs.order[::size])
+    home = np.argsort(inputs.order[:: scheme.block_size])
     return Blocks(codes[:, home], zeros[:, home], scales[:, home], units)
 
 

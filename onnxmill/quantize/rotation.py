@@ -5,6 +5,7 @@ inverse: turning both a layer's input and its weights leaves their product uncha
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float32]
 
 _LARGEST_BLOCK = 64
+_MOST_IMBALANCE = 4
 
 
 @cache
@@ -30,3 +32,14 @@ def hadamard(width: int) -> Floats:
 def rotate(rows: Floats) -> Floats:
     block = hadamard(rows.shape[-1])
     return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)
+
+
+def balance_for(weights: Sequence[Floats]) -> Floats:
+    """Dividing these [outputs, inputs] by it gives every input's weights the same norm.
+
+    Rotation mixes neighbouring inputs, and heavy ones would set the step for the light ones.
+    """
+    norms = np.sqrt(sum(np.einsum("oi,oi->i", weight, weight) for weight in weights))
+    typical = max(np.median(norms), np.finfo(np.float32).tiny)
+    balance = np.clip(norms, typical / _MOST_IMBALANCE, typical * _MOST_IMBALANCE) / typical
+    return np.asarray(balance, np.float16).astype(np.float32)  # as it is stored

@@ -22,7 +22,7 @@ def check_weights(model: Any, files: StoredWeights) -> None:
     no warning. A reference that is wrong in that way would blame the export.
     """
     # A tied parameter has several names, and one stored is enough.
-    aliases: defaultdict[object, list[str]] = defaultdict(list)
+    aliases: defaultdict[Any, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.is_meta:
             aliases[parameter] += [name, name.removeprefix(f"{model.base_model_prefix}.")]

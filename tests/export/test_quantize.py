@@ -4,7 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme, pack, quantize_blocks
+from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.rotation import rotate
 
@@ -57,3 +59,60 @@ def test_blocks_err_by_half_a_step_that_is_no_wider_than_needed(weight, bits, bl
 
 def test_nibbles_pack_low_half_first_and_pad_to_a_byte():
     assert pack(np.array([[1, 2, 15]], np.uint8), 4).tolist() == [[0x21, 0x0F]]
+
+
+def correlated_inputs(random, width, tokens=2000):
+    mixing = random.normal(size=(width // 4, width)) * random.lognormal(0, 1, width)
+    x = random.normal(size=(tokens, width // 4)) @ mixing + random.normal(size=(tokens, width))
+    return x.astype(np.float32)
+
+
+@settings(seeded, max_examples=12)
+@given(st.integers(0, 2**32), st.sampled_from([64, 96, 320]), st.sampled_from([16, 32]))
+def test_gptq_halves_the_output_error_on_inputs_that_it_has_not_seen(seed, width, block_size):
+    random, scheme = np.random.default_rng(seed), BlockScheme(4, block_size)
+    weight = random.normal(size=(64, width)).astype(np.float32)
+    seen, unseen = np.split(correlated_inputs(random, width), 2)
+
+    def error(blocks):
+        return np.mean((unseen @ (rotate(blocks.values()) - weight).T) ** 2)
+
+    calibrated = quantize_gptq(weight, factor(seen.T @ seen), scheme)
+    assert error(calibrated) < error(quantize_blocks(weight, scheme)) / 2
+
+
+@seeded
+@given(matrices(multiple=32), st.sampled_from([4, 8]), st.sampled_from([0, 1, 1000]))
+def test_gptq_stays_in_range_and_close_with_too_few_inputs_or_none(weight, bits, tokens):
+    x = correlated_inputs(np.random.default_rng(0), weight.shape[1], tokens)
+    blocks = quantize_gptq(weight, factor(x.T @ x), BlockScheme(bits, 32))
+    assert max(blocks.codes.max(), blocks.zeros.max()) < 2**bits
+    assert not blocks.values()[0].any()
+    assert np.linalg.norm(blocks.values() - rotate(weight)) < 4 / 2**bits * np.linalg.norm(weight)
+
+
+def test_solving_undoes_the_damped_moments():
+    random = np.random.default_rng(0)
+    x, rows = correlated_inputs(random, 192), random.normal(size=(5, 192)).astype(np.float32)
+    moments = x.T @ x
+    damped = moments + np.diag(0.3 * moments.diagonal() + 0.01 * moments.diagonal().mean())
+    np.testing.assert_allclose(factor(moments).solve(rows @ damped), rows, atol=1e-2)
+
+
+options = st.lists(st.builds(Option, st.integers(1, 50), st.floats(0, 9)), min_size=1, max_size=4)
+
+
+@seeded
+@given(st.dictionaries(st.text(max_size=2), options, max_size=6), st.integers(0, 120))
+def test_an_allocation_fits_and_leaves_no_upgrade_that_would(choices, spare):
+    budget = sum(min(each).size for each in choices.values()) + spare
+    taken = {name: choices[name][index] for name, index in allocate(choices, budget).items()}
+    left = budget - sum(option.size for option in taken.values())
+    assert left >= 0
+    for name, now in taken.items():
+        assert all(o.loss >= now.loss or o.size > now.size + left for o in choices[name])
+
+
+def test_bytes_go_where_they_remove_most_loss():
+    choices = {"dull": [Option(4, 1), Option(8, 0)], "keen": [Option(4, 5), Option(8, 0)]}
+    assert allocate(choices, 12) == {"dull": 0, "keen": 1}

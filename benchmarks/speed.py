@@ -1,0 +1,124 @@
+"""Whole prompt files through our engine and the peers. docs/benchmarks.md has the method.
+
+python -m benchmarks.speed MODEL_FOLDER FILE.jsonl ... [--entries ENTRY ...] [--chart FILE]
+
+An entry is ENGINE:VARIANT, then any settings as :NAME=JSON;NAME=JSON. For example
+onnxmill:int8:temperature=0.8, openvino:int4:max_num_seqs=32 or transformers:float32:batch=64.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import charts, peers
+from benchmarks.build import our_model
+from benchmarks.ceiling import best_int8_rate, operations
+from onnxmill.batch.rows import read_requests
+from onnxmill.engine.tokenizer import Tokenizer
+
+ENTRIES = [
+    *("onnxmill:int8", "openvino:int8", "onnxmill:int4", "openvino:int4"),
+    *("genai:int4", "transformers:bfloat16", "transformers:float32"),
+]
+_SETTINGS = {
+    "openvino": {"max_num_seqs": 96, "enable_prefix_caching": True, "cache_size": 2},
+    "genai": {"batch": 32},  # the most that it takes
+    "transformers": {"batch": 32},
+    "llama-server": {"clients": 32},
+}
+
+
+def launcher(entry: str, model: Path, llama_server: str | None) -> tuple[list[object], dict]:
+    """The command that runs the entry, and its part of the job."""
+    engine, variant, *pairs = entry.split(":", 2)
+    settings = _SETTINGS.get(engine, {}) | {
+        name: json.loads(value)
+        for pair in (pairs[0].split(";") if pairs else [])
+        for name, _, value in [pair.partition("=")]
+    }
+    match engine:
+        case "onnxmill":
+            python, script, source = sys.executable, "ours", our_model(model, variant)
+        case "llama-server":
+            python, script, source = sys.executable, "llama_server", llama_server
+        case "openvino" | "genai":
+            convert = peers.openvino_model if engine == "openvino" else peers.genai_model
+            python, script, source = peers.python_for(engine), engine, convert(model, variant)
+        case "transformers":
+            python, script, source = peers.python_for(engine), engine, model
+            settings["dtype"] = variant
+        case _:
+            sys.exit(f"There is no engine {engine!r}.")
+    # A schema may end an answer early, so those runs compare by tokens per second.
+    job = {
+        "model": str(source),
+        "settings": settings,
+        "free_lengths": "response_format" in settings,
+    }
+    return [python, "-m", f"benchmarks.engines.{script}"], job
+
+
+def read_work(file: Path, model: Path, every: int) -> dict:
+    tokenizer, requests = Tokenizer(model), read_requests(str(file))[::every]
+    return {
+        "prompts": [tokenizer.encode_request(request)[0] for request in requests],
+        "lengths": [request.max_tokens for request in requests],
+    }
+
+
+def run_job(command: list[object], job: dict) -> dict:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(job, file)
+        file.flush()
+        output = peers.run(*command, file.name)
+    return json.loads(output.split("\nRESULT ")[1].splitlines()[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--entries", nargs="+", default=ENTRIES)
+    parser.add_argument("--llama-server", metavar="URL")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--every", type=int, default=1, help="take every Nth row")
+    parser.add_argument("--chart", type=Path)
+    given = parser.parse_args()
+    entries = given.entries + (["llama-server:given"] if given.llama_server else [])
+    launchers = {entry: launcher(entry, given.model, given.llama_server) for entry in entries}
+
+    limit, rates = best_int8_rate(given.threads), defaultdict(dict)
+    print(f"ONNX Runtime's best int8 rate here: {limit / 1e9:.0f} GOP/s")
+    for file in given.files:
+        work, runs = read_work(file, given.model, given.every), defaultdict(list)
+        for _ in range(given.rounds):  # In turns, so that a slow spell falls on all alike.
+            for entry, (command, job) in launchers.items():
+                runs[entry].append(run_job(command, job | work | {"threads": given.threads}))
+                print(f"{entry}: {runs[entry][-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
+
+        least_seconds = operations(given.model, work["prompts"], work["lengths"]) / limit
+        print(
+            f"\n| {file.name} | Seconds | CPU s | Peak GB | Tokens/s | Of the limit | First ÷ it |"
+        )
+        print("|---|" + "--:|" * 6)
+        for entry, results in runs.items():
+            median = {key: statistics.median(run[key] for run in results) for key in results[0]}
+            rate = rates[file.name][entry] = median["tokens"] / median["seconds"]
+            print(
+                f"| {entry} | {median['seconds']:.1f} | {median['cpu_seconds']:.0f} "
+                f"| {median['peak_bytes'] / 1e9:.1f} | {rate:.1f} "
+                f"| {least_seconds / median['seconds']:.0%} "
+                f"| {rates[file.name][entries[0]] / rate:.2f} |",
+                flush=True,
+            )
+    if given.chart:
+        charts.tokens_per_second(rates, peers.model_name(given.model), given.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Builds an int4 artifact: calibration text, then the size budget, then the layers."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxmill.artifact import ModelSpec, Provider
+from onnxmill.build import native
+from onnxmill.build.native import Exported
+from onnxmill.build.schemes import Scheme, block_scheme
+from onnxmill.build.weights_file import Rounded
+from onnxmill.calibration.budget import Budget
+from onnxmill.calibration.checkpoints import Checkpoints
+from onnxmill.calibration.layers import calibrate_layers
+from onnxmill.calibration.sensitivity import measure_losses
+from onnxmill.calibration.settings import CalibrationSettings, Method
+from onnxmill.calibration.text import write_text
+from onnxmill.calibration.workbench import open_workbench
+from onnxmill.engine.request import Request
+from onnxmill.graph.stages import stages
+from onnxmill.isolation import run_isolated
+from onnxmill.progress import Progress, silent
+from onnxmill.quantize.blocks import BlockScheme
+
+_ROW_LENGTH = 512
+_FEWEST_ROWS = 2  # one to fit on, and one to probe with
+
+
+@dataclass(frozen=True)
+class Int4Build:
+    exported: Exported
+    provider: Provider
+    method: Method
+    settings: CalibrationSettings
+    prompts: list[Request]
+    max_size: int | None = None
+
+    def check(self, work_dir: Path) -> None:
+        """Stop before the work if the size cannot be met, or calibration cannot fit."""
+        self._budget()
+        if self.method == "rtn" and self.max_size is None:
+            return
+        hidden, widest = self.exported.architecture.hidden_size, self._widest_input
+        # In float32: two streams, the moments in three forms, and a stage's matrices in three.
+        streams = 2 * math.prod(self._text_shape) * (hidden + widest)
+        layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
+        # The int8 build that writes the text, and later the saved codes, take a byte a weight.
+        parameters = self.exported.parameters
+        disk, memory = 2 * parameters + layer, max(parameters, layer)
+        native.require_room("Calibration", work_dir, disk, memory, "`method: rtn`")
+
+    def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
+        """Work that an earlier call left in the folder `checkpoints` is not done again."""
+        exported, saved = self.exported, Checkpoints(checkpoints)
+        schemes, budget = self._usual_schemes(), self._budget()
+        if budget or self.method == "gptq":
+            rows = self._text(saved, out, progress)
+            with open_workbench(exported, out) as bench:
+                if budget:
+                    arguments = (exported, bench, rows, schemes, self.method, progress)
+                    losses = saved.remembered("losses", lambda: measure_losses(*arguments))
+                    schemes = budget.spend(losses)
+                if self.method == "gptq":
+                    calibrate_layers(exported, bench, rows, schemes, saved, progress)
+
+        def encoding(name: str) -> Scheme | Rounded:
+            if name not in schemes:
+                return block_scheme(name, exported.weights[name].shape[1])
+            return saved.matrix(name) if self.method == "gptq" else schemes[name]
+
+        return native.write_artifact(exported, out, "int4", self.provider, progress, encoding)
+
+    def _text(self, saved: Checkpoints, scratch: Path, progress: Progress) -> NDArray[np.int64]:
+        def write() -> list[int]:
+            count, seed = math.prod(self._text_shape), self.settings.seed
+            with TemporaryDirectory(dir=scratch) as folder:
+                int8 = Path(folder)
+                native.write_artifact(self.exported, int8, "int8", progress=progress)
+                # In a child, which gives all of the model's memory back.
+                return run_isolated(write_text, int8, self.prompts, count, seed, progress=progress)
+
+        scratch.mkdir(parents=True, exist_ok=True)
+        return np.array(saved.remembered("text", write), np.int64).reshape(self._text_shape)
+
+    def _usual_schemes(self) -> dict[str, BlockScheme]:
+        names = (name for stage in stages(self.exported.architecture) for name in stage.matrices)
+        return {name: block_scheme(name, self.exported.weights[name].shape[1]) for name in names}
+
+    def _budget(self) -> Budget | None:
+        if self.max_size is None:
+            return None
+        return Budget(self.exported, self._usual_schemes(), self.provider, self.max_size)
+
+    @property
+    def _widest_input(self) -> int:
+        return max(self.exported.weights[name].shape[1] for name in self._usual_schemes())
+
+    @property
+    def _text_shape(self) -> tuple[int, int]:
+        """With fewer tokens than twice a matrix's inputs, rounding would fit the text's chance."""
+        architecture = self.exported.architecture
+        length = min(_ROW_LENGTH, architecture.context_length)
+        tokens = max(self.settings.tokens, 2 * self._widest_input)
+        return max(-(-tokens // length), _FEWEST_ROWS), length

@@ -1,0 +1,89 @@
+"""The calibration text: starting prompts, and what the model itself makes of them.
+
+Sampled at temperature 1, it is text that the model expects, so no data set is needed.
+"""
+
+import json
+import random
+from collections.abc import Iterable
+from importlib.resources import files
+from itertools import cycle
+from pathlib import Path
+
+from onnxmill.batch.rows import read_requests
+from onnxmill.calibration.settings import CalibrationSettings
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.errors import BadInputError
+from onnxmill.progress import Progress
+
+_ROWS_READ = 10_000
+_LONGEST_PROMPT = 1024
+_LONGEST_ANSWER = 320
+
+
+def starting_prompts(settings: CalibrationSettings, scored: Iterable[Request]) -> list[Request]:
+    """Ours or the user's, less those that the gate scores: it must meet unseen text."""
+    if settings.prompts is None:
+        lines = (files(__package__) / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
+        prompts = [parse_request({**json.loads(line), "kind": None}) for line in lines]
+    else:
+        prompts = read_requests(settings.prompts, limit=_ROWS_READ)
+        random.Random(settings.seed).shuffle(prompts)
+    taken = set(map(_wording, scored))
+    unseen = [prompt for prompt in prompts if _wording(prompt) not in taken]
+    if not unseen:
+        raise BadInputError(
+            f"calibration.prompts ({settings.prompts or 'the shipped file'}) has no prompt besides "
+            "those that the gate scores. Add more prompts, or give the gate another file."
+        )
+    return unseen
+
+
+def write_text(
+    artifact: Path, prompts: list[Request], count: int, seed: int, progress: Progress
+) -> list[int]:
+    """`count` token ids: prompts with their answers, laid end to end as in pre-training."""
+    model = Model(artifact)
+    longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
+    longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
+    starts = cycle(_encode(prompt, model)[:longest_prompt] for prompt in prompts)
+    seeds = random.Random(seed)
+    text: list[int] = []
+    written = 0
+
+    def note_token(*_: object) -> None:
+        nonlocal written
+        if (written := written + 1) % 64 == 0:
+            progress("Writing calibration text", min(written, count), count)
+
+    while len(text) < count:
+        # Answers that end early leave a shortfall, which the next round makes up.
+        requests, room = [], 1.2 * (count - len(text))
+        for start in starts:
+            requests.append(
+                Request(
+                    prompts=(tuple(start),), max_tokens=longest_answer, seed=seeds.getrandbits(62)
+                )
+            )
+            if (room := room - len(start) - longest_answer) <= 0:
+                break
+        answers = dict(model.run(enumerate(requests), observe=note_token))
+        for index, request in enumerate(requests):
+            if isinstance(answer := answers[index], RequestError):
+                raise BadInputError(f"The calibration text could not be written: {answer}")
+            text += [*map(int, request.prompts[0]), *answer.token_ids]
+        written = len(text)
+    return text[:count]
+
+
+def _encode(prompt: Request, model: Model) -> list[int]:
+    try:
+        return model.tokenizer.encode_request(prompt)[0]
+    except RequestError:  # A base model takes a chat as plain text.
+        return model.tokenizer.encode("\n".join(turn.content for turn in prompt.messages))
+
+
+def _wording(request: Request) -> tuple[object, ...]:
+    """What was asked, whether as a chat or as raw text."""
+    return (*(turn.content for turn in request.messages if turn.role != "system"), *request.prompts)

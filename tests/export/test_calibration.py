@@ -1,0 +1,183 @@
+"""Calibrated int4 on tiny random models: accuracy, resuming, the size budget and the text."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import onnxmill
+from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.build import native
+from onnxmill.calibration import int4
+from onnxmill.calibration.int4 import Int4Build
+from onnxmill.calibration.settings import CalibrationSettings
+from onnxmill.calibration.text import starting_prompts, write_text
+from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.exporting.builds import held_build
+from onnxmill.exporting.plan import calibration_prompts
+from onnxmill.parity.prompts import shipped_prompts
+from onnxmill.progress import silent
+from onnxmill.recipe import resolve_recipe
+from onnxmill.resources import parse_size
+from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows, source_model
+from tests.support.models import build, tiny_model
+
+ROWS = random_rows(40, 150, 200, 250)
+FAMILIES = [
+    "SmolLM2-135M-Instruct",
+    "Phi-3-small-8k-instruct",
+    "Phi-4-mini-instruct",
+    "gemma-7b",
+    "gemma-2-2b-it",
+    "Qwen2.5-0.5B",
+    "Qwen3-4B",
+    "Mistral-7B-v0.1",
+]
+
+
+@pytest.fixture(autouse=True)
+def no_child_process(monkeypatch):
+    """The flow's tests cover the child, which takes seconds to start."""
+    monkeypatch.setattr(int4, "run_isolated", lambda call, *args, **kwargs: call(*args, **kwargs))
+
+
+def plan(source, provider="cpu", method="gptq", max_size=None, **settings):
+    settings = CalibrationSettings(**{"tokens": 2048} | settings)
+    prompts = starting_prompts(settings, [])
+    return Int4Build(native.export(source), provider, method, settings, prompts, max_size)
+
+
+def made(chosen, folder, progress=silent):
+    chosen.write(folder / "artifact", folder / "checkpoints", progress)
+    return folder / "artifact"
+
+
+def size_of(artifact):
+    return sum(file.stat().st_size for file in artifact.rglob("*"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_calibration_beats_plain_rounding_and_all_graphs_agree(tmp_path, name):
+    source = source_model(tmp_path / "source", name)
+    exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
+    plain = padded_logits(build(source, tmp_path / "rtn", "int4"), ROWS, "right")
+    artifact = made(plan(source), tmp_path)
+    calibrated = padded_logits(artifact, ROWS, "left")
+
+    loss = mean_kl(exact, calibrated)
+    assert loss < 0.85 * mean_kl(exact, plain)
+    model = onnxmill.load(artifact, threads=1)
+    # These two also round their activations, to 16 times as many levels as the weights have.
+    assert mean_kl(calibrated, [model.logits(row) for row in ROWS]) < loss / 10
+    assert mean_kl(calibrated, cached_logits(artifact, ROWS)) < loss / 10
+    for graph in ModelSpec.read(artifact).graphs:
+        onnx.checker.check_model(artifact / graph, full_check=True)
+
+
+def test_a_gpu_artifact_is_calibrated_too(tiny_source, tiny_fp32, tmp_path):
+    exact = padded_logits(tiny_fp32, ROWS, "right")
+    plain = cached_logits(build(tiny_source, tmp_path / "rtn", "int4", "cuda"), ROWS)
+    calibrated = cached_logits(made(plan(tiny_source, "cuda"), tmp_path), ROWS)
+    assert mean_kl(exact, calibrated) < 0.85 * mean_kl(exact, plain)
+
+
+def test_an_interrupted_run_resumes_and_only_the_seed_changes_the_weights(tiny_source, tmp_path):
+    def stop_after_a_layer(activity, done, total):
+        if activity.startswith("Calibrating") and done == 1:
+            raise KeyboardInterrupt
+
+    chosen, seen = plan(tiny_source), []
+    with pytest.raises(KeyboardInterrupt), held_build(tmp_path, "a") as held, held.writing() as out:
+        chosen.write(out, held.checkpoints, stop_after_a_layer)
+    with held_build(tmp_path, "a") as held, held.writing() as out:
+        chosen.write(out, held.checkpoints, lambda *update: seen.append(update))
+
+    assert seen[:2] == [("Calibrating layers", 1, 2), ("Calibrating layers, 0 min left", 2, 2)]
+    assert not held.checkpoints.exists()
+    resumed = (held.artifact / WEIGHTS).read_bytes()
+    assert resumed == (made(chosen, tmp_path / "whole") / WEIGHTS).read_bytes()
+    assert resumed != (made(plan(tiny_source, seed=1), tmp_path / "other") / WEIGHTS).read_bytes()
+
+
+def smallest_size(chosen, folder):
+    with pytest.raises(BadInputError, match="smallest possible") as refusal:
+        replace(chosen, max_size=1000).check(folder)
+    return parse_size(re.search(r"is (\S+MB)", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("method", ["gptq", "rtn"])
+def test_a_budget_is_kept_and_more_of_it_buys_accuracy(tmp_path, method):
+    source = tiny_model(tmp_path / "source", hidden_size=192, intermediate_size=512)
+    exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
+    chosen = plan(source, method=method)
+    least, losses = smallest_size(chosen, tmp_path), []
+    for size in (least, least + 200_000):
+        artifact = made(replace(chosen, max_size=size), tmp_path / str(size))
+        assert size - 60_000 < size_of(artifact) <= size
+        losses.append(mean_kl(exact, padded_logits(artifact, ROWS, "right")))
+    assert losses[1] < 0.7 * losses[0]
+
+
+def test_no_bytes_go_to_a_layer_that_changes_nothing(tmp_path):
+    source = tiny_model(tmp_path / "source", hidden_size=192, intermediate_size=512)
+    weights = load_file(source / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] *= 0
+    save_file(weights, source / "model.safetensors")
+    artifact = made(plan(source, max_size=10**9), tmp_path)
+
+    nodes = onnx.load(artifact / ENGINE_GRAPH, load_external_data=False).graph.node
+    narrow = {
+        node.input[1]
+        for node in nodes
+        if any(attribute.name == "bits" and attribute.i == 4 for attribute in node.attribute)
+    }
+    assert narrow == {"layers.0.gate", "layers.0.up", "layers.0.down"}
+
+
+def test_the_text_has_twice_as_many_tokens_as_the_widest_input(tmp_path):
+    source = tiny_model(tmp_path / "source", intermediate_size=800, num_hidden_layers=1)
+    made(plan(source, tokens=1), tmp_path)
+    text = json.loads(np.load(tmp_path / "checkpoints/text.npz")["json"].tobytes())
+    assert len(text) >= 1600
+
+
+def test_the_text_starts_from_the_users_prompts_less_the_gates(tiny_int8, tmp_path):
+    lines = [f"Question {number}" for number in range(6)]
+    (tmp_path / "all.txt").write_text("\n".join(lines))
+    recipe = tmp_path / "mine.yaml"
+    keys = "source: a/b\nprecision: int4\ncalibration: {prompts: all.txt}\n"
+    recipe.write_text(keys + "gate: {prompts: all.txt, prompt_count: 3}")
+    prompts = calibration_prompts(resolve_recipe(str(recipe)))
+    text = onnxmill.load(tiny_int8).tokenizer.decode(
+        write_text(tiny_int8, prompts, 2000, 0, silent)
+    )
+    assert [line in text for line in lines] == [False, True] * 3
+
+    recipe.write_text(keys + "gate: {prompts: all.txt}")
+    with pytest.raises(BadInputError, match="no prompt besides those that the gate scores"):
+        calibration_prompts(resolve_recipe(str(recipe)))
+
+
+def test_the_shipped_prompts_are_not_the_gates():
+    ours = starting_prompts(CalibrationSettings(), [])
+    assert starting_prompts(CalibrationSettings(), [p.request for p in shipped_prompts()]) == ours
+
+
+def test_a_size_implies_int4_and_a_tag_of_its_own():
+    recipe = resolve_recipe("smollm2-135m", max_size="100MB")
+    assert (recipe.precision, recipe.tag) == ("int4", "int4")
+    with pytest.raises(BadInputError, match="max_size is for int4"):
+        resolve_recipe("smollm2-135m", max_size="100MB", precision="int8")
+    with pytest.raises(BadInputError, match="not a size"):
+        resolve_recipe("smollm2-135m", max_size="small")
+
+
+def test_too_little_memory_is_found_before_the_work(tiny_source, tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "available_memory", lambda: 1000)
+    with pytest.raises(OnnxmillError, match=r"Calibration needs .* `method: rtn`"):
+        plan(tiny_source).check(tmp_path)
+    plan(tiny_source, method="rtn").check(tmp_path)
