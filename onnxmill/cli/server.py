@@ -182,6 +182,7 @@ def _server_environment(home: Path, url: str, temporary: bool) -> dict[str, str]
         return inherited | _TEMPORARY_SERVER | {"PREFECT_HOME": str(home)}
     defaults = {
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # A slot is freed when its lease runs out, so the lease must outlast a restart as it does.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
     }

@@ -5,9 +5,7 @@ import os
 import re
 import signal
 import subprocess
-import threading
 from datetime import date
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,22 +21,6 @@ from tests.support.prefect_server import ONNXMILL, wait_until
 
 # Not due during the test, and yet within the 100 days for which Prefect schedules runs.
 MONTHLY = {"cron": f"0 3 {(date.today().day + 13) % 28 + 1} * *", "timezone": "Europe/Paris"}
-
-
-@pytest.fixture(scope="module")
-def webhook():
-    received = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", received=received)
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

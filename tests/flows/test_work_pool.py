@@ -20,7 +20,7 @@ from tests.flows.helpers import (
     kill_with_children,
     write_recipe,
 )
-from tests.support.prefect_server import run_cli, run_json
+from tests.support.prefect_server import run_cli, run_json, wait_until
 
 DEPLOY = [*PREFECT, "--no-prompt", "deploy", "--prefect-file", REPOSITORY / "prefect.yaml"]
 EXPORT = "export/smollm2-135m"
@@ -33,8 +33,8 @@ def api(prefect_api):
     return Api(prefect_api)
 
 
-def deploy(tmp_path, store, *which):
-    env = os.environ | {"ONNXMILL_STORE": store}
+def deploy(tmp_path, store, *which, webhook=""):
+    env = os.environ | {"ONNXMILL_STORE": store, "ONNXMILL_WEBHOOK": webhook}
     return subprocess.run([*DEPLOY, *which], env=env, cwd=tmp_path, capture_output=True, text=True)
 
 
@@ -55,7 +55,7 @@ def test_prefect_yaml_lists_what_up_serves():
 
 
 def test_a_pool_needs_an_explicit_store(api, tmp_path):
-    done = deploy(tmp_path, "", "--name", EXPORT)
+    done = deploy(tmp_path, "", "--name", "smollm2-135m")
     assert done.returncode != 0
     assert "needs an explicit store" in " ".join((done.stdout + done.stderr).split())
     done = run_cli("up", "--pool", "onnxmill", "--store", "relative", expect=2)
@@ -73,31 +73,27 @@ def test_up_deploys_a_teams_recipes_to_a_pool(api, tmp_path):
     )
 
 
-def test_installing_the_automations_again_changes_only_what_differs(api):
+def test_installing_the_automations_again_changes_only_what_differs(api, webhook):
     def installed():
         return {each["name"]: each for each in api.post("automations/filter")}
 
-    def alert():
-        return f"{api.url}/automations/{installed()['onnxmill: alert on failure']['id']}"
-
-    hook = f"{api.url}/hello"
-    automations.install(hook)
+    automations.install(webhook.url)
     first = installed()
-    automations.install(hook)
+    automations.install(webhook.url)
     assert installed() == first
 
-    httpx.patch(alert(), json={"enabled": False}).raise_for_status()
-    automations.install(hook)
+    alert = first["onnxmill: alert on failure"]["id"]
+    httpx.patch(f"{api.url}/automations/{alert}", json={"enabled": False}).raise_for_status()
+    automations.install(webhook.url)
     assert [each["enabled"] for each in installed().values()] == [True, True]
-    httpx.delete(alert()).raise_for_status()
 
 
-def test_a_killed_workers_run_crashes_and_the_next_resumes(api, tmp_path):
+def test_a_killed_workers_run_crashes_and_the_next_resumes(api, webhook, tmp_path):
     store = str(tmp_path / "store")
-    done = deploy(tmp_path, store, "--all")
+    done = deploy(tmp_path, store, "--all", webhook=webhook.url)
     assert done.returncode == 0, done.stdout + done.stderr
-    [installed] = api.post("automations/filter")
-    assert installed["trigger"]["within"] + 30 < 300
+    triggers = {each["name"]: each["trigger"] for each in api.post("automations/filter")}
+    assert triggers["onnxmill: crash silent runs"]["within"] + 30 < 300
     # The shortest wait that is still longer than the 30 seconds between heartbeats.
     automations.watch_heartbeats(timedelta(seconds=50))
     model = StallingModel(tmp_path)
@@ -115,6 +111,10 @@ def test_a_killed_workers_run_crashes_and_the_next_resumes(api, tmp_path):
 
         crash = api.final_state(killed)
         assert (crash["name"], crash["message"].startswith("No heartbeat")) == ("Crashed", True)
+        alerts = wait_until(
+            lambda: [alert for alert in webhook.received if alert["run_id"] == killed], "the alert"
+        )
+        assert [alert["reason"] for alert in alerts] == [crash["message"]]
         assert api.final_state(resumed)["type"] == "COMPLETED"
         # The deployment has one slot, which the dead run held until then.
         assert api.get(f"flow_runs/{resumed}")["start_time"] > crash["timestamp"]

@@ -18,7 +18,10 @@ ONNXMILL = [sys.executable, "-P", "-m", "onnxmill"]
 def prefect_api(tmp_path_factory):
     """The URL of a full server, which this process and its children then use."""
     folder = tmp_path_factory.mktemp("prefect")
-    settings = QUICK_START | {"PREFECT_HOME": str(folder / "client")}
+    settings = QUICK_START | {
+        "PREFECT_HOME": str(folder / "client"),
+        "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "3",
+    }
     with (
         prefect_settings(settings),
         local_server(folder / "server") as url,
