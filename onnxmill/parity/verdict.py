@@ -9,7 +9,8 @@ from onnxmill.parity.figures import Figures, LayerError, percent, worst_layers
 from onnxmill.parity.settings import Limits
 
 _FP16_MAX = 65504
-# Rounding to these precisions leaves a layer's own error well below this. See docs/gate.md.
+# Rounding to these precisions leaves a layer's own error well below this. docs/gate.md has
+# the errors of sound artifacts.
 _BEYOND_ROUNDING = {"fp32": 0.001, "fp16": 0.05, "int8": 0.1, "int4": 0.5}
 
 NO_LIMIT_HELPS = (
