@@ -2,8 +2,7 @@
 
 import math
 import time
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +42,10 @@ def operations(model: Path, prompts: list[list[int]], lengths: list[int]) -> int
         if len(weight.shape) == 2 and name not in TOKEN_TABLES
     )
     head = math.prod(exported.weights["embedding"].shape)
-    shared = sum(len(commonprefix(pair)) for pair in pairwise(sorted(prompts)))
+    shared = sum(_shared_length(*pair) for pair in pairwise(sorted(prompts)))
     tokens = sum(map(len, prompts)) - shared + sum(lengths) - len(lengths)
     return 2 * (tokens * layers + sum(lengths) * head)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return sum(takewhile(bool, map(int.__eq__, first, second)))

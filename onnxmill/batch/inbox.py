@@ -180,6 +180,7 @@ class _Queue:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._taken: set[tuple[str, str]] = set()
+        self._waiting: list[Entry] = []
         self._current: Entry | None = None
         self._giving_way = False
         self._list()
@@ -198,7 +199,7 @@ class _Queue:
 
     def put_back(self, entry: Entry) -> None:
         self._taken.remove((entry.key, entry.stamp))
-        self._waiting = []
+        self._waiting.clear()
 
     def turn_is_over(self) -> bool:
         if not self._giving_way and time.monotonic() > self._turn_ends:

@@ -50,7 +50,7 @@ class Int4Build:
         layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
         # The int8 build that writes the text, and later the saved codes, take a byte a weight.
         parameters = self.exported.parameters
-        disk, memory = 2 * parameters + layer, max(parameters, layer)
+        disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
         native.require_room("Calibration", work_dir, disk, memory, "`method: rtn`")
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:

@@ -14,7 +14,7 @@ class CalibrationSettings(BaseModel):
         None, description="A prompt file, local or on S3, to start from in place of ours."
     )
     tokens: int = Field(
-        16_384,
+        12_288,
         ge=1,
         description="How many tokens to calibrate on, if over twice the widest layer input.",
     )

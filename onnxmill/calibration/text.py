@@ -10,6 +10,7 @@ from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 
+from onnxmill.artifact import WEIGHTS
 from onnxmill.batch.rows import read_requests
 from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.engine.model import Model
@@ -19,7 +20,9 @@ from onnxmill.progress import Progress
 
 _ROWS_READ = 10_000
 _LONGEST_PROMPT = 1024
-_LONGEST_ANSWER = 320
+_LONGEST_ANSWER = 192
+# Beside the weights. A larger cache would be quicker, and would set the peak of the whole export.
+_SPARE_MEMORY = 1_500_000_000
 
 
 def starting_prompts(settings: CalibrationSettings, scored: Iterable[Request]) -> list[Request]:
@@ -44,7 +47,8 @@ def write_text(
     artifact: Path, prompts: list[Request], count: int, seed: int, progress: Progress
 ) -> list[int]:
     """`count` token ids: prompts with their answers, laid end to end as in pre-training."""
-    model = Model(artifact)
+    weights = (artifact / WEIGHTS).stat().st_size
+    model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3))
     longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
     longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
     starts = cycle(_encode(prompt, model)[:longest_prompt] for prompt in prompts)
@@ -59,7 +63,7 @@ def write_text(
 
     while len(text) < count:
         # Answers that end early leave a shortfall, which the next round makes up.
-        requests, room = [], 1.2 * (count - len(text))
+        requests, room = [], 1.1 * (count - len(text))
         for start in starts:
             requests.append(
                 Request(

@@ -68,7 +68,8 @@ class Workbench:
         index = WeightIndex(matrices, self._index.tensors)
         session = self._session(stage_graph(self._architecture, index, stage))
         for number, batch in enumerate(batches):
-            hidden, x = session.run(None, batch._asdict())
+            # Copied, since an output would keep all of the session's working memory alive.
+            hidden, x = map(np.copy, session.run(None, batch._asdict()))
             batches[number] = Batch(hidden, x, batch.mask)
 
     def logits(self, batches: list[Batch]) -> Iterator[Floats]:
@@ -80,9 +81,8 @@ class Workbench:
         ir.save(graph, self._folder / "piece.onnx")
         options = ort.SessionOptions()
         options.intra_op_num_threads = choose_threads()
-        # NumPy's threads need the cores between calls, and an arena would outlive the session.
+        # NumPy's threads need the cores between calls.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_cpu_mem_arena = False
         return ort.InferenceSession(self._folder / "piece.onnx", options, ["CPUExecutionProvider"])
 
 

@@ -56,7 +56,8 @@ def choose_limits(
     floats_per_position = 2 * spec.vocab_size + 32 * spec.heads * spec.head_size
     fixed = weight_bytes + 4 * floats_per_position * max(max_slots, chunk_size)
     token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
-    cache_tokens = (budget - fixed) // token_bytes
+    # A chunk's attention scores are as long as its slot.
+    cache_tokens = (budget - fixed) // (token_bytes + 4 * spec.heads * chunk_size)
     if cache_tokens < 1:
         source = "is free for it" if memory is None else "is allowed"
         raise BadInputError(

@@ -1,14 +1,8 @@
-"""Runs `engine.onnx`, with each pool's keys and values bound in place.
-
-ONNX Runtime's attention changes its order of summation in two corners, where a row's bits would
-then depend on its chunks, neighbours or threads. Filler keeps real tokens out of both:
-- A chunk's queries go in blocks, and a last block of one query gets another kernel. So each chunk
-  ends with a filler token.
-- A decoding call with fewer heads in all than threads splits each head's keys between threads. So
-  a call with few rows starts with filler rows, which have spare slots ahead of the pool's own.
-"""
+"""Runs `engine.onnx`, with each pool's keys and values bound in place."""
 
 import itertools
+import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,10 +15,13 @@ from numpy.typing import NDArray
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.engine.runner import Logits, Slot
 
+_NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
+_ENVIRONMENT = threading.Lock()
+
 
 @dataclass
 class _Pool:
-    # By "layer.key" and "layer.value": [spare + slots, kv_heads, capacity + 1, head_size]
+    # By "layer.key" and "layer.value": [slots, kv_heads, capacity, head_size]
     caches: dict[str, NDArray[Any]]
     logits: Logits  # [slots, vocab]
     # By (first slot, rows). Binding every layer anew would cost a millisecond a call.
@@ -34,16 +31,13 @@ class _Pool:
 class NativeRunner:
     def __init__(self, folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> None:
         self._spec = spec
-        self._session = ort.InferenceSession(
-            folder / ENGINE_GRAPH, options, providers=["CPUExecutionProvider"]
-        )
-        self._spare = (options.intra_op_num_threads - 1) // spec.heads
+        self._session = _open_untiled(folder / ENGINE_GRAPH, options)
         self._pools: dict[int, _Pool] = {}
         self._numbers = itertools.count()
 
     def open_pool(self, slots: int, capacity: int) -> int:
         spec, number = self._spec, next(self._numbers)
-        shape = (self._spare + slots, spec.kv_heads, capacity + 1, spec.head_size)
+        shape = (slots, spec.kv_heads, capacity, spec.head_size)
         caches = {
             f"{layer}.{kind}": np.zeros(shape, spec.kv_type)
             for layer in range(spec.layers)
@@ -59,29 +53,24 @@ class NativeRunner:
         self, slot: Slot, tokens: Sequence[int], past: int, scored: int, long_rope: bool
     ) -> Logits:
         pool, end = self._pools[slot.pool], len(tokens)
-        # No answer follows a prompt that fills the context, and RoPE's tables end there.
-        filler = [0] if past + end < self._spec.context_length else []
-        inputs = self._inputs([[*tokens, *filler]], [past], [long_rope], range(end - scored, end))
+        inputs = self._inputs([list(tokens)], [past], [long_rope], range(end - scored, end))
         logits = np.empty((scored, self._spec.vocab_size), np.float32)
-        self._run(self._binding(pool, self._spare + slot.row, 1), inputs, logits)
+        self._run(self._binding(pool, slot.row, 1), inputs, logits)
         return logits
 
     def decode(
         self, pool: int, tokens: Sequence[int], past: Sequence[int], long_rope: Sequence[bool]
     ) -> Logits:
-        filler = [0] * max(self._spare + 1 - len(tokens), 0)
-        input_ids = [[token] for token in (*filler, *tokens)]
-        wanted = range(len(filler), len(input_ids))
-        inputs = self._inputs(input_ids, [*filler, *past], [*filler, *long_rope], wanted)
-        binding = self._binding(self._pools[pool], self._spare - len(filler), len(input_ids))
+        inputs = self._inputs([[token] for token in tokens], past, long_rope, range(len(tokens)))
+        binding = self._binding(self._pools[pool], 0, len(tokens))
         logits = self._pools[pool].logits[: len(tokens)]
         self._run(binding, inputs, logits)
         return logits
 
     def copy_prefix(self, source: Slot, target: Slot, length: int) -> None:
-        sources, spare = self._pools[source.pool].caches, self._spare
+        sources = self._pools[source.pool].caches
         for name, cache in self._pools[target.pool].caches.items():
-            cache[spare + target.row, :, :length] = sources[name][spare + source.row, :, :length]
+            cache[target.row, :, :length] = sources[name][source.row, :, :length]
 
     def _inputs(
         self,
@@ -114,6 +103,21 @@ class NativeRunner:
                 binding.bind_input(f"past_key_values.{name}", *memory)
                 binding.bind_output(f"present.{name}", *memory)
         return binding
+
+
+def _open_untiled(graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+    """A session without the tiled attention kernel, which only this variable turns off.
+
+    That kernel is slower on a chunk, and its order of summation depends on the chunk's length and
+    on the thread count, so a row's bits would depend on its batch.
+    """
+    with _ENVIRONMENT:
+        before, os.environ[_NO_TILING] = os.environ.get(_NO_TILING), "1"
+        try:
+            return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        finally:
+            os.environ.pop(_NO_TILING)
+            os.environ.update({} if before is None else {_NO_TILING: before})
 
 
 def _in_place(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]:

@@ -21,9 +21,8 @@ _WIDTH = 64
 # The largest codes on both sides: two neighbouring products then overflow 16 bits.
 _SATURATING_PRODUCT = f"""
     <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
-    probe (uint8[4, {_WIDTH}] x) => (float[4, 1] y)
-    <int8[{_WIDTH}, 1] w = {{{", ".join(["127"] * _WIDTH)}}},
-     float one = {{1}}, uint8 zero = {{128}}>
+    probe (uint8[rows, {_WIDTH}] x) => (float[rows, {_WIDTH}] y)
+    <float one = {{1}}, uint8 zero = {{128}}>
     {{ y = com.microsoft.MatMulIntegerToFloat(x, w, one, one, zero) }}
 """
 
@@ -35,20 +34,28 @@ def session_options(given: OptionsLike | None, threads: int | None) -> ort.Sessi
     if affinities := _entry(options, AFFINITIES):
         threads = _pinned_threads(affinities, threads)
     options.intra_op_num_threads = choose_threads(threads)
-    if _entry(options, EXACT_INT8) != "1":
+    # The entry halves the speed of int8 products, so a CPU that is exact without it goes without.
+    if not _int8_is_exact(options):
         options.add_session_config_entry(EXACT_INT8, "1")
     return options
 
 
 def check_int8_is_exact(options: ort.SessionOptions) -> None:
-    probe = onnx.parser.parse_model(_SATURATING_PRODUCT).SerializeToString()
-    session = ort.InferenceSession(probe, options, providers=["CPUExecutionProvider"])
-    (products,) = session.run(None, {"x": np.full((4, _WIDTH), 255, np.uint8)})
-    if (products != _WIDTH * 127 * 127).any():
+    if not _int8_is_exact(options):
         raise BadInputError(
             "With these session options, int8 products overflow on this CPU, which lacks VNNI. "
             "Set graph_optimization_level to extended or all, or use an int4 or fp32 artifact."
         )
+
+
+def _int8_is_exact(options: ort.SessionOptions) -> bool:
+    probe = onnx.parser.parse_model(_SATURATING_PRODUCT)
+    weights = np.full((_WIDTH, _WIDTH), 127, np.int8)
+    probe.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    session = ort.InferenceSession(probe.SerializeToString(), options, ["CPUExecutionProvider"])
+    # One row, a few and many each have their own kernel.
+    inputs = (np.full((rows, _WIDTH), 255, np.uint8) for rows in (1, 4, 64))
+    return all((session.run(None, {"x": x})[0] == _WIDTH * 127 * 127).all() for x in inputs)
 
 
 def _from_settings(given: Any) -> ort.SessionOptions:

@@ -5,15 +5,17 @@ import platform
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 import onnxmill
 from onnxmill.artifact import EXACT_INT8
 from onnxmill.engine.session import session_options
 
+CPU_INFO = Path("/proc/cpuinfo")
+HAS_VNNI = CPU_INFO.exists() and "vnni" in CPU_INFO.read_text()
 TOKENS = list(range(3, 40))
 WITHOUT_VNNI = """
 import json, sys
@@ -30,7 +32,9 @@ def refusal(attempt):
 
 basic = ort.SessionOptions()
 basic.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+own = {"session_config_entries": {"session.x64quantprecision": "0"}}
 print(json.dumps({
+    "own options": refusal(lambda: Model(sys.argv[1], 1, session_options=own)),
     "plain options": refusal(lambda: check_int8_is_exact(ort.SessionOptions())),
     "basic level": refusal(lambda: Model(sys.argv[1], 1, session_options=basic)),
     "logits": Model(sys.argv[1], 1).logits(json.loads(sys.argv[2])).tolist(),
@@ -38,13 +42,10 @@ print(json.dumps({
 """
 
 
-def test_the_entry_joins_a_callers_own_options():
-    own = ort.SessionOptions()
-    own.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    own.add_session_config_entry(EXACT_INT8, "0")
-    merged = session_options(own, threads=1)
-    assert merged.get_session_config_entry(EXACT_INT8) == "1"
-    assert merged.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+@pytest.mark.skipif(not HAS_VNNI, reason="needs a CPU with VNNI")
+def test_a_cpu_with_vnni_is_spared_the_slow_entry():
+    with pytest.raises(RuntimeError, match="does not have configuration"):
+        session_options(None, threads=1).get_session_config_entry(EXACT_INT8)
 
 
 @pytest.mark.skipif(
@@ -55,6 +56,7 @@ def test_int8_is_exact_on_avx2_without_vnni(tiny_fp32, tiny_int8):
     done = subprocess.run([*command, tiny_int8, str(TOKENS)], capture_output=True, check=True)
     seen = json.loads(done.stdout)
 
+    assert seen["own options"] is None
     assert "overflow on this CPU" in seen["plain options"]
     assert "graph_optimization_level" in seen["basic level"]
     exact, native = (onnxmill.load(one, threads=1).logits(TOKENS) for one in (tiny_fp32, tiny_int8))
