@@ -1,5 +1,6 @@
 """How many threads, slots and cached tokens one model gets on this machine."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Limits:
     chunk_size: int
     rope_switch: int | None = None
     share_prefixes: bool = True
+    # The weights' size in cached tokens. With it, a pool gets only the slots that pay.
+    weight_tokens: float = math.inf
 
     def check_fits(self, row: Row) -> None:
         if row.size > self.cache_tokens:
@@ -46,6 +49,7 @@ def choose_limits(
     chunk_size: int | None = None,
 ) -> Limits:
     """`memory` is for the weights, the working arrays and the cache together."""
+    slots_are_stated = max_slots is not None
     max_slots = _at_least(1, "max_slots", _MAX_SLOTS if max_slots is None else max_slots)
     chunk_size = _at_least(
         MIN_CHUNK, "chunk_size", _CHUNK_SIZE if chunk_size is None else chunk_size
@@ -70,6 +74,7 @@ def choose_limits(
         chunk_size=chunk_size,
         rope_switch=spec.rope_switch,
         share_prefixes=spec.batchable,
+        weight_tokens=math.inf if slots_are_stated else weight_bytes / token_bytes,
     )
 
 

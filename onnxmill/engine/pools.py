@@ -4,17 +4,21 @@ One decode call serves one pool and reads all the weights, so rows share a pool 
 But a pool's slots are all as long as its longest row, so rows of very different sizes do not.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+from onnxmill.engine.limits import Limits
 from onnxmill.engine.row import Row
 from onnxmill.engine.runner import Runner, Slot
 
 _SPREAD = 4  # A slot is at most this many times as long as its row needs...
 _SHORT = 256  # ...except that rows below this size all count as this size.
 _ROUNDING = 64  # Spare capacity, so that a slightly longer row needs no new pool.
+_FEWEST_SLOTS = 32  # Up to this many always pay.
+_FRESH_MEMORY_COST = 3  # Touching a page for the first time costs about this many reads of it.
 
 
 def size_class(size: int) -> int:
@@ -49,12 +53,13 @@ class _Pool:
 
 
 class Pools:
-    """`budget` counts cache positions over all pools. No row may be larger than it."""
+    """The budget counts cache positions over all pools. No row may be larger than it."""
 
-    def __init__(self, runner: Runner, max_slots: int, budget: int) -> None:
+    def __init__(self, runner: Runner, limits: Limits) -> None:
         self._runner = runner
-        self._max_slots = max_slots
-        self._budget = budget
+        self._max_slots = limits.max_slots
+        self._budget = limits.cache_tokens
+        self._weight_tokens = limits.weight_tokens
         self._pools: dict[int, _Pool] = {}
         self.slots: dict[Row, Slot] = {}
 
@@ -133,8 +138,12 @@ class Pools:
             for mover in pool.rows.values()
         ]
         # Doubling keeps a trickle of requests from moving every row each time.
-        demand = max(sum(_suits(size, capacity) for size in sizes), 2 * len(movers))
-        wanted = min(demand, self._max_slots, self._budget // capacity)
+        alike = [other for other in chain(self.slots, waiting) if _suits(other.size, capacity)]
+        demand = max(len(alike), 2 * len(movers))
+        paying = self._paying_slots(alike)
+        if 2 * len(movers) > paying:
+            return None
+        wanted = int(min(demand, paying, self._max_slots, self._budget // capacity))
         free = self._budget - sum(pool.slots * pool.capacity for pool in self._pools.values())
         slots = min(wanted, free // capacity)
         if slots <= len(movers) or 2 * slots < wanted:
@@ -147,6 +156,14 @@ class Pools:
         if movers:
             self.release_idle()
         return number
+
+    def _paying_slots(self, rows: list[Row]) -> float:
+        """More slots mean fewer decoding calls, each of which reads the weights, but more memory
+        to touch. The sum is least here, which is few slots for long prompts with short answers.
+        """
+        generated = sum(max(row.max_tokens, 1) for row in rows)
+        slot_cost = _FRESH_MEMORY_COST * sum(row.size for row in rows) / len(rows)
+        return max(math.sqrt(generated * self._weight_tokens / slot_cost), _FEWEST_SLOTS)
 
     def _seat(self, row: Row, slot: Slot) -> None:
         self.slots[row] = slot

@@ -27,7 +27,7 @@ class Scheduler:
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self._runner = runner
         self.limits = limits
-        self._pools = Pools(runner, limits.max_slots, limits.cache_tokens)
+        self._pools = Pools(runner, limits)
         self._prefilling: Row | None = None
         self.waiting: deque[Row] = deque()
 

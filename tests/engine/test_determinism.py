@@ -8,11 +8,14 @@ from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from tests.support.models import build, tiny_model
 
+NO_SPINNING = {"session_config_entries": {"session.intra_op.allow_spinning": "0"}}
 SETUPS = [
     {"threads": 1, "max_slots": 96, "chunk_size": 256},
     {"threads": 2, "max_slots": 3, "chunk_size": 2},
     {"threads": 3, "max_slots": 7, "chunk_size": 37},
     {"threads": 2, "max_slots": 1, "chunk_size": 600},
+    # More threads than heads, which may tempt a kernel to split one head's keys.
+    {"threads": 12, "max_slots": 1, "chunk_size": 600, "session_options": NO_SPINNING},
 ]
 
 

@@ -207,7 +207,8 @@ def test_nan_logits_are_an_error_and_never_an_answer(tiny_fp32, tmp_path):
 
 def test_the_memory_budget_bounds_the_cache(tiny_fp32, model):
     spec, roomy = model.spec, 10**9
-    token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * 4
+    keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_size
+    token_bytes = 4 * (keys_and_values + spec.heads * model.limits.chunk_size)
     fixed = roomy - Model(tiny_fp32, 1, roomy).limits.cache_tokens * token_bytes
     tight = Model(tiny_fp32, 1, fixed + 150 * token_bytes)
     requests = [{"prompt": [7 + i] * 40, "seed": i} for i in range(6)]

@@ -75,6 +75,7 @@ waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), ma
     chunk_size=st.sampled_from([2, 3, 7, 256]),
     rope_switch=st.sampled_from([None, 1, 6, 68]),
     share_prefixes=st.booleans(),
+    weight_tokens=st.sampled_from([1, float("inf")]),
     cancel=st.sampled_from([0.0, 0.1]),
 )
 def test_every_row_is_computed_as_it_would_be_alone(waves, spare, cancel, **chosen):
@@ -129,3 +130,12 @@ def test_latecomers_join_the_running_rows_in_one_call():
     runner, _ = drive(waves, limits(max_slots=16))
     assert max(runner.decode_widths) == 16
     assert len(runner.opened) <= 8
+
+
+def test_long_prompts_with_short_answers_get_fewer_slots():
+    def pools(prompt_length, max_tokens):
+        requests = [([i] * prompt_length, max_tokens) for i in range(96)]
+        return drive([requests], limits(max_slots=96, weight_tokens=2000))[0].opened
+
+    assert pools(700, 8) == [(32, 768)]
+    assert pools(20, 40) == [(96, 64)]
