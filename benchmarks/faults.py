@@ -273,17 +273,17 @@ def full_disk(bench):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     assert bench.undisturbed_job  # which leaves the model in the cache
-    bench.cache, output = "shared", str(bench.folder / "local-output")
+    output = str(bench.folder / "local-output")
     return _fails_then_resumes(bench, output, bench.generate(output, preexec_fn=limit), "space")
 
 
 def revoked_credentials(bench):
-    return _refused_half_way(bench, "expired", None, "credentials")
+    return _refused_half_way(bench, "expired", None, "renew AWS_ACCESS_KEY_ID")
 
 
 def wrong_credentials(bench):
     run = bench.generate(output := bench.fresh_uri(), env={"AWS_SECRET_ACCESS_KEY": "wrong"})
-    return _fails_then_resumes(bench, output, run, "credentials")
+    return _fails_then_resumes(bench, output, run, "renew AWS_ACCESS_KEY_ID")
 
 
 def two_runs(bench, times):
