@@ -59,8 +59,8 @@ class Rehearsal:
 
     def local(self, text: str) -> str:
         """`text` with this machine's addresses and paths in place of the containers'."""
-        text = re.sub(rf"(?<=[/@])({'|'.join(self.services)})(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
-        ports = "|".join(map(str, PORTS))
+        hosts, ports = "|".join(self.services), "|".join(map(str, PORTS))
+        text = re.sub(rf"(?<=[/@])({hosts})(?=:({ports})\b)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({ports})\b", lambda port: str(self.ports[int(port[0])]), text)
         paths = {
             "/opt/infra": INFRA,
