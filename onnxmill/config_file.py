@@ -16,6 +16,7 @@ from onnxmill.errors import BadInputError
 Model = TypeVar("Model", bound=BaseModel)
 
 SUFFIXES = (".yaml", ".yml")
+FORMAT_VERSION = 1  # also of every file that states none
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -53,6 +54,11 @@ def read_keys(path: Path) -> dict[str, Any]:
         raise BadInputError(f"{path} is nested too deeply to be a settings file.") from None
     if not isinstance(keys, dict):
         raise BadInputError(f"{path} must hold `key: value` lines.")
+    if (version := keys.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
+        raise BadInputError(
+            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade onnxmill."
+        )
     return {str(key): value for key, value in keys.items() if value is not None}
 
 

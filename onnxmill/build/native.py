@@ -13,14 +13,14 @@ import onnx_ir as ir
 from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.build.genai_config import genai_config
-from onnxmill.build.schemes import Scheme, choose_schemes, stored_bytes
+from onnxmill.build.schemes import TOKEN_TABLES, Scheme, choose_scheme, choose_schemes, stored_bytes
 from onnxmill.build.targets import check_target
 from onnxmill.build.weights_file import Rounded, WeightsWriter
 from onnxmill.errors import OnnxmillError
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
-from onnxmill.families.weights import Weight, bind
+from onnxmill.families.weights import Weight, bind, stacked_shape
 from onnxmill.graph.index import StoredTensor, WeightIndex
 from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
 from onnxmill.graph.providers import check_provider
@@ -63,18 +63,24 @@ def export(folder: Path) -> Exported:
     return Exported(folder, architecture, bind(layout, architecture, Checkpoint(folder)))
 
 
-def check_room(exported: Exported, precision: Precision, work_dir: Path) -> None:
-    """Stop before the work if the artifact and its gate run cannot fit."""
-    sizes = {name: math.prod(weight.shape) for name, weight in exported.weights.items()}
-    schemes = choose_schemes(exported.weights, precision)
-    stored = sum(stored_bytes(exported.weights[name].shape, s) for name, s in schemes.items())
-
+def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
+    """Stop if the artifact and its gate run cannot fit, judging from `config.json` alone."""
+    architecture, layout = describe(Config.read(folder))
+    table = (architecture.vocab_size, architecture.hidden_size)
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        TOKEN_TABLES[: 1 if architecture.tied_head else 2], table
+    )
+    shapes |= {name: s for name, pieces in layout.items() if len(s := stacked_shape(pieces)) == 2}
+    stored = sum(
+        stored_bytes(shape, choose_scheme(name, shape[1], precision))
+        for name, shape in shapes.items()
+    )
     require_room(
         f"Validating this model at {precision}",
         work_dir,
-        disk=stored + 4 * _GATE_LOGIT_ROWS * exported.architecture.vocab_size,
+        disk=stored + 4 * _GATE_LOGIT_ROWS * architecture.vocab_size,
         # The gate holds the artifact, and its largest matrix as float32.
-        memory=stored + 4 * max(sizes.values()) + _GATE_BASE_MEMORY,
+        memory=stored + 4 * max(map(math.prod, shapes.values())) + _GATE_BASE_MEMORY,
         remedy="a smaller precision",
     )
 

@@ -133,5 +133,6 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
         f"{name} is now {new}, not {old}" for name, (old, new) in pairs.items() if old != new
     ]
     return f"since {last.ref}, " + (
-        "; ".join(changes) or "the patches, or the exporter's or calibration's settings, changed"
+        "; ".join(changes)
+        or "the patches, or the settings of the exporter or of calibration, changed"
     )

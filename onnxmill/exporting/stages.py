@@ -60,7 +60,10 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
         optimum.check_support(patches.folder, recipe.precision, recipe.provider)
     else:
         native.check_support(patches.folder, recipe.precision, recipe.provider)
-    return source, plan_export(recipe, source.origin, source.revision, patches, job.registry, force)
+    plan = plan_export(recipe, source.origin, source.revision, patches, job.registry, force)
+    if plan.work == "build" and recipe.exporter == "native":
+        native.check_room(patches.folder, recipe.precision, job.scratch)
+    return source, plan
 
 
 def download(job: Job, source: Source, progress: Progress) -> None:
@@ -87,7 +90,7 @@ def export(job: Job, model: Path, build: Build) -> Writer:
             trust_remote_code=recipe.trust_remote_code,
         )
     exported = native.export(model)
-    native.check_room(exported, recipe.precision, job.scratch)
+    native.check_room(model, recipe.precision, job.scratch)  # again, after the download
     if recipe.precision == "int4":
         int4 = int4_build(recipe, exported)
         int4.check(job.scratch)

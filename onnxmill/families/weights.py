@@ -55,7 +55,7 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(len(piece.indices) for piece in self.pieces), *self.pieces[0].shape[1:])
+        return stacked_shape(self.pieces)
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         """All rows in order, a few megabytes at a time."""
@@ -73,6 +73,10 @@ class Weight:
 
     def read(self) -> NDArray[np.float32]:
         return np.concatenate(list(self.blocks()))
+
+
+def stacked_shape(pieces: tuple[Rows, ...]) -> tuple[int, ...]:
+    return (sum(len(piece.indices) for piece in pieces), *pieces[0].shape[1:])
 
 
 def linear(name: str, *pieces: Rows, bias: bool = False) -> Layout:

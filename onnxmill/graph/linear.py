@@ -83,12 +83,12 @@ def look_up(tape: Tape, token_ids: ir.Value, table: StoredMatrix) -> ir.Value:
         case BlockMatrix(bits=8):
             scales, units = (tape.op("Gather", t, token_ids) for t in (table.scales, table.units))
             steps = _steps(tape, scales, units)
-            blocks = scale_blocks(tape, rows(table.codes), rows(table.zeros), steps)
+            blocks = _scale_blocks(tape, rows(table.codes), rows(table.zeros), steps)
             return rotate(tape, blocks, table.width)
     raise ValueError("a token table needs at least 8 bits")
 
 
-def scale_blocks(tape: Tape, codes: ir.Value, zeros: ir.Value, steps: ir.Value) -> ir.Value:
+def _scale_blocks(tape: Tape, codes: ir.Value, zeros: ir.Value, steps: ir.Value) -> ir.Value:
     """[rows, blocks, block size] from float codes, and zeros and steps of [rows, blocks]."""
     centred = tape.op("Sub", codes, tape.op("Unsqueeze", zeros, [2]))
     return tape.op("Mul", centred, tape.op("Unsqueeze", steps, [2]))

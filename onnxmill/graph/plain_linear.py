@@ -1,11 +1,12 @@
 """Products with stored matrices in standard operators: each is widened to float32 as it runs."""
 
+import math
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredTensor
-from onnxmill.graph.linear import Products, scale_blocks
+from onnxmill.graph.linear import Products
 
 
 class PlainProducts(Products):
@@ -22,14 +23,17 @@ class PlainProducts(Products):
 
     def _blocks(self, x: ir.Value, matrix: BlockMatrix) -> ir.Value:
         tape = self._tape
-        codes, zeros, scales = matrix.codes, matrix.zeros, matrix.scales
-        if matrix.bits == 4:
-            codes, zeros = _as_nibbles(codes), _as_nibbles(zeros)
-        # A row of zero points is padded to whole bytes.
-        unpadded = tape.op("Slice", self._widen(zeros, after=x), [0], [scales.shape[1]], [1])
-        steps = tape.op("Mul", self._widen(scales, after=x), matrix.units)
-        blocks = scale_blocks(tape, self._widen(codes, after=x), unpadded, steps)
-        return tape.op("Gemm", x, tape.op("Reshape", blocks, [-1, matrix.width]), transB=1)
+        (outputs, blocks), size = matrix.scales.shape, matrix.block_size
+        steps = tape.op("Mul", self._widen(matrix.scales, after=x), matrix.units)
+        codes = _unpacked(matrix.codes, matrix.bits, outputs)
+        weights = tape.op("DequantizeLinear", codes, steps, axis=1, block_size=size)
+
+        # The zero points get a small product of their own, which spares two copies of the weights.
+        padded = self._widen(_unpacked(matrix.zeros, matrix.bits, outputs), after=x)
+        offsets = tape.op("Mul", tape.op("Slice", padded, [0], [blocks], [1]), steps)
+        sums = tape.op("ReduceSum", tape.op("Reshape", x, [-1, blocks, size]), [2], keepdims=0)
+        shifted = tape.op("Gemm", x, weights, transB=1)
+        return tape.op("Sub", shifted, tape.op("Gemm", sums, offsets, transB=1))
 
     def _widen(self, tensor: StoredTensor, after: ir.Value) -> ir.Value:
         """The tensor as float32, computed no sooner than `after`.
@@ -46,6 +50,8 @@ class PlainProducts(Products):
         return tape.op("DequantizeLinear", tensor, one)
 
 
-def _as_nibbles(packed: StoredTensor) -> StoredTensor:
-    shape = (*packed.shape[:-1], 2 * packed.shape[-1])
-    return replace(packed, name=f"{packed.name}.nibbles", dtype=ir.DataType.UINT4, shape=shape)
+def _unpacked(packed: StoredTensor, bits: int, rows: int) -> StoredTensor:
+    """The same bytes as a matrix of codes. A row of 4-bit ones is padded to whole bytes."""
+    dtype = ir.DataType.UINT4 if bits == 4 else ir.DataType.UINT8
+    shape = (rows, math.prod(packed.shape[1:]) * 8 // bits)
+    return replace(packed, name=f"{packed.name}.unpacked", dtype=dtype, shape=shape)

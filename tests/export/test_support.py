@@ -107,11 +107,10 @@ def test_a_malformed_config_is_named(tmp_path, content):
 
 
 def test_too_little_disk_or_memory_stops_the_export_early(tiny_source, tmp_path, monkeypatch):
-    exported = native.export(tiny_source)
-    native.check_room(exported, "int8", tmp_path)
+    native.check_room(tiny_source, "int8", tmp_path)
     monkeypatch.setattr(native, "available_memory", lambda: 1000)
     with pytest.raises(OnnxmillError, match="GB of memory"):
-        native.check_room(exported, "int8", tmp_path)
+        native.check_room(tiny_source, "int8", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OnnxmillError, match=r"GB of disk.*--work-dir"):
-        native.check_room(exported, "int8", tmp_path)
+        native.check_room(tiny_source, "int8", tmp_path)
