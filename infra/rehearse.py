@@ -72,6 +72,7 @@ class Rehearsal:
 
     def environment(self, name: str, home: str = "") -> dict[str, str]:
         folder = self.scratch / f"{home or name}-home"
+        folder.mkdir(exist_ok=True)
         own = self.services[name].get("environment", {})
         return {
             **{
