@@ -75,16 +75,18 @@ def resolve_recipe(source: str, **overrides: object) -> Recipe:
     An override that is None leaves the recipe's value.
     """
     given = {key: value for key, value in overrides.items() if value is not None}
+    if "max_size" in given:
+        given.setdefault("precision", "int4")
     path = find_recipe(source)
     if path is None:
-        keys = {"source": source, "name": given.get("name") or _name_of(source), **given}
-        return _checked(keys, "Bad option")
+        keys = {"source": source, "name": given.get("name") or _name_of(source)}
+        return _overridden(keys, given)
 
     recipe = load_recipe(path)
     keys = _read(path)
     if given.get("precision", "int4") != "int4":
         keys.pop("max_size", None)  # The recipe's budget is for its own precision.
-    chosen = _checked(keys | given, "Bad option")
+    chosen = _overridden(keys, given)
     if "tag" in given or chosen.variant == recipe.variant:
         return chosen
     # An experiment must not replace what the recipe's readers get.
@@ -133,6 +135,17 @@ def recipe_hint(source: str) -> str:
     """For a source that was not found: the recipe that the user may have meant, if any."""
     nearest = None if "/" in source else nearest_name(source, list(named_recipes()))
     return f" Did you mean the recipe `{nearest}`?" if nearest else ""
+
+
+def _overridden(keys: dict[str, Any], given: dict[str, object]) -> Recipe:
+    recipe = _checked(keys | given, "Bad option")
+    # A recipe of another precision may hold one, for runs that choose int4.
+    if "method" in given and recipe.precision != "int4":
+        raise BadInputError(
+            f"Bad option: method is for int4, and would do nothing at {recipe.precision}. "
+            "Remove it, or add --precision int4."
+        )
+    return recipe
 
 
 def _checked(keys: dict[str, Any], origin: object) -> Recipe:

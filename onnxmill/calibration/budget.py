@@ -15,7 +15,6 @@ from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.rotation import rotate
-from onnxmill.resources import format_size
 
 
 class Budget:
@@ -33,7 +32,7 @@ class Budget:
         lacking = sum(min(sizes.values()) for sizes in self._sizes.values()) - self._bytes
         if lacking > 0:
             raise BadInputError(
-                f"This model does not fit in {format_size(size)} at int4. The smallest possible "
+                f"This model does not fit in {size:,} bytes at int4. The smallest possible "
                 f"max_size is {math.ceil((size + lacking) / 1e5) / 10:.1f}MB."
             )
 

@@ -8,12 +8,14 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.build.weights_file import Rounded
 from onnxmill.calibration.workbench import Batch
+from onnxmill.errors import OnnxmillError
 from onnxmill.quantize.blocks import Blocks
 
 Value = TypeVar("Value")
@@ -66,8 +68,14 @@ class Checkpoints:
         partial.replace(self._path(name))
 
     def _load(self, name: str) -> dict[str, NDArray[Any]]:
-        with np.load(self._path(name)) as stored:
-            return dict(stored)
+        try:
+            with self._path(name).open("rb") as file, np.load(file) as stored:
+                return dict(stored)
+        except (FileNotFoundError, BadZipFile, EOFError, ValueError):
+            raise OnnxmillError(
+                f"Calibration cannot go on: {self._path(name)} is missing or damaged. "
+                "Run again with --force to start afresh."
+            ) from None
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.npz"

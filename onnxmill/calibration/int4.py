@@ -16,9 +16,9 @@ from onnxmill.build.weights_file import Rounded
 from onnxmill.calibration.budget import Budget
 from onnxmill.calibration.checkpoints import Checkpoints
 from onnxmill.calibration.layers import calibrate_layers
-from onnxmill.calibration.sensitivity import measure_losses
+from onnxmill.calibration.sensitivity import PROBE_TOKENS, measure_losses
 from onnxmill.calibration.settings import CalibrationSettings, Method
-from onnxmill.calibration.text import write_text
+from onnxmill.calibration.text import check_token_ids, write_text
 from onnxmill.calibration.workbench import open_workbench
 from onnxmill.engine.request import Request
 from onnxmill.graph.stages import stages
@@ -44,14 +44,19 @@ class Int4Build:
         self._budget()
         if self.method == "rtn" and self.max_size is None:
             return
-        hidden, widest = self.exported.architecture.hidden_size, self._widest_input
+        architecture, widest = self.exported.architecture, self._widest_input
+        check_token_ids(self.prompts, architecture.vocab_size)
+        hidden, tokens = architecture.hidden_size, math.prod(self._text_shape)
+        # Sensitivity holds half of the text, and a probe for every matrix.
+        probed = tokens // 2 + PROBE_TOKENS * len(self._usual_schemes()) if self.max_size else 0
         # In float32: two streams, the moments in three forms, and a stage's matrices in three.
-        streams = 2 * math.prod(self._text_shape) * (hidden + widest)
+        streams = max(2 * tokens, probed) * (hidden + widest)
         layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
         # The int8 build that writes the text, and later the saved codes, take a byte a weight.
         parameters = self.exported.parameters
         disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
-        native.require_room("Calibration", work_dir, disk, memory, "`method: rtn`")
+        remedy = "`method: rtn` with no max_size" if self.max_size else "`method: rtn`"
+        native.require_room("Calibration", work_dir, disk, memory, remedy)
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""

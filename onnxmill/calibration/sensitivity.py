@@ -17,6 +17,7 @@ from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 
 _PROBE_ROWS, _PROBE_LENGTH = 4, 128
+PROBE_TOKENS = _PROBE_ROWS * _PROBE_LENGTH
 _SCORED_EVERY = 2  # The head costs as much as several layers.
 
 

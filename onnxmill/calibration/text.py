@@ -6,23 +6,25 @@ Sampled at temperature 1, it is text that the model expects, so no data set is n
 import json
 import random
 from collections.abc import Iterable
+from datetime import datetime
 from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 
 from onnxmill.artifact import WEIGHTS
-from onnxmill.batch.rows import read_requests
 from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
+from onnxmill.prompt_file import read_prompt_file
 
-_ROWS_READ = 10_000
 _LONGEST_PROMPT = 1024
 _LONGEST_ANSWER = 192
 # Beside the weights. A larger cache would be quicker, and would set the peak of the whole export.
 _SPARE_MEMORY = 1_500_000_000
+# Some chat templates state the date, and the same seed must give the same text on any day.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 def starting_prompts(settings: CalibrationSettings, scored: Iterable[Request]) -> list[Request]:
@@ -31,9 +33,10 @@ def starting_prompts(settings: CalibrationSettings, scored: Iterable[Request]) -
         lines = (files(__package__) / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
         prompts = [parse_request({**json.loads(line), "kind": None}) for line in lines]
     else:
-        prompts = read_requests(settings.prompts, limit=_ROWS_READ)
+        rows = read_prompt_file("calibration.prompts", settings.prompts)
+        prompts = [prompt for row in rows for prompt in _each_prompt(row)]
         random.Random(settings.seed).shuffle(prompts)
-    taken = set(map(_wording, scored))
+    taken = {_wording(prompt) for request in scored for prompt in _each_prompt(request)}
     unseen = [prompt for prompt in prompts if _wording(prompt) not in taken]
     if not unseen:
         raise BadInputError(
@@ -41,6 +44,15 @@ def starting_prompts(settings: CalibrationSettings, scored: Iterable[Request]) -
             "those that the gate scores. Add more prompts, or give the gate another file."
         )
     return unseen
+
+
+def check_token_ids(prompts: list[Request], vocab_size: int) -> None:
+    ids = (max(one) for request in prompts for one in request.prompts if isinstance(one, tuple))
+    if (largest := max(ids, default=0)) >= vocab_size:
+        raise BadInputError(
+            f"calibration.prompts has token id {largest}, and this model's ids are below "
+            f"{vocab_size}. Correct or remove that row."
+        )
 
 
 def write_text(
@@ -51,7 +63,7 @@ def write_text(
     model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3))
     longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
     longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
-    starts = cycle(_encode(prompt, model)[:longest_prompt] for prompt in prompts)
+    starts = cycle(_shortened(_encode(prompt, model), longest_prompt) for prompt in prompts)
     seeds = random.Random(seed)
     text: list[int] = []
     written = 0
@@ -83,11 +95,28 @@ def write_text(
 
 def _encode(prompt: Request, model: Model) -> list[int]:
     try:
-        return model.tokenizer.encode_request(prompt)[0]
+        return model.tokenizer.encode_request(prompt, _TEMPLATE_DATE)[0]
     except RequestError:  # A base model takes a chat as plain text.
         return model.tokenizer.encode("\n".join(turn.content for turn in prompt.messages))
 
 
+def _shortened(tokens: list[int], longest: int) -> list[int]:
+    """Cut in the middle: the start has the BOS, and the end the question and the answer's cue."""
+    if len(tokens) <= longest:
+        return tokens
+    head = longest // 4
+    return tokens[:head] + tokens[head - longest :]
+
+
+def _each_prompt(request: Request) -> list[Request]:
+    """A completion's body may hold several."""
+    return [request.model_copy(update={"prompts": (one,)}) for one in request.prompts] or [request]
+
+
 def _wording(request: Request) -> tuple[object, ...]:
-    """What was asked, whether as a chat or as raw text."""
-    return (*(turn.content for turn in request.messages if turn.role != "system"), *request.prompts)
+    """What was asked, whether as a chat or as raw text, and however it was spaced."""
+    parts = [
+        *(turn.content for turn in request.messages if turn.role != "system"),
+        *request.prompts,
+    ]
+    return tuple(" ".join(part.split()) if isinstance(part, str) else part for part in parts)

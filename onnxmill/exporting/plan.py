@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from onnxmill.calibration.text import starting_prompts
 from onnxmill.engine.request import Request
-from onnxmill.parity.prompts import choose_prompts
+from onnxmill.parity.prompts import Prompt, choose_prompts, shipped_prompts
 from onnxmill.recipe import Recipe
 from onnxmill.resources import parse_size
 from onnxmill.source.patches import FORMAT_VERSION, REMOTE_CODE, PatchRecord, check_code_unchanged
@@ -35,8 +35,23 @@ class Plan:
     published: Manifest | None = None
 
 
+class Prompts(NamedTuple):
+    gate: list[Prompt]
+    calibration: list[Request]
+
+
+def read_prompts(recipe: Recipe) -> Prompts:
+    gate = choose_prompts(recipe.gate)
+    if not recipe.calibrates:
+        return Prompts(gate, [])
+    # Whatever the gate's prompts are, its probes and perplexity text are made of the shipped ones.
+    scored = (prompt.request for prompt in gate + shipped_prompts())
+    return Prompts(gate, starting_prompts(recipe.calibration, scored))
+
+
 def plan_export(
     recipe: Recipe,
+    prompts: Prompts,
     origin: str,
     revision: str,
     patches: PatchRecord,
@@ -48,8 +63,8 @@ def plan_export(
         trusted = registry.published_code(last).get(REMOTE_CODE, _NO_CODE)
         check_code_unchanged(patches, trusted, revision)
 
-    provenance = _provenance(recipe, origin, revision, patches)
-    gate = _gate_fingerprint(recipe)
+    provenance = _provenance(recipe, prompts, origin, revision, patches)
+    gate = _gate_fingerprint(recipe, prompts)
     if force:
         return Plan("build", "it was forced", provenance, gate)
     same = registry.find(recipe.name, provenance.build_fingerprint)
@@ -70,7 +85,9 @@ def is_pinned(recipe: Recipe, revision: str) -> bool:
     return len(asked) >= _SHORTEST_PIN and revision.startswith(asked)
 
 
-def _provenance(recipe: Recipe, origin: str, revision: str, patches: PatchRecord) -> Provenance:
+def _provenance(
+    recipe: Recipe, prompts: Prompts, origin: str, revision: str, patches: PatchRecord
+) -> Provenance:
     builders = library_versions(*_BUILDERS[recipe.exporter])
     return Provenance(
         source=origin,
@@ -85,34 +102,27 @@ def _provenance(recipe: Recipe, origin: str, revision: str, patches: PatchRecord
             optimum=recipe.optimum.model_dump(mode="json")
             if recipe.exporter == "optimum"
             else None,
-            int4=_int4_inputs(recipe) if recipe.precision == "int4" else None,
+            int4=_int4_inputs(recipe, prompts) if recipe.precision == "int4" else None,
             libraries=builders,
         ),
     )
 
 
-def calibration_prompts(recipe: Recipe) -> list[Request]:
-    if not recipe.calibrates:
-        return []
-    scored = (prompt.request for prompt in choose_prompts(recipe.gate))
-    return starting_prompts(recipe.calibration, scored)
-
-
-def _int4_inputs(recipe: Recipe) -> dict[str, object]:
+def _int4_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
     return {
         "method": recipe.method,
         "max_size": recipe.max_size and parse_size(recipe.max_size),
         "calibration": recipe.calibration.model_dump(mode="json", exclude={"prompts"}),
-        "prompts": [prompt.body() for prompt in calibration_prompts(recipe)],
+        "prompts": [prompt.body() for prompt in prompts.calibration],
     }
 
 
-def _gate_fingerprint(recipe: Recipe) -> str:
+def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
     return fingerprint(
         settings=recipe.gate.model_dump(mode="json", exclude={"prompts"}),
         limits=recipe.gate.limits(recipe.precision).model_dump(mode="json"),
         # The prompts themselves, since their file can change under the same name.
-        prompts=[repr(prompt) for prompt in choose_prompts(recipe.gate)],
+        prompts=[repr(prompt) for prompt in prompts.gate],
         libraries=library_versions(*_JUDGES),
     )
 

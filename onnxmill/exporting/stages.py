@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,7 +12,7 @@ from onnxmill.build import native
 from onnxmill.calibration.int4 import Int4Build
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
 from onnxmill.exporting.builds import Build
-from onnxmill.exporting.plan import Plan, calibration_prompts, plan_export
+from onnxmill.exporting.plan import Plan, Prompts, plan_export, read_prompts
 from onnxmill.exporting.result import ExportResult
 from onnxmill.optimum import export as optimum
 from onnxmill.parity import gate
@@ -40,6 +40,11 @@ class Job:
     def registry(self) -> Registry:
         return Registry(self.store)
 
+    @cached_property
+    def prompts(self) -> Prompts:
+        """Read once: if a file changes meanwhile, the work must still match its fingerprints."""
+        return read_prompts(self.recipe)
+
 
 class RefusedError(GateRefusalError):
     def __init__(self, message: str, report: str = "") -> None:
@@ -60,7 +65,9 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
         optimum.check_support(patches.folder, recipe.precision, recipe.provider)
     else:
         native.check_support(patches.folder, recipe.precision, recipe.provider)
-    plan = plan_export(recipe, source.origin, source.revision, patches, job.registry, force)
+    plan = plan_export(
+        recipe, job.prompts, source.origin, source.revision, patches, job.registry, force
+    )
     if plan.work == "build" and recipe.exporter == "native":
         native.check_room(patches.folder, recipe.precision, job.scratch)
     return source, plan
@@ -92,7 +99,7 @@ def export(job: Job, model: Path, build: Build) -> Writer:
     exported = native.export(model)
     native.check_room(model, recipe.precision, job.scratch)  # again, after the download
     if recipe.precision == "int4":
-        int4 = int4_build(recipe, exported)
+        int4 = int4_build(recipe, exported, job.prompts)
         int4.check(job.scratch)
         return partial(int4.write, checkpoints=build.checkpoints)
     return partial(
@@ -100,10 +107,12 @@ def export(job: Job, model: Path, build: Build) -> Writer:
     )
 
 
-def int4_build(recipe: Recipe, exported: native.Exported) -> Int4Build:
-    prompts = calibration_prompts(recipe)
+def int4_build(
+    recipe: Recipe, exported: native.Exported, prompts: Prompts | None = None
+) -> Int4Build:
+    starts = (prompts or read_prompts(recipe)).calibration
     size = parse_size(recipe.max_size) if recipe.max_size else None
-    return Int4Build(exported, recipe.provider, recipe.method, recipe.calibration, prompts, size)
+    return Int4Build(exported, recipe.provider, recipe.method, recipe.calibration, starts, size)
 
 
 def quantize(source: Source, write: Writer, build: Build, progress: Progress) -> None:
@@ -129,6 +138,7 @@ def validate(
             model,
             job.recipe.gate,
             job.scratch,
+            prompts=job.prompts.gate,
             trust_remote_code=job.recipe.trust_remote_code,
             progress=progress,
         )

@@ -31,7 +31,7 @@ from onnxmill.parity.layers import measure_layers
 from onnxmill.parity.metrics import Score, UnscorableError
 from onnxmill.parity.passes import ReferencePlan
 from onnxmill.parity.plain_graphs import run_genai_graph, run_logits_graph
-from onnxmill.parity.prompts import choose_prompts, filler
+from onnxmill.parity.prompts import Prompt, choose_prompts, filler
 from onnxmill.parity.reference import runs_remote_code
 from onnxmill.parity.reference.job import run_reference
 from onnxmill.parity.report import Report
@@ -63,14 +63,18 @@ def validate(
     settings: GateSettings,
     work: Path,
     *,
+    prompts: list[Prompt] | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
 ) -> Report:
-    """Compare the artifact with the Hugging Face folder `model`. A refusal is a report too."""
+    """Compare the artifact with the Hugging Face folder `model`. A refusal is a report too.
+
+    `prompts` are the settings' own, from a caller that has read them already.
+    """
     runs_remote_code(model, trust_remote_code)  # Refuse untrusted code before the long part.
     spec = ModelSpec.read(artifact)
     tokenizer = Tokenizer(artifact)
-    prompts = choose_prompts(settings)
+    prompts = prompts or choose_prompts(settings)
     encoded = [(one.name, one.kind, one.encode(tokenizer, spec.vocab_size)) for one in prompts]
     cases = prompt_cases(encoded, spec, settings)
     fill = partial(filler, tokenizer)

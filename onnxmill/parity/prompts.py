@@ -10,9 +10,8 @@ from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.parity.settings import GateSettings
+from onnxmill.prompt_file import read_prompt_file
 
-# The user's prompts are spread evenly over this many rows at the start of their file.
-_ROWS_READ = 10_000
 _OWN = "own"
 
 
@@ -60,11 +59,7 @@ def choose_prompts(settings: GateSettings) -> list[Prompt]:
             )
         return shipped_prompts()[: settings.prompt_count]
 
-    from onnxmill.batch.rows import read_requests
-
-    requests = read_requests(settings.prompts, limit=max(_ROWS_READ, settings.prompt_count))
-    if not requests:
-        raise BadInputError(f"gate.prompts names {settings.prompts}, which holds no prompts.")
+    requests = read_prompt_file("gate.prompts", settings.prompts, settings.prompt_count)
     count = min(settings.prompt_count, len(requests))
     chosen = [index * len(requests) // count for index in range(count)]
     return [Prompt(f"row {index + 1}", _OWN, requests[index]) for index in chosen]

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
+from datetime import datetime
 
 import numpy as np
 import onnx
@@ -16,9 +18,11 @@ from onnxmill.calibration import int4
 from onnxmill.calibration.int4 import Int4Build
 from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.calibration.text import starting_prompts, write_text
+from onnxmill.engine import tokenizer
+from onnxmill.engine.request import parse_request
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.exporting.builds import held_build
-from onnxmill.exporting.plan import calibration_prompts
+from onnxmill.exporting.plan import read_prompts
 from onnxmill.parity.prompts import shipped_prompts
 from onnxmill.progress import silent
 from onnxmill.recipe import resolve_recipe
@@ -151,7 +155,7 @@ def test_the_text_starts_from_the_users_prompts_less_the_gates(tiny_int8, tmp_pa
     recipe = tmp_path / "mine.yaml"
     keys = "source: a/b\nprecision: int4\ncalibration: {prompts: all.txt}\n"
     recipe.write_text(keys + "gate: {prompts: all.txt, prompt_count: 3}")
-    prompts = calibration_prompts(resolve_recipe(str(recipe)))
+    prompts = read_prompts(resolve_recipe(str(recipe))).calibration
     text = onnxmill.load(tiny_int8).tokenizer.decode(
         write_text(tiny_int8, prompts, 2000, 0, silent)
     )
@@ -159,7 +163,82 @@ def test_the_text_starts_from_the_users_prompts_less_the_gates(tiny_int8, tmp_pa
 
     recipe.write_text(keys + "gate: {prompts: all.txt}")
     with pytest.raises(BadInputError, match="no prompt besides those that the gate scores"):
-        calibration_prompts(resolve_recipe(str(recipe)))
+        read_prompts(resolve_recipe(str(recipe)))
+
+
+def prompt_file(path, *bodies):
+    path.write_text("".join(json.dumps({"body": body}) + "\n" for body in bodies))
+    return str(path)
+
+
+def test_no_form_of_a_scored_prompt_is_calibrated_on(tmp_path):
+    scored = prompt_file(tmp_path / "gate.jsonl", {"prompt": ["Where is it?", "Other"]})
+    own = prompt_file(
+        tmp_path / "own.jsonl",
+        {"prompt": ["Where  is it?\n", "First", "Second"]},
+        shipped_prompts()[-1].request.body(),
+    )
+    keys = {"precision": "int4", "gate": {"prompts": scored}, "calibration": {"prompts": own}}
+    prompts = read_prompts(resolve_recipe("a/b", **keys)).calibration
+    assert sorted(prompt.prompts for prompt in prompts) == [("First",), ("Second",)]
+
+
+@pytest.mark.parametrize(
+    ("bodies", "message"),
+    [
+        ([], "calibration.prompts.*no prompts"),
+        ([{"prompt": "Fine"}, {"prompt": 7}], "calibration.prompts: own.jsonl, line 2"),
+        ([{"prompt": [[5, 6], [7, 320]]}], "calibration.prompts has token id 320"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused_before_the_work(tiny_source, tmp_path, bodies, message):
+    with pytest.raises(BadInputError, match=message):
+        plan(tiny_source, prompts=prompt_file(tmp_path / "own.jsonl", *bodies)).check(tmp_path)
+
+
+def test_a_long_prompt_keeps_its_question(tiny_int8):
+    turns = [("system", "Rules. " * 500), ("user", "Where is it?")]
+    chat = parse_request({"messages": [{"role": role, "content": text} for role, text in turns]})
+    ids = write_text(tiny_int8, [chat], 1024, 0, silent)
+    text = tokenizer.Tokenizer(tiny_int8).decode(ids, skip_special_tokens=False)
+    assert text.startswith("<|im_start|>system")
+    assert text.endswith("Where is it?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def set_chat_template(folder, template):
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": template}))
+
+
+def test_the_text_does_not_depend_on_the_day(tiny_int8, tmp_path):
+    artifact = shutil.copytree(tiny_int8, tmp_path / "dated")
+    set_chat_template(artifact, "{{ strftime_now('%Y-%m-%d') }} {{ messages[0].content }}")
+    ids = write_text(artifact, [parse_request("Hello")], 16, 0, silent)
+    assert datetime.fromisoformat(tokenizer.Tokenizer(artifact).decode(ids)[:10]).year == 2025
+
+
+def test_a_base_model_with_a_tiny_context_and_dead_matrices(tmp_path):
+    source = tiny_model(tmp_path / "source", max_position_embeddings=16)
+    set_chat_template(source, None)
+    weights = load_file(source / "model.safetensors")
+    for dead in ("0.self_attn.v_proj", "0.mlp.gate_proj", "0.mlp.up_proj"):
+        weights[f"model.layers.{dead}.weight"] *= 0
+    save_file(weights, source / "model.safetensors")
+    rows = random_rows(15, 16)
+    exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), rows, "right")
+    plain = padded_logits(build(source, tmp_path / "rtn", "int4"), rows, "right")
+    artifact = made(plan(source, max_size=10**9, tokens=1), tmp_path)
+    assert mean_kl(exact, padded_logits(artifact, rows, "right")) < mean_kl(exact, plain)
+
+
+def test_a_damaged_checkpoint_names_the_remedy(tiny_source, tmp_path):
+    chosen = plan(tiny_source, tokens=1)
+    made(chosen, tmp_path)
+    saved = tmp_path / "checkpoints/layers.0.down.npz"
+    for damage in (lambda: saved.write_bytes(saved.read_bytes()[:-50]), saved.unlink):
+        damage()
+        with pytest.raises(OnnxmillError, match=r"down.npz is missing or damaged.*--force"):
+            made(chosen, tmp_path)
 
 
 def test_the_shipped_prompts_are_not_the_gates():
@@ -176,8 +255,18 @@ def test_a_size_implies_int4_and_a_tag_of_its_own():
         resolve_recipe("smollm2-135m", max_size="small")
 
 
+def test_an_int4_option_is_never_dropped_in_silence(tmp_path):
+    with pytest.raises(BadInputError, match="method is for int4"):
+        resolve_recipe("smollm2-135m", method="rtn")
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("source: a/b\nprecision: int8\n")
+    assert resolve_recipe(str(recipe), max_size="100MB").precision == "int4"
+
+
 def test_too_little_memory_is_found_before_the_work(tiny_source, tmp_path, monkeypatch):
     monkeypatch.setattr(native, "available_memory", lambda: 1000)
     with pytest.raises(OnnxmillError, match=r"Calibration needs .* `method: rtn`"):
         plan(tiny_source).check(tmp_path)
+    with pytest.raises(OnnxmillError, match="`method: rtn` with no max_size"):
+        plan(tiny_source, method="rtn", max_size=10**9).check(tmp_path)
     plan(tiny_source, method="rtn").check(tmp_path)

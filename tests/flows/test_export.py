@@ -3,6 +3,9 @@
 import json
 import re
 import shutil
+import signal
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, Unsu
 from onnxmill.exporting import stages
 from onnxmill.flows.export import export
 from onnxmill.recipe import resolve_recipe
+from onnxmill.resources import parse_size
 from onnxmill.source.stored import StoredSource
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import Api, write_recipe
@@ -151,6 +155,46 @@ def test_a_refusal_then_a_looser_limit(team, forbid):
         team.export({"gate": {"max_kl": 1e-9}}, precision="int8")
     result = team.export({"gate": {"max_kl": 1}}, precision="int8")
     assert team.registry.tags("bot") == before | {"int8": result.version}
+
+
+DIE_AFTER_A_LAYER = """
+import os, signal
+from onnxmill.calibration.checkpoints import Checkpoints
+from onnxmill.cli.main import main
+
+save = Checkpoints.save_streams
+Checkpoints.save_streams = lambda *args: (save(*args), os.kill(os.getpid(), signal.SIGKILL))
+main()
+"""
+
+
+def test_max_size_is_refused_or_kept_and_a_killed_run_resumes(tmp_path):
+    team = Team(tmp_path)
+    tiny_model(team.model)
+    keys = {"gate": {"max_kl": 10}, "calibration": {"tokens": 1}, "precision": "int4"}
+    with pytest.raises(BadInputError, match="smallest possible") as refusal:
+        team.export(keys, max_size="1kB")
+    smallest = re.search(r"is (\S+MB)", str(refusal.value))[1]
+
+    command = ["export", team.recipe(**keys), "--max-size", smallest]
+    command += ["--store", team.store, "--work-dir", team.work]
+    killed = subprocess.run([sys.executable, "-P", "-c", DIE_AFTER_A_LAYER, *command])
+    assert killed.returncode == -signal.SIGKILL
+    assert "Resuming calibration after layer 1 of 2" in run_cli(*command).stderr
+    assert team.registry.resolve("bot").size <= parse_size(smallest)
+    assert list(team.work.iterdir()) == []
+    assert team.plan(**keys, max_size=smallest).work == "nothing"
+    assert "max_size is now 1GB" in team.plan(**keys, max_size="1GB").reason
+
+
+def test_prompts_are_read_once_so_that_the_work_matches_its_fingerprint(team, monkeypatch):
+    prompts = team.folder / "own.txt"
+    prompts.write_text("Where is my parcel?\nCancel my order.\nI moved.\n")
+    monkeypatch.setattr(native, "check_room", lambda *_: prompts.unlink(missing_ok=True))
+    gate = {"prompts": "own.txt", "max_kl": 10}
+    keys = {"precision": "int4", "gate": gate, "calibration": {"prompts": "own.txt", "tokens": 1}}
+    assert team.export(keys).parity.prompts == 2
+    assert not prompts.exists()
 
 
 def test_an_unchanged_rerun_keeps_a_rollback(team):

@@ -45,7 +45,7 @@ def test_paths_are_relative_to_the_recipe(recipe, tmp_path):
         ("gate: {maxkl: 0.1}", "unknown key `gate.maxkl`. Did you mean `max_kl`?"),
         ("schedule: {chron: x}", "unknown key `schedule.chron`. Did you mean `cron`?"),
         ("patches: [{name: a, edits: [{file: a.py, new: b, txt: c}]}]", "Did you mean `text`?"),
-        ("calibration: {}", "unknown key `calibration`"),
+        ("calibration: {sed: 1}", "unknown key `calibration.sed`. Did you mean `seed`?"),
         ("precision: INT8", "`precision` cannot be 'INT8'. Did you mean `int8`?"),
         ("provider: rocm", "Valid names: cpu, cuda, dml."),
         ("precision: fp16", "fp16"),
