@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,29 +12,23 @@ import onnx_ir as ir
 from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.build.genai_config import genai_config
-from onnxmill.build.schemes import TOKEN_TABLES, Scheme, choose_scheme, choose_schemes, stored_bytes
+from onnxmill.build.schemes import Scheme, choose_schemes
 from onnxmill.build.targets import check_target
 from onnxmill.build.weights_file import Rounded, WeightsWriter
-from onnxmill.errors import OnnxmillError
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
-from onnxmill.families.weights import Weight, bind, stacked_shape
+from onnxmill.families.weights import Weight, bind
 from onnxmill.graph.index import StoredTensor, WeightIndex
 from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
 from onnxmill.graph.providers import check_provider
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import available_memory
 from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
 
 # A matrix's name -> how to round it, or the matrix as calibration rounded it
 Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
-
-# The gate keeps about this many rows of logits on disk, and needs this much for its libraries.
-_GATE_LOGIT_ROWS = 4096
-_GATE_BASE_MEMORY = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -61,41 +54,6 @@ def check_support(folder: Path, precision: Precision, provider: Provider) -> Non
 def export(folder: Path) -> Exported:
     architecture, layout = describe(Config.read(folder))
     return Exported(folder, architecture, bind(layout, architecture, Checkpoint(folder)))
-
-
-def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
-    """Stop if the artifact and its gate run cannot fit, judging from `config.json` alone."""
-    architecture, layout = describe(Config.read(folder))
-    table = (architecture.vocab_size, architecture.hidden_size)
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
-        TOKEN_TABLES[: 1 if architecture.tied_head else 2], table
-    )
-    shapes |= {name: s for name, pieces in layout.items() if len(s := stacked_shape(pieces)) == 2}
-    stored = sum(
-        stored_bytes(shape, choose_scheme(name, shape[1], precision))
-        for name, shape in shapes.items()
-    )
-    require_room(
-        f"Validating this model at {precision}",
-        work_dir,
-        disk=stored + 4 * _GATE_LOGIT_ROWS * architecture.vocab_size,
-        # The gate holds the artifact, and its largest matrix as float32.
-        memory=stored + 4 * max(map(math.prod, shapes.values())) + _GATE_BASE_MEMORY,
-        remedy="a smaller precision",
-    )
-
-
-def require_room(work: str, work_dir: Path, disk: int, memory: int, remedy: str) -> None:
-    if disk > (free := shutil.disk_usage(work_dir).free):
-        raise OnnxmillError(
-            f"This export needs {disk / 1e9:.1f} GB of disk in {work_dir}, which has "
-            f"{free / 1e9:.1f} GB free. Free some, or choose another disk with `--work-dir`."
-        )
-    if memory > (free := available_memory()):
-        raise OnnxmillError(
-            f"{work} needs {memory / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is "
-            f"available. Use a larger machine or {remedy}."
-        )
 
 
 def write_artifact(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.artifact import ModelSpec, Provider
-from onnxmill.build import native
+from onnxmill.build import native, room
 from onnxmill.build.native import Exported
 from onnxmill.build.schemes import Scheme, block_scheme
 from onnxmill.build.weights_file import Rounded
@@ -56,7 +56,7 @@ class Int4Build:
         parameters = self.exported.parameters
         disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
         remedy = "`method: rtn` with no max_size" if self.max_size else "`method: rtn`"
-        native.require_room("Calibration", work_dir, disk, memory, remedy)
+        room.require_room("Calibration", work_dir, disk, memory, remedy)
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""

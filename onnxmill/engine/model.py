@@ -18,6 +18,7 @@ from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.grammar import Grammars
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.native_runner import NativeRunner
+from onnxmill.engine.optimum_runner import OptimumRunner
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.row import Row
@@ -173,8 +174,6 @@ def _weight_bytes(folder: Path) -> int:
 def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> Runner:
     try:
         if spec.exporter == "optimum":
-            from onnxmill.optimum.runner import OptimumRunner
-
             return OptimumRunner(folder, spec, options)
         return NativeRunner(folder, spec, options)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
-from onnxmill.build import native
+from onnxmill.build import native, room
 from onnxmill.calibration.int4 import Int4Build
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
 from onnxmill.exporting.builds import Build
@@ -69,7 +69,7 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
         recipe, job.prompts, source.origin, source.revision, patches, job.registry, force
     )
     if plan.work == "build" and recipe.exporter == "native":
-        native.check_room(patches.folder, recipe.precision, job.scratch)
+        room.check_room(patches.folder, recipe.precision, job.scratch)
     return source, plan
 
 
@@ -97,7 +97,7 @@ def export(job: Job, model: Path, build: Build) -> Writer:
             trust_remote_code=recipe.trust_remote_code,
         )
     exported = native.export(model)
-    native.check_room(model, recipe.precision, job.scratch)  # again, after the download
+    room.check_room(model, recipe.precision, job.scratch)  # again, after the download
     if recipe.precision == "int4":
         int4 = int4_build(recipe, exported, job.prompts)
         int4.check(job.scratch)

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
-from onnxmill.build import native
+from onnxmill.build import native, room
 from onnxmill.calibration import int4
 from onnxmill.calibration.int4 import Int4Build
 from onnxmill.calibration.settings import CalibrationSettings
@@ -264,7 +264,7 @@ def test_an_int4_option_is_never_dropped_in_silence(tmp_path):
 
 
 def test_too_little_memory_is_found_before_the_work(tiny_source, tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "available_memory", lambda: 1000)
+    monkeypatch.setattr(room, "available_memory", lambda: 1000)
     with pytest.raises(OnnxmillError, match=r"Calibration needs .* `method: rtn`"):
         plan(tiny_source).check(tmp_path)
     with pytest.raises(OnnxmillError, match="`method: rtn` with no max_size"):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnxmill.build import native
+from onnxmill.build import native, room
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
@@ -107,10 +107,10 @@ def test_a_malformed_config_is_named(tmp_path, content):
 
 
 def test_too_little_disk_or_memory_stops_the_export_early(tiny_source, tmp_path, monkeypatch):
-    native.check_room(tiny_source, "int8", tmp_path)
-    monkeypatch.setattr(native, "available_memory", lambda: 1000)
+    room.check_room(tiny_source, "int8", tmp_path)
+    monkeypatch.setattr(room, "available_memory", lambda: 1000)
     with pytest.raises(OnnxmillError, match="GB of memory"):
-        native.check_room(tiny_source, "int8", tmp_path)
+        room.check_room(tiny_source, "int8", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OnnxmillError, match=r"GB of disk.*--work-dir"):
-        native.check_room(tiny_source, "int8", tmp_path)
+        room.check_room(tiny_source, "int8", tmp_path)
