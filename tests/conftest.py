@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -13,6 +14,8 @@ pytest_plugins = [
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # transformers reads this one as it is imported, which is before any fixture runs.
     modules = tempfile.TemporaryDirectory(prefix="onnxmill-test-modules-")

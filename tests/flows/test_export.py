@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxmill.build import native
+from onnxmill.build import native, room
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, UnsupportedModelError
 from onnxmill.exporting import stages
 from onnxmill.flows.export import export
@@ -190,7 +190,7 @@ def test_max_size_is_refused_or_kept_and_a_killed_run_resumes(tmp_path):
 def test_prompts_are_read_once_so_that_the_work_matches_its_fingerprint(team, monkeypatch):
     prompts = team.folder / "own.txt"
     prompts.write_text("Where is my parcel?\nCancel my order.\nI moved.\n")
-    monkeypatch.setattr(native, "check_room", lambda *_: prompts.unlink(missing_ok=True))
+    monkeypatch.setattr(room, "check_room", lambda *_: prompts.unlink(missing_ok=True))
     gate = {"prompts": "own.txt", "max_kl": 10}
     keys = {"precision": "int4", "gate": gate, "calibration": {"prompts": "own.txt", "tokens": 1}}
     assert team.export(keys).parity.prompts == 2
