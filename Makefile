@@ -10,11 +10,11 @@ demo: install
 	.venv/bin/python examples/demo.py
 
 test: install tools
-	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/bin/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # optimum needs transformers 4.57, so it has an environment of its own.
 test-optimum: .venv-optimum/installed tools
-	.venv-optimum/bin/python -m pytest --numprocesses 2 --dist loadfile -m compat $(ARGS)
+	.venv-optimum/bin/python -m pytest --numprocesses 3 --dist loadfile -m compat $(ARGS)
 
 lint: install
 	.venv/bin/ruff check .

@@ -16,6 +16,8 @@ pytest_plugins = [
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Test workers share the cores, and idle threads that spin would take them from each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # transformers reads this one as it is imported, which is before any fixture runs.
     modules = tempfile.TemporaryDirectory(prefix="onnxmill-test-modules-")
