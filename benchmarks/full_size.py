@@ -23,14 +23,13 @@ from safetensors.numpy import save_file
 from benchmarks.peers import WORK
 from benchmarks.usage import measure
 from onnxmill.build import native
-from onnxmill.build.schemes import block_scheme
 from onnxmill.calibration.checkpoints import Checkpoints
+from onnxmill.calibration.int4 import layer_schemes
 from onnxmill.calibration.layers import calibrate_layers
 from onnxmill.calibration.workbench import open_workbench
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import EMBEDDING_TENSOR
-from onnxmill.graph.stages import stages
 from onnxmill.progress import silent
 
 _SPREAD = 0.02
@@ -76,8 +75,7 @@ def whole_flow(code: Path, work: Path) -> None:
 def one_layer(code: Path, work: Path) -> None:
     write_model(code, work / "model", layers=1)
     exported = native.export(work / "model")
-    names = [name for stage in stages(exported.architecture) for name in stage.matrices]
-    schemes = {name: block_scheme(name, exported.weights[name].shape[1]) for name in names}
+    schemes = layer_schemes(exported)
     shape = (2 * exported.architecture.mlp_size // 512, 512)
     rows = np.random.default_rng(0).integers(0, exported.architecture.vocab_size, shape)
     with open_workbench(exported, work) as bench:

@@ -48,7 +48,9 @@ class Int4Build:
         check_token_ids(self.prompts, architecture.vocab_size)
         hidden, tokens = architecture.hidden_size, math.prod(self._text_shape)
         # Sensitivity holds half of the text, and a probe for every matrix.
-        probed = tokens // 2 + PROBE_TOKENS * len(self._usual_schemes()) if self.max_size else 0
+        probed = (
+            tokens // 2 + PROBE_TOKENS * len(layer_schemes(self.exported)) if self.max_size else 0
+        )
         # In float32: two streams, the moments in three forms, and a stage's matrices in three.
         streams = max(2 * tokens, probed) * (hidden + widest)
         layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
@@ -61,7 +63,7 @@ class Int4Build:
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""
         exported, saved = self.exported, Checkpoints(checkpoints)
-        schemes, budget = self._usual_schemes(), self._budget()
+        schemes, budget = layer_schemes(self.exported), self._budget()
         if budget or self.method == "gptq":
             rows = self._text(saved, out, progress)
             with open_workbench(exported, out) as bench:
@@ -91,18 +93,14 @@ class Int4Build:
         scratch.mkdir(parents=True, exist_ok=True)
         return np.array(saved.remembered("text", write), np.int64).reshape(self._text_shape)
 
-    def _usual_schemes(self) -> dict[str, BlockScheme]:
-        names = (name for stage in stages(self.exported.architecture) for name in stage.matrices)
-        return {name: block_scheme(name, self.exported.weights[name].shape[1]) for name in names}
-
     def _budget(self) -> Budget | None:
         if self.max_size is None:
             return None
-        return Budget(self.exported, self._usual_schemes(), self.provider, self.max_size)
+        return Budget(self.exported, layer_schemes(self.exported), self.provider, self.max_size)
 
     @property
     def _widest_input(self) -> int:
-        return max(self.exported.weights[name].shape[1] for name in self._usual_schemes())
+        return max(self.exported.weights[name].shape[1] for name in layer_schemes(self.exported))
 
     @property
     def _text_shape(self) -> tuple[int, int]:
@@ -111,3 +109,9 @@ class Int4Build:
         length = min(_ROW_LENGTH, architecture.context_length)
         tokens = max(self.settings.tokens, 2 * self._widest_input)
         return max(-(-tokens // length), _FEWEST_ROWS), length
+
+
+def layer_schemes(exported: Exported) -> dict[str, BlockScheme]:
+    """What each matrix of the layers gets without a budget."""
+    names = (name for stage in stages(exported.architecture) for name in stage.matrices)
+    return {name: block_scheme(name, exported.weights[name].shape[1]) for name in names}

@@ -76,7 +76,7 @@ class NativeRunner:
         self,
         input_ids: list[list[int]],
         past: Sequence[int],
-        long_rope: Sequence[int],
+        long_rope: Sequence[bool],
         wanted: range,
     ) -> dict[str, NDArray[Any]]:
         inputs: dict[str, NDArray[Any]] = {
@@ -116,8 +116,10 @@ def _open_untiled(graph: Path, options: ort.SessionOptions) -> ort.InferenceSess
         try:
             return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         finally:
-            os.environ.pop(_NO_TILING)
-            os.environ.update({} if before is None else {_NO_TILING: before})
+            if before is None:
+                del os.environ[_NO_TILING]
+            else:
+                os.environ[_NO_TILING] = before
 
 
 def _in_place(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]:
