@@ -2,7 +2,7 @@
 
 python -m benchmarks.build MODEL_FOLDER VARIANT
 
-VARIANT is fp32, int8, int4, int4-rtn, or int4 with a size, such as int4-271MB.
+VARIANT is a precision, then any of -rtn, -kv8, -kv32 and a size. For example int4-271MB.
 """
 
 import shutil
@@ -11,6 +11,8 @@ from pathlib import Path
 
 from benchmarks.peers import made_path
 from benchmarks.usage import measure
+
+_OPTIONS = {"rtn": ("method", "rtn"), "kv8": ("kv_cache", "int8"), "kv32": ("kv_cache", "float32")}
 
 
 def our_model(model: Path, variant: str) -> Path:
@@ -24,19 +26,21 @@ def our_model(model: Path, variant: str) -> Path:
 
 def _write(model: Path, variant: str, out: Path) -> None:
     from onnxmill.build import native
+    from onnxmill.exporting.plan import read_prompts
+    from onnxmill.exporting.stages import cache_fitter, int4_build
+    from onnxmill.recipe import resolve_recipe
 
-    precision, _, option = variant.partition("-")
-    exported, partial = native.export(model), out.with_name(f"partial-{out.name}")
+    precision, *options = variant.split("-")
+    keys = dict(_OPTIONS.get(option, ("max_size", option)) for option in options)
+    recipe = resolve_recipe(str(model), precision=precision, **keys)
+    exported, prompts = native.export(model), read_prompts(recipe)
+    partial = out.with_name(f"partial-{out.name}")
     shutil.rmtree(partial / "artifact", ignore_errors=True)
     if precision == "int4":
-        from onnxmill.exporting.stages import int4_build
-        from onnxmill.recipe import resolve_recipe
-
-        keys = {"method": option} if option == "rtn" else {"max_size": option or None}
-        recipe = resolve_recipe(str(model), precision=precision, **keys)
-        int4_build(recipe, exported).write(partial / "artifact", partial / "checkpoints")
+        int4_build(recipe, exported, prompts).write(partial / "artifact", partial / "checkpoints")
     else:
-        native.write_artifact(exported, partial / "artifact", precision)
+        fit = cache_fitter(recipe, prompts)
+        native.write_artifact(exported, partial / "artifact", precision, fit_cache=fit)
     (partial / "artifact").rename(out)
     shutil.rmtree(partial)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect import flow
 
 from onnxmill import paths
-from onnxmill.artifact import Exporter, Precision, Provider
+from onnxmill.artifact import Exporter, KvCache, Precision, Provider
 from onnxmill.calibration.settings import Method
 from onnxmill.exporting.builds import Build, held_build
 from onnxmill.exporting.plan import Plan
@@ -38,6 +38,7 @@ def export(
     force: bool = False,
     store: str | None = None,
     work_dir: str | None = None,
+    kv_cache: KvCache | None = None,
 ) -> ExportResult:
     """Export a model to ONNX, compare it with PyTorch, and publish it if it passes.
 
@@ -55,6 +56,7 @@ def export(
         force: Build and validate even if nothing has changed.
         store: The registry: a folder or s3://bucket/prefix.
         work_dir: Scratch space, with room for the artifact.
+        kv_cache: The engine's cache. auto gives int8 models an int8 one where it is accurate.
     """
     require_lasting_paths(store)
     recipe = resolve_recipe(
@@ -64,6 +66,7 @@ def export(
         precision=precision,
         max_size=max_size,
         method=method,
+        kv_cache=kv_cache,
         provider=provider,
         exporter=exporter,
         trust_remote_code=trust_remote_code,

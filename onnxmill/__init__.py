@@ -1,5 +1,6 @@
 """From a Hugging Face language model to finished answers in a bucket."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,20 +11,35 @@ from onnxmill.shortcuts import export, generate
 from onnxmill.telemetry import opt_out
 
 if TYPE_CHECKING:
+    from onnxmill.batch.summary import Summary
     from onnxmill.engine.model import Model
+    from onnxmill.engine.request import Request, parse_request
     from onnxmill.engine.session import OptionsLike
+    from onnxmill.exporting.result import ExportResult
 
 __all__ = [
     "BadInputError",
     "Completion",
+    "ExportResult",
     "GateRefusalError",
     "Model",
     "OnnxmillError",
+    "Request",
     "RequestError",
+    "Summary",
     "export",
     "generate",
     "load",
+    "parse_request",
 ]
+# These are imported on first use, since they bring in dependencies.
+_HOMES = {
+    "ExportResult": "exporting.result",
+    "Model": "engine.model",
+    "Request": "engine.request",
+    "Summary": "batch.summary",
+    "parse_request": "engine.request",
+}
 __version__ = "0.1.0"
 
 # The libraries read these variables as they are imported, so none may be imported above.
@@ -57,8 +73,6 @@ def load(
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
-        if name != "Model":
+        if name not in _HOMES:
             raise AttributeError(f"module 'onnxmill' has no attribute {name!r}")
-        from onnxmill.engine.model import Model
-
-        return Model
+        return getattr(import_module(f"onnxmill.{_HOMES[name]}"), name)

@@ -6,11 +6,12 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, refuse_newer
 
 Precision: TypeAlias = Literal["int8", "int4", "fp32", "fp16"]
 Provider: TypeAlias = Literal["cpu", "cuda", "dml"]
 Exporter: TypeAlias = Literal["native", "optimum"]
+KvCache: TypeAlias = Literal["auto", "float32", "int8"]
 
 WEIGHTS = "weights.data"
 ENGINE_GRAPH = "engine.onnx"
@@ -23,7 +24,8 @@ SPEC = "onnxmill.json"
 # Without this session entry, int8 products saturate on x86 CPUs that lack VNNI.
 EXACT_INT8 = "session.x64quantprecision"
 
-FORMAT_VERSION = 1
+# An artifact states the oldest format that can hold it, so that older releases run what they can.
+FORMAT_VERSION = 2
 
 
 class ModelSpec(BaseModel):
@@ -31,7 +33,7 @@ class ModelSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     exporter: Exporter = "native"
     model_type: str
     precision: Precision
@@ -49,7 +51,8 @@ class ModelSpec(BaseModel):
     heads: int
     kv_heads: int
     head_size: int
-    kv_type: Literal["float32", "float16"] = "float32"
+    # Of the engine's cache, where there is an engine. Format 2 adds int8.
+    kv_type: Literal["float32", "float16", "int8"] = "float32"
 
     # Each is the greatest length at which the feature has no effect yet.
     sliding_window: int | None = None
@@ -59,6 +62,14 @@ class ModelSpec(BaseModel):
     # False where a row's logits would depend on its neighbours: run one row per call.
     batchable: bool = True
 
+    @property
+    def float_type(self) -> str:
+        """Of the activations, and of the cache in every graph but the engine's."""
+        return "float16" if self.kv_type == "float16" else "float32"
+
+    def with_int8_cache(self) -> Self:
+        return self.model_copy(update={"format_version": 2, "kv_type": "int8"})
+
     def write(self, folder: Path) -> None:
         (folder / SPEC).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
@@ -67,11 +78,7 @@ class ModelSpec(BaseModel):
         path = folder / SPEC
         try:
             stored = json.loads(path.read_bytes())
-            if isinstance(stored, dict) and stored.get("format_version", 0) > FORMAT_VERSION:
-                raise BadInputError(
-                    f"{folder} has artifact format {stored['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade onnxmill."
-                )
+            refuse_newer(stored, FORMAT_VERSION, folder)
             return cls.model_validate(stored)
         except (FileNotFoundError, NotADirectoryError):
             raise BadInputError(

@@ -1,6 +1,7 @@
 """Reads a YAML file into a typed object, and names the file and the key of each mistake."""
 
 import difflib
+import os
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,8 @@ import yaml
 from pydantic import AfterValidator, BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, refuse_newer
+from onnxmill.paths import is_folder_reference
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -54,12 +56,22 @@ def read_keys(path: Path) -> dict[str, Any]:
         raise BadInputError(f"{path} is nested too deeply to be a settings file.") from None
     if not isinstance(keys, dict):
         raise BadInputError(f"{path} must hold `key: value` lines.")
-    if (version := keys.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
-        raise BadInputError(
-            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade onnxmill."
-        )
+    version = str(keys.pop("format_version", None) or FORMAT_VERSION)
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
+        raise BadInputError(f"{path}: `format_version` must be a whole number, such as 1.")
+    refuse_newer({"format_version": int(version)}, FORMAT_VERSION, path)
     return {str(key): value for key, value in keys.items() if value is not None}
+
+
+def beside(file: Path, place: str) -> str:
+    """A relative path starts at the file that names it, since runs start in other folders."""
+    if "://" in place:
+        return place
+    return os.path.normpath(file.parent.absolute() / Path(place).expanduser())
+
+
+def model_beside(file: Path, ref: str) -> str:
+    return beside(file, ref) if is_folder_reference(ref) else ref
 
 
 def validated(model: type[Model], keys: Mapping[str, Any], origin: object) -> Model:

@@ -25,3 +25,11 @@ class GateRefusalError(OnnxmillError):
     """The artifact differs too much from PyTorch, so it was not published."""
 
     exit_code = 3
+
+
+def refuse_newer(stored: object, newest: int, what: object) -> None:
+    """`stored` is a file's parsed JSON. Whatever else is wrong with it is left to its reader."""
+    if isinstance(stored, dict) and (version := stored.get("format_version", 0)) > newest:
+        raise BadInputError(
+            f"{what} has format {version}, and this release reads up to {newest}. Upgrade onnxmill."
+        )

@@ -20,3 +20,8 @@ def cache_dir() -> Path:
 def work_dir() -> Path:
     """Scratch space. It is not under /tmp, which is often small or held in memory."""
     return cache_dir() / "work"
+
+
+def is_folder_reference(ref: str) -> bool:
+    """Whether a model reference can only mean a folder, and no name in a store."""
+    return "/" in ref or ref.startswith((".", "~"))

@@ -7,10 +7,10 @@ from typing import Annotated, Any, get_args
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from onnxmill import configs
-from onnxmill.artifact import Exporter, Precision, Provider
+from onnxmill.artifact import Exporter, KvCache, Precision, Provider
 from onnxmill.build.targets import check_target, default_precision
 from onnxmill.calibration.settings import CalibrationSettings, Method
-from onnxmill.config_file import SUFFIXES, checked_by, nearest_name, read_keys, validated
+from onnxmill.config_file import SUFFIXES, beside, checked_by, nearest_name, read_keys, validated
 from onnxmill.errors import BadInputError
 from onnxmill.optimum.settings import OptimumSettings
 from onnxmill.parity.settings import GateSettings
@@ -42,6 +42,7 @@ class Recipe(BaseModel):
     patches: tuple[PatchEntry, ...] = ()
     method: Method = "gptq"
     max_size: Annotated[str, checked_by(parse_size)] | None = None
+    kv_cache: KvCache = "auto"
     calibration: CalibrationSettings = CalibrationSettings()
     gate: GateSettings = GateSettings()
     optimum: OptimumSettings = OptimumSettings()
@@ -59,8 +60,14 @@ class Recipe(BaseModel):
 
     @property
     def calibrates(self) -> bool:
-        """Whether building needs calibration text."""
-        return self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
+        """Whether building needs calibration's prompts."""
+        fits_weights = self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
+        return fits_weights or self.fits_cache
+
+    @property
+    def fits_cache(self) -> bool:
+        """Whether building tries an int8 KV cache."""
+        return self.kv_cache == "int8" or (self.kv_cache, self.variant) == ("auto", "int8")
 
     @property
     def variant(self) -> str:
@@ -159,27 +166,27 @@ def _checked(keys: dict[str, Any], origin: object) -> Recipe:
             f"{origin}: max_size is for int4, and {recipe.precision} has only one size. "
             "Remove it, or choose int4."
         )
+    if recipe.kv_cache == "int8" and recipe.variant not in ("int8", "int4"):
+        raise BadInputError(
+            f"{origin}: an int8 kv_cache is for int8 and int4 on the cpu provider, with the native "
+            f"exporter, and this is {recipe.variant}. Choose `auto`."
+        )
     return recipe
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Paths in a recipe are relative to its file: runs start in other folders."""
     keys = {"name": default_name(path.stem), **read_keys(path)}
     source = keys.get("source")
     if isinstance(source, str) and (
         source.startswith((".", "~")) or (path.parent / source).is_dir()
     ):
-        keys["source"] = source and _beside(path, source)
+        keys["source"] = source and beside(path, source)
     for section in (keys.get("gate"), keys.get("calibration")):
         if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
-            section["prompts"] = prompts if "://" in prompts else _beside(path, prompts)
+            section["prompts"] = beside(path, prompts)
     return keys
 
 
 def _name_of(source: str) -> str:
     # `.` and `..` are named after the folders that they stand for.
     return default_name(source if "://" in source else os.path.normpath(Path(source).absolute()))
-
-
-def _beside(recipe: Path, location: str) -> str:
-    return os.path.normpath(recipe.parent / Path(location).expanduser())

@@ -4,7 +4,9 @@ Everything is imported on use, so that `import onnxmill` stays quick.
 """
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,10 @@ from onnxmill.errors import BadInputError
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
     from onnxmill.exporting.result import ExportResult
+
+# A private server's address is in the environment, where another thread would take it for the
+# user's own, and lose it when the first call ends. So such calls take turns.
+_PRIVATE_SERVER = threading.RLock()
 
 
 def export(source: str | Path, **options: Any) -> "ExportResult":
@@ -41,17 +47,13 @@ def generate(input: str | Path, model: str | Path, output: str | Path, **options
 
     `options` are the flags of `onnxmill generate`, with underscores.
     """
-    from onnxmill.batch.resident import resident
     from onnxmill.cli.generate import checked_order
     from onnxmill.flows.generate import generate as generate_flow
 
     fields = _with_plain_paths(input=input, model=model, output=output, **options)
     order = checked_order(fields, has_api=_caller_has_api())
-    try:
-        with _api():
-            summary: Summary = generate_flow(**dict(order))
-    finally:
-        resident.release()  # The caller's process goes on, and should not keep the model.
+    with _api():
+        summary: Summary = generate_flow(**dict(order))
     return summary
 
 
@@ -63,12 +65,19 @@ def _with_plain_paths(**values: Any) -> dict[str, Any]:
     }
 
 
-def _api() -> AbstractContextManager[object]:
+@contextmanager
+def _api() -> Iterator[None]:
     """Prefect is imported by now. Imported inside the block, it would keep a temporary server's
     address for the caller's own later flows."""
-    from onnxmill.cli.server import prefect_api
+    from onnxmill.cli.server import configured_api_url, prefect_api
 
-    return nullcontext() if _caller_has_api() else prefect_api()
+    if _caller_has_api():
+        yield
+        return
+    with _PRIVATE_SERVER:
+        configured = configured_api_url()
+    with nullcontext() if configured else _PRIVATE_SERVER, prefect_api():
+        yield
 
 
 def _caller_has_api() -> bool:

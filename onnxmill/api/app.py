@@ -20,7 +20,7 @@ from onnxmill.api.errors import ApiError, unexpected
 from onnxmill.api.intake import authorize, read_request
 from onnxmill.api.reply import Reply, json_response
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, RequestError
-from onnxmill.engine.request_error import brief
+from onnxmill.engine.request_error import brief, status_and_type
 from onnxmill.store.cache import LocalModel
 
 MODELS_URL = "/v1/models"
@@ -102,7 +102,7 @@ class _Service:
 
 async def _refuse(_: HttpRequest, error: Exception) -> Response:
     if isinstance(error, RequestError):
-        return json_response(error.body(), 500 if error.code == "non_finite_logits" else 400)
+        return json_response(error.body(), status_and_type(error.code)[0])
     if isinstance(error, HTTPException):
         routes = f"POST {CHAT_URL}, POST {COMPLETIONS_URL} and GET {MODELS_URL}"
         unknown = ApiError(error.status_code, "unknown_url", f"{error.detail}. We serve {routes}.")

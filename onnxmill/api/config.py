@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from onnxmill.config_file import checked_by, read_keys, validated
+from onnxmill.config_file import beside, checked_by, model_beside, read_keys, validated
 from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.resources import parse_size
 
@@ -38,12 +38,10 @@ class ApiConfig(BaseModel):
             keys["api_key"] = key
         keys |= {name: value for name, value in overrides.items() if value is not None}
         config = validated(cls, keys, path)
-        # A service's working directory is arbitrary, so a relative path is taken from the file's.
-        folder, places = path.parent.absolute(), {}
-        if config.store and "://" not in config.store:
-            places["store"] = str(folder / Path(config.store).expanduser())
-        if "://" not in config.model and ("/" in config.model or config.model[0] in ".~"):
-            places["model"] = str(folder / Path(config.model).expanduser())
+        places = {
+            "model": model_beside(path, config.model),
+            "store": config.store and beside(path, config.store),
+        }
         return config.model_copy(update=places)
 
     @field_validator("api_key")

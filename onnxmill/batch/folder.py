@@ -9,7 +9,7 @@ from typing import TypeVar
 from onnxmill.batch.job import FORMAT_VERSION, Job, Stored, Terms
 from onnxmill.batch.parts import Parts
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
-from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.errors import BadInputError, OnnxmillError, refuse_newer
 from onnxmill.store import MissingObjectError, open_storage
 
 JOB = "job.json"
@@ -86,8 +86,10 @@ class JobFolder:
             # These have no checksum, so a byte flipped on the way shows only beside a second read.
             reads = [self.storage.read(name), self.storage.read(name)]
             stored = json.loads(reads[0] if reads[0] == reads[1] else self.storage.read(name))
-            if stored["format_version"] <= FORMAT_VERSION:
-                return kind.model_validate(stored)
+            refuse_newer(stored, FORMAT_VERSION, self.storage.uri(name))
+            if "format_version" not in stored:
+                raise KeyError(name)
+            return kind.model_validate(stored)
         except MissingObjectError:
             return None
         except (ValueError, TypeError, KeyError, RecursionError):
@@ -95,10 +97,6 @@ class JobFolder:
                 f"{self.storage.uri(name)} is damaged, or is not onnxmill's. "
                 "Choose another --output, or pass --overwrite to replace it."
             ) from None
-        raise BadInputError(
-            f"{self.storage.uri(name)} has format {stored['format_version']}, and this release "
-            f"reads up to {FORMAT_VERSION}. Upgrade onnxmill."
-        )
 
 
 def _encoded(stored: Stored) -> bytes:

@@ -19,10 +19,12 @@ from onnxmill.batch.pins import unpin
 from onnxmill.batch.plan import lies_within, plan_job
 from onnxmill.batch.requests import RequestMaker
 from onnxmill.batch.shards import Stop, remaining_shards
+from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.source import BadFileError, InputFile, hash_input, is_hidden
-from onnxmill.config_file import read_keys, validated
+from onnxmill.config_file import beside, model_beside, read_keys, validated
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
+from onnxmill.resources import parse_size
 from onnxmill.schedule import Schedule
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
@@ -45,6 +47,9 @@ class Inbox(Handling):
 
     def check(self) -> None:
         RequestMaker(self.defaults)
+        if self.memory is not None:
+            parse_size(self.memory)
+        require_shared(self, inbox=self.inbox, outbox=self.outbox)
         if lies_within(self.outbox, self.inbox):
             raise BadInputError(
                 f"The outbox {self.outbox} is inside its inbox {self.inbox}, so answers would be "
@@ -61,14 +66,9 @@ class InboxConfig(Inbox):
     @classmethod
     def load(cls, path: Path) -> Self:
         config = validated(cls, {"name": path.stem} | read_keys(path), path)
-        # A worker's own directory is temporary, so a relative path is taken from the file's.
         places = {name: getattr(config, name) for name in ("inbox", "outbox", "store")}
-        absolute = {
-            name: str(path.parent.absolute() / Path(place).expanduser())
-            for name, place in places.items()
-            if place and "://" not in place
-        }
-        config = config.model_copy(update=absolute)
+        absolute = {name: beside(path, place) for name, place in places.items() if place}
+        config = config.model_copy(update=absolute | {"model": model_beside(path, config.model)})
         try:
             config.check()
         except BadInputError as error:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from onnxmill.batch.job import Terms
 from onnxmill.batch.rows import Fault, Row
 from onnxmill.engine.completion import Completion
-
-CRASHED = "worker_crashed"
+from onnxmill.engine.request_error import status_and_type
 
 
 class Answer(NamedTuple):
@@ -30,16 +29,16 @@ class LineWriter:
         return Answer(index, True, self._line(index, row, 200, body))
 
     def error(self, index: int, row: Row, fault: Fault) -> Answer:
-        ours = fault.code == CRASHED
+        status, kind = status_and_type(fault.code)
         error = {
             "message": f"{row.where}: {fault.message}",
-            "type": "server_error" if ours else "invalid_request_error",
+            "type": kind,
             "param": fault.param,
             "code": fault.code,
             "file": row.file,
             "line": row.line,
         }
-        return Answer(index, False, self._line(index, row, 500 if ours else 400, {"error": error}))
+        return Answer(index, False, self._line(index, row, status, {"error": error}))
 
     def _line(self, index: int, row: Row, status: int, body: dict[str, Any]) -> bytes:
         name = f"{self.batch}_{index}"

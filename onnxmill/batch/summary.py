@@ -10,6 +10,8 @@ ERRORS = "errors.jsonl"
 
 
 class Summary(Stored):
+    """How a finished job went, as in its `summary.json`."""
+
     format_version: int = FORMAT_VERSION
     job: str
     status: Literal["completed", "failed"]

@@ -17,8 +17,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxmill.batch.lines import CRASHED, Answer, LineWriter
+from onnxmill.batch.lines import Answer, LineWriter
 from onnxmill.batch.rows import Fault, Row
+from onnxmill.engine.request_error import CRASHED
 from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.errors import OnnxmillError
 

@@ -9,7 +9,7 @@ from onnxmill.batch.readers.record import column_key
 from onnxmill.errors import BadInputError
 
 # Braces around anything with a quote in it are an example of JSON, and stay as they are.
-_MARKUP = re.compile(r"""\{\{|\}\}|\{([^{}"\n]*\w[^{}"\n]*)\}""")
+_MARKUP = re.compile(r"""\{\{|\}\}|\{([^{}"\n]*\w[^{}"\n]*)\}|[{}]""")
 
 
 class Template:
@@ -23,10 +23,20 @@ class Template:
 
     def render(self, cells: Mapping[str, Any]) -> str:
         """`cells` is by column key. What a cell holds is never read as a template."""
-        return _MARKUP.sub(
-            lambda found: as_text(cells[column_key(found[1])]) if found[1] else found[0][0],
-            self._text,
-        )
+        unclosed: list[str] = []
+
+        def replace(found: re.Match[str]) -> str:
+            if found[1]:
+                return as_text(cells[column_key(found[1])])
+            if found[0][0] == "{":
+                unclosed.append(found[0])
+                return "{"
+            # A pair that closes two single braces ends nested JSON, and is no escape.
+            closed = 2 if found[0] == "}}" and unclosed[-2:] == ["{", "{"] else 1
+            del unclosed[-closed:]
+            return "}" * closed
+
+        return _MARKUP.sub(replace, self._text)
 
 
 def as_text(cell: Any) -> str:

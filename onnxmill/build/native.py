@@ -24,11 +24,14 @@ from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
 from onnxmill.graph.providers import check_provider
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.progress import Progress, silent
+from onnxmill.quantize.rotation import Floats
 from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
 
 # A matrix's name -> how to round it, or the matrix as calibration rounded it
 Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
+# The weights so far, in their folder -> the scales of an int8 KV cache by name, or none for float32
+CacheFit: TypeAlias = Callable[[Architecture, WeightIndex, Path, Progress], dict[str, Floats]]
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ def write_artifact(
     provider: Provider = "cpu",
     progress: Progress = silent,
     encoding: Encoding | None = None,
+    fit_cache: CacheFit | None = None,
 ) -> ModelSpec:
     architecture = exported.architecture
     check_target(precision, provider)
@@ -71,12 +75,19 @@ def write_artifact(
     special_tokens = write_tokenizer(exported.folder, out)
     encoding = encoding or choose_schemes(exported.weights, precision).__getitem__
     index = _write_weights(exported, out / artifact.WEIGHTS, encoding, provider, progress)
+    if fit_cache:
+        scales = fit_cache(architecture, index, out.absolute(), progress)
+        with (out / artifact.WEIGHTS).open("ab") as file:
+            for name, values in scales.items():
+                index.tensors[name] = WeightsWriter(file).floats(name, [values], half=False)
 
     graphs = build_graphs(architecture, index, provider)
     for name, graph in graphs.items():
         ir.save(graph, out / name)
 
     spec = _spec(architecture, precision, provider, tuple(graphs), special_tokens)
+    if index.has_int8_cache:
+        spec = spec.with_int8_cache()
     config = genai_config(spec, architecture.hidden_size, special_tokens.pad_token_id)
     (out / artifact.GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     spec.write(out)

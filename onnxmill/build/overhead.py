@@ -10,7 +10,7 @@ from onnxmill.artifact import Provider
 from onnxmill.build.native import Exported, build_graphs
 from onnxmill.build.schemes import TOKEN_TABLES, block_scheme, stored_bytes
 from onnxmill.build.weights_file import ALIGNMENT
-from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex
+from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex, cache_scale_names
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.source.tokenizer_files import write_tokenizer
 
@@ -19,11 +19,15 @@ _BYTES_PER_ID = 16  # in onnxmill.json
 _FAR = 10**12  # A graph spells offsets and lengths out, and no real one has more digits.
 
 
-def overhead_bytes(exported: Exported, provider: Provider) -> int:
+def overhead_bytes(exported: Exported, provider: Provider, int8_cache: bool) -> int:
     """An upper bound, within a few hundred kilobytes."""
     float_type = ir.DataType.FLOAT if provider == "cpu" else ir.DataType.FLOAT16
     shapes = {name: table.shape for name, table in rotary_tables(exported.architecture).items()}
     shapes |= {name: w.shape for name, w in exported.weights.items() if len(w.shape) == 1}
+    if int8_cache:
+        sizes = exported.architecture.qkv_sizes
+        for layer in range(len(exported.architecture.layers)):
+            shapes |= zip(cache_scale_names(layer), [(sum(sizes),), sizes[:1]], strict=True)
     index = WeightIndex({}, {name: _tensor(name, float_type, *s) for name, s in shapes.items()})
     small = list(index.tensors.values())
     total = _CONFIG_BYTES + _BYTES_PER_ID * len(exported.architecture.masked_token_ids)

@@ -10,7 +10,8 @@ from onnxmill.errors import OnnxmillError
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import stacked_shape
-from onnxmill.resources import available_memory
+from onnxmill.resources import available_memory, format_size
+from onnxmill.source.checkpoint import Checkpoint
 
 # The gate keeps about this many rows of logits on disk, and needs this much for its libraries.
 _GATE_LOGIT_ROWS = 4096
@@ -39,14 +40,22 @@ def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
     )
 
 
+def check_room_to_trace(folder: Path, precision: Precision, work_dir: Path) -> None:
+    """The least that the optimum route can do with: the whole model in float32."""
+    checkpoint = Checkpoint(folder)
+    parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
+    traced, stored = 4 * parameters, parameters * (4 if precision == "fp32" else 1)
+    require_room("Tracing this model", work_dir, traced + stored, traced, "the native exporter")
+
+
 def require_room(work: str, work_dir: Path, disk: int, memory: int, remedy: str) -> None:
     if disk > (free := shutil.disk_usage(work_dir).free):
         raise OnnxmillError(
-            f"This export needs {disk / 1e9:.1f} GB of disk in {work_dir}, which has "
-            f"{free / 1e9:.1f} GB free. Free some, or choose another disk with `--work-dir`."
+            f"This export needs {format_size(disk)} of disk in {work_dir}, which has "
+            f"{format_size(free)} free. Free some, or choose another disk with `--work-dir`."
         )
     if memory > (free := available_memory()):
         raise OnnxmillError(
-            f"{work} needs {memory / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is "
+            f"{work} needs {format_size(memory)} of memory, and {format_size(free)} is "
             f"available. Use a larger machine or {remedy}."
         )

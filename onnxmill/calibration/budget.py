@@ -6,9 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from onnxmill.artifact import Provider
 from onnxmill.build.native import Exported
-from onnxmill.build.overhead import overhead_bytes
 from onnxmill.build.schemes import BLOCK_SIZES, stored_bytes
 from onnxmill.errors import BadInputError
 from onnxmill.quantize.allocation import Option, allocate
@@ -19,16 +17,17 @@ from onnxmill.quantize.rotation import rotate
 
 class Budget:
     def __init__(
-        self, exported: Exported, usual: Mapping[str, BlockScheme], provider: Provider, size: int
+        self, exported: Exported, usual: Mapping[str, BlockScheme], size: int, overhead: int
     ) -> None:
-        """`usual` has the layers' matrices. Refuses a size that they cannot be brought to."""
+        """`usual` has the layers' matrices, and `overhead` the bytes of all else. Refuses a size
+        that they cannot be brought to."""
         self._usual = usual
         self._sizes = {
             name: {scheme: stored_bytes(shape, scheme) for scheme in _schemes(shape[1])}
             for name in usual
             for shape in [exported.weights[name].shape]
         }
-        self._bytes = size - overhead_bytes(exported, provider)
+        self._bytes = size - overhead
         lacking = sum(min(sizes.values()) for sizes in self._sizes.values()) - self._bytes
         if lacking > 0:
             raise BadInputError(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from onnxmill.artifact import ModelSpec, Provider
 from onnxmill.build import native, room
 from onnxmill.build.native import Exported
+from onnxmill.build.overhead import overhead_bytes
 from onnxmill.build.schemes import Scheme, block_scheme
 from onnxmill.build.weights_file import Rounded
 from onnxmill.calibration.budget import Budget
@@ -38,11 +40,11 @@ class Int4Build:
     settings: CalibrationSettings
     prompts: list[Request]
     max_size: int | None = None
+    fit_cache: native.CacheFit | None = None
 
     def check(self, work_dir: Path) -> None:
         """Stop before the work if the size cannot be met, or calibration cannot fit."""
-        self._budget()
-        if self.method == "rtn" and self.max_size is None:
+        if self._budget is None and self.method == "rtn":
             return
         architecture, widest = self.exported.architecture, self._widest_input
         check_token_ids(self.prompts, architecture.vocab_size)
@@ -63,7 +65,7 @@ class Int4Build:
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""
         exported, saved = self.exported, Checkpoints(checkpoints)
-        schemes, budget = layer_schemes(self.exported), self._budget()
+        schemes, budget = layer_schemes(self.exported), self._budget
         if budget or self.method == "gptq":
             rows = self._text(saved, out, progress)
             with open_workbench(exported, out) as bench:
@@ -79,7 +81,9 @@ class Int4Build:
                 return block_scheme(name, exported.weights[name].shape[1])
             return saved.matrix(name) if self.method == "gptq" else schemes[name]
 
-        return native.write_artifact(exported, out, "int4", self.provider, progress, encoding)
+        return native.write_artifact(
+            exported, out, "int4", self.provider, progress, encoding, self.fit_cache
+        )
 
     def _text(self, saved: Checkpoints, scratch: Path, progress: Progress) -> NDArray[np.int64]:
         def write() -> list[int]:
@@ -93,10 +97,12 @@ class Int4Build:
         scratch.mkdir(parents=True, exist_ok=True)
         return np.array(saved.remembered("text", write), np.int64).reshape(self._text_shape)
 
+    @cached_property
     def _budget(self) -> Budget | None:
         if self.max_size is None:
             return None
-        return Budget(self.exported, layer_schemes(self.exported), self.provider, self.max_size)
+        overhead = overhead_bytes(self.exported, self.provider, self.fit_cache is not None)
+        return Budget(self.exported, layer_schemes(self.exported), self.max_size, overhead)
 
     @property
     def _widest_input(self) -> int:

@@ -15,6 +15,7 @@ from onnxmill.artifact import WEIGHTS
 from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
 from onnxmill.prompt_file import read_prompt_file
@@ -63,7 +64,9 @@ def write_text(
     model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3))
     longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
     longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
-    starts = cycle(_shortened(_encode(prompt, model), longest_prompt) for prompt in prompts)
+    starts = cycle(
+        _shortened(encode_prompt(prompt, model.tokenizer), longest_prompt) for prompt in prompts
+    )
     seeds = random.Random(seed)
     text: list[int] = []
     written = 0
@@ -93,11 +96,11 @@ def write_text(
     return text[:count]
 
 
-def _encode(prompt: Request, model: Model) -> list[int]:
+def encode_prompt(prompt: Request, tokenizer: Tokenizer) -> list[int]:
     try:
-        return model.tokenizer.encode_request(prompt, _TEMPLATE_DATE)[0]
+        return tokenizer.encode_request(prompt, _TEMPLATE_DATE)[0]
     except RequestError:  # A base model takes a chat as plain text.
-        return model.tokenizer.encode("\n".join(turn.content for turn in prompt.messages))
+        return tokenizer.encode("\n".join(turn.content for turn in prompt.messages))
 
 
 def _shortened(tokens: list[int], longest: int) -> list[int]:

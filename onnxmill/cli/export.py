@@ -25,6 +25,10 @@ def export(
         Literal["gptq", "rtn"] | None,
         Option(help="How int4 is rounded: gptq (the default) calibrates, and rtn is quick."),
     ] = None,
+    kv_cache: Annotated[
+        Literal["auto", "float32", "int8"] | None,
+        Option(help="The engine's cache. auto gives int8 models an int8 one where it is accurate."),
+    ] = None,
     provider: Annotated[
         Literal["cpu", "cuda", "dml"] | None, Option(help="Where it will run; by default cpu.")
     ] = None,
@@ -53,6 +57,7 @@ def export(
         "precision": precision,
         "max_size": max_size,
         "method": method,
+        "kv_cache": kv_cache,
         "provider": provider,
         "exporter": exporter,
         "trust_remote_code": trust_remote_code,

@@ -12,6 +12,7 @@ from onnxmill.engine.beams import BeamSearch
 from onnxmill.engine.completion import Completion, Usage
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.request_error import NON_FINITE
 from onnxmill.engine.row import Row
 from onnxmill.engine.runner import Logits
 from onnxmill.engine.scheduler import Scheduler
@@ -158,7 +159,7 @@ def _require_finite(logit: float) -> None:
     if not math.isfinite(logit):
         raise RequestError(
             "The model computed NaN or infinity. Its files may be damaged: pull it again.",
-            "non_finite_logits",
+            NON_FINITE,
         )
 
 

@@ -1,6 +1,7 @@
 """An artifact, loaded and ready to answer."""
 
 import operator
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -25,9 +26,11 @@ from onnxmill.engine.row import Row
 from onnxmill.engine.runner import Logits, Runner
 from onnxmill.engine.scheduler import Scheduler
 from onnxmill.engine.tokenizer import Tokenizer
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, OnnxmillError
 
 RequestLike: TypeAlias = str | Mapping[str, Any] | Request
+
+_OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 
 
 class Model:
@@ -177,6 +180,10 @@ def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> 
             return OptimumRunner(folder, spec, options)
         return NativeRunner(folder, spec, options)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise OnnxmillError(
+                f"Memory ran out while loading {folder}. Free some, or use a smaller precision."
+            ) from error
         raise BadInputError(
             f"ONNX Runtime cannot load {folder}: {error} Pull the model again if it is damaged."
         ) from error

@@ -5,6 +5,16 @@ from typing import Any
 
 from onnxmill.errors import BadInputError
 
+CRASHED = "worker_crashed"
+NON_FINITE = "non_finite_logits"
+
+
+def status_and_type(code: str) -> tuple[int, str]:
+    """OpenAI's terms for whether the request is at fault, or we are."""
+    return (
+        (500, "server_error") if code in (CRASHED, NON_FINITE) else (400, "invalid_request_error")
+    )
+
 
 class RequestError(BadInputError):
     """One request cannot be answered. `code` and `param` are those of an OpenAI error."""
@@ -15,7 +25,7 @@ class RequestError(BadInputError):
         self.param = param
 
     def body(self) -> dict[str, Any]:
-        error = {"message": str(self), "type": "invalid_request_error"}
+        error = {"message": str(self), "type": status_and_type(self.code)[1]}
         return {"error": error | {"param": self.param, "code": self.code}}
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from onnxmill.engine.limits import MIN_CHUNK, Limits
-from onnxmill.engine.pools import Pools, size_class
+from onnxmill.engine.ordering import in_starting_order
+from onnxmill.engine.pools import Pools
 from onnxmill.engine.row import Row
 from onnxmill.engine.runner import Logits, Runner
 
@@ -36,9 +37,8 @@ class Scheduler:
         return bool(self.waiting or self._pools.slots)
 
     def add(self, rows: Iterable[Row]) -> None:
-        """Queue rows behind all earlier ones. Among them the longest go first, so that the batch
-        stays full to the end."""
-        self.waiting += sorted(rows, key=lambda row: (-size_class(row.size), -row.max_tokens))
+        """Queue rows behind all earlier ones."""
+        self.waiting += in_starting_order(rows)
 
     def remove(self, row: Row) -> None:
         """Finish or cancel a row, wherever it is."""

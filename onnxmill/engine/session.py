@@ -17,6 +17,9 @@ from onnxmill.errors import BadInputError
 # Text is the mapping as JSON.
 OptionsLike: TypeAlias = Mapping[str, Any] | str | SessionSettings | ort.SessionOptions
 
+# Where the weights are, for a graph that is given as bytes.
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
 _WIDTH = 64
 # The largest codes on both sides: two neighbouring products then overflow 16 bits.
 _SATURATING_PRODUCT = f"""

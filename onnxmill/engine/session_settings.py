@@ -17,6 +17,7 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 
+_SWITCHES = {"true": "1", "false": "0"}
 _PROCESSOR = r"[1-9][0-9]{0,4}"
 _PROCESSORS = re.compile(rf"{_PROCESSOR}-{_PROCESSOR}|{_PROCESSOR}(,{_PROCESSOR})*")
 
@@ -51,6 +52,14 @@ class SessionSettings(BaseModel):
     def _our_name(cls, level: object) -> object:
         theirs = getattr(level, "name", level)
         return next((ours for ours, name in LEVELS.items() if name == theirs), level)
+
+    @field_validator("session_config_entries", mode="before")
+    @classmethod
+    def _switches_as_digits(cls, entries: object) -> object:
+        """ONNX Runtime takes anything but 1 for off, `true` included."""
+        if not isinstance(entries, Mapping):
+            return entries
+        return {key: _SWITCHES.get(str(value).lower(), value) for key, value in entries.items()}
 
     @field_validator("session_config_entries")
     @classmethod

@@ -103,6 +103,7 @@ def _provenance(
             if recipe.exporter == "optimum"
             else None,
             int4=_int4_inputs(recipe, prompts) if recipe.precision == "int4" else None,
+            cache=_cache_inputs(recipe, prompts) if recipe.fits_cache else None,
             libraries=builders,
         ),
     )
@@ -115,6 +116,10 @@ def _int4_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
         "calibration": recipe.calibration.model_dump(mode="json", exclude={"prompts"}),
         "prompts": [prompt.body() for prompt in prompts.calibration],
     }
+
+
+def _cache_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
+    return {"type": recipe.kv_cache, "prompts": [prompt.body() for prompt in prompts.calibration]}
 
 
 def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
@@ -137,6 +142,7 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
             key: (then.recipe.get(key), now.recipe[key])
             for key in ("precision", "provider", "exporter", "method", "max_size")
         },
+        "kv_cache": (then.recipe.get("kv_cache", "float32"), now.recipe["kv_cache"]),
         **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
     }
     changes = [

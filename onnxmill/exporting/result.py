@@ -9,6 +9,8 @@ from onnxmill.resources import format_size
 
 
 class ExportResult(BaseModel):
+    """The version that an export published or found, and the gate's verdict on it."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from onnxmill.build import native, room
+from onnxmill.calibration.cache import CacheFitter
 from onnxmill.calibration.int4 import Int4Build
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
 from onnxmill.exporting.builds import Build
@@ -89,6 +90,7 @@ def export(job: Job, model: Path, build: Build) -> Writer:
     """Maps and checks the weights. They are read only when the artifact is written."""
     recipe = job.recipe
     if recipe.exporter == "optimum":
+        room.check_room_to_trace(model, recipe.precision, job.scratch)
         return partial(
             optimum.write_artifact,
             model,
@@ -103,16 +105,26 @@ def export(job: Job, model: Path, build: Build) -> Writer:
         int4.check(job.scratch)
         return partial(int4.write, checkpoints=build.checkpoints)
     return partial(
-        native.write_artifact, exported, precision=recipe.precision, provider=recipe.provider
+        native.write_artifact,
+        exported,
+        precision=recipe.precision,
+        provider=recipe.provider,
+        fit_cache=cache_fitter(recipe, job.prompts),
     )
 
 
-def int4_build(
-    recipe: Recipe, exported: native.Exported, prompts: Prompts | None = None
-) -> Int4Build:
-    starts = (prompts or read_prompts(recipe)).calibration
+def cache_fitter(recipe: Recipe, prompts: Prompts) -> CacheFitter | None:
+    required = recipe.kv_cache == "int8"
+    return CacheFitter(prompts.calibration, required) if recipe.fits_cache else None
+
+
+def int4_build(recipe: Recipe, exported: native.Exported, prompts: Prompts) -> Int4Build:
     size = parse_size(recipe.max_size) if recipe.max_size else None
-    return Int4Build(exported, recipe.provider, recipe.method, recipe.calibration, starts, size)
+    return Int4Build(
+        *(exported, recipe.provider, recipe.method, recipe.calibration, prompts.calibration),
+        max_size=size,
+        fit_cache=cache_fitter(recipe, prompts),
+    )
 
 
 def quantize(source: Source, write: Writer, build: Build, progress: Progress) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture, BlockSparsity
+from onnxmill.families.architecture import Architecture, BlockSparsity, Layer
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.providers import AttentionKernel
 from onnxmill.graph.rotary import COS, SIN, table_rows
@@ -39,6 +39,7 @@ class CachedAttention:
     ) -> None:
         self._tape, self._architecture, self._kernel, self._step = tape, architecture, kernel, step
         self._tables = (weights.tensors[COS], weights.tensors[SIN])
+        self._cache_type = tape.float_type
         self.past: list[ir.Value] = []
         self.present: list[ir.Value] = []
 
@@ -56,29 +57,40 @@ class CachedAttention:
         )
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
-        tape, architecture = self._tape, self._architecture
-        layer = architecture.layers[number]
-        sparsity = architecture.sparsity if layer.sparse else None
+        tape = self._tape
         past = [self._cache(f"past_key_values.{number}.{part}") for part in ("key", "value")]
-        inputs = [*self._query_key_value(tape.op("Reshape", qkv, self._by_row)), *past]
-
-        if sparsity and self._kernel.sparsity == "operator":
-            attended, *present = self._sparse_attention(inputs, sparsity)
-        else:
-            attended, *present = self._attend(
-                "GroupQueryAttention",
-                [*inputs, self._last_positions, self._longest],
-                extra_inputs=[None, self._bias] if sparsity else [],
-                local_window_size=layer.window,
-                softcap=architecture.attention_softcap,
-            )
-
+        attended, *present = self._through_cache(
+            number, tape.op("Reshape", qkv, self._by_row), past
+        )
         for part, value in zip(("key", "value"), present, strict=True):
             value.name, value.type = f"present.{number}.{part}", past[0].type
             value.shape = self._cache_shape("total_sequence_length")
         self.past += past
         self.present += present
-        return tape.op("Reshape", attended, [-1, architecture.qkv_sizes[0]])
+        return tape.op("Reshape", attended, [-1, self._architecture.qkv_sizes[0]])
+
+    def _through_cache(
+        self, number: int, qkv: ir.Value, past: list[ir.Value]
+    ) -> Sequence[ir.Value]:
+        """The attended values, then the present keys and values, from [batch, new tokens, QKV]."""
+        layer = self._architecture.layers[number]
+        sparsity = self._architecture.sparsity if layer.sparse else None
+        inputs = [*self._query_key_value(qkv), *past]
+        if sparsity and self._kernel.sparsity == "operator":
+            return self._sparse_attention(inputs, sparsity)
+        return self._grouped_attention(layer, inputs, [None, self._bias] if sparsity else [])
+
+    def _grouped_attention(
+        self, layer: Layer, inputs: list[Operand], extra_inputs: list[Operand], **extra: object
+    ) -> Sequence[ir.Value]:
+        return self._attend(
+            "GroupQueryAttention",
+            [*inputs, self._last_positions, self._longest],
+            extra_inputs,
+            local_window_size=layer.window,
+            softcap=self._architecture.attention_softcap,
+            **extra,
+        )
 
     def _sparse_attention(
         self, inputs: list[Operand], sparsity: BlockSparsity
@@ -151,7 +163,7 @@ class CachedAttention:
         return sparse_bias(tape, architecture.sparsity, architecture.heads, self._positions, keys)
 
     def _cache(self, name: str) -> ir.Value:
-        return ir.val(name, self._tape.float_type, self._cache_shape("past_sequence_length"))
+        return ir.val(name, self._cache_type, self._cache_shape("past_sequence_length"))
 
     def _cache_shape(self, length: str) -> ir.Shape:
         architecture = self._architecture

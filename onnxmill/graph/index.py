@@ -52,4 +52,13 @@ StoredMatrix: TypeAlias = FloatMatrix | Int8Matrix | BlockMatrix
 @dataclass(frozen=True)
 class WeightIndex:
     matrices: dict[str, StoredMatrix]
-    tensors: dict[str, StoredTensor]  # norms, biases and the rotary tables
+    tensors: dict[str, StoredTensor]  # norms, biases, the rotary tables and any cache scales
+
+    @property
+    def has_int8_cache(self) -> bool:
+        return cache_scale_names(0)[0] in self.tensors
+
+
+def cache_scale_names(layer: int) -> tuple[str, str]:
+    """Those of the gains and the steps of `quantize.cache.CacheScales`."""
+    return f"layers.{layer}.cache_gains", f"layers.{layer}.cache_steps"

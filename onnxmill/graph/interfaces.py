@@ -1,12 +1,14 @@
 """The three graphs: one decoder and one weights file behind different inputs and outputs."""
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxmill.artifact import Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
 from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.int8_attention import Int8Attention
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
 from onnxmill.graph.plain_linear import PlainProducts
@@ -34,11 +36,16 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     new_tokens = _row_length(tape, input_ids)
     lengths = tape.op("Add", tape.cast(past_lengths, _INT64), new_tokens)
     step = Step(new_tokens, lengths, tape.op("ReduceMax", lengths, keepdims=0), long_rows)
-    attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
     products = Products(tape, int8_activations=True)
+    attention = (
+        Int8Attention(tape, architecture, weights, step, products)
+        if weights.has_int8_cache
+        else CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
+    )
     logits = Decoder(tape, architecture, weights, products, attention).logits(input_ids, wanted)
     _name_logits(logits, ["wanted", architecture.vocab_size])
-    return tape.model([*inputs, *attention.past], [logits, *attention.present])
+    model = tape.model([*inputs, *attention.past], [logits, *attention.present])
+    return RemoveUnusedNodesPass()(model).model
 
 
 def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Provider) -> ir.Model:

@@ -34,6 +34,14 @@ class Products:
             case BlockMatrix():
                 return self._blocks(self._rotate(x, matrix.width, matrix.balance), matrix)
 
+    def turn_back(self, rotated: ir.Value, width: int, part: int) -> ir.Value:
+        """Undo a rotation of each `part` of a row. A product that would only rotate the result
+        again takes `rotated` itself, and may leave these nodes unused."""
+        x = self._tape.op("Reshape", rotate(self._tape, rotated, part), [-1, width])
+        if len(hadamard(part)) == len(hadamard(width)):
+            self._rotated[x, None] = rotated
+        return x
+
     def _rotate(self, x: ir.Value, width: int, balance: StoredTensor | None = None) -> ir.Value:
         if (x, balance) not in self._rotated:
             tape = self._tape

@@ -1,5 +1,7 @@
 """The decoder in pieces, a graph each, for calibration to run one after another in float32."""
 
+from collections.abc import Callable, Iterable
+
 import onnx_ir as ir
 
 from onnxmill.families.architecture import Architecture
@@ -7,7 +9,7 @@ from onnxmill.graph.decoder import Decoder, Stream
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
-from onnxmill.graph.stages import Stage
+from onnxmill.graph.stages import Stage, stages
 from onnxmill.graph.tape import Tape
 
 
@@ -25,6 +27,17 @@ def stage_graph(architecture: Architecture, weights: WeightIndex, stage: Stage) 
     return decoder.tape.model([*stream, mask], outputs)
 
 
+def layer_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
+    """As `stage_graph` for a whole layer, and then Q, K and V side by side, before RoPE."""
+    mask, first = _rows("mask"), Stream(*map(_tokens, Stream._fields))
+    stream, seen = first, list[ir.Value]()
+    decoder = _decoder(architecture, weights, mask, seen.append)
+    for stage in stages(architecture):
+        if stage.layer == layer:
+            stream = decoder.advance(stage, stream)
+    return decoder.tape.model([*first, mask], _outputs(decoder.tape, [*stream, *seen]))
+
+
 def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     """`x` to logits."""
     decoder, x = _decoder(architecture, weights), _tokens("x")
@@ -32,20 +45,24 @@ def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
 
 
 def _decoder(
-    architecture: Architecture, weights: WeightIndex, mask: ir.Value | None = None
+    architecture: Architecture,
+    weights: WeightIndex,
+    mask: ir.Value | None = None,
+    watch_qkv: Callable[[ir.Value], None] = lambda qkv: None,
 ) -> Decoder:
     tape = Tape()
 
     def attend(layer: int, qkv: ir.Value) -> ir.Value:
         # Made on demand, since ONNX Runtime would compute its masks even if nothing read them.
         assert mask is not None
+        watch_qkv(qkv)
         return PlainAttention(tape, architecture, weights, mask)(layer, qkv)
 
     return Decoder(tape, architecture, weights, Products(tape), attend)
 
 
-def _outputs(tape: Tape, stream: Stream) -> list[ir.Value]:
-    return [tape.op("Identity", value) for value in stream]
+def _outputs(tape: Tape, values: Iterable[ir.Value]) -> list[ir.Value]:
+    return [tape.op("Identity", value) for value in values]
 
 
 def _rows(name: str) -> ir.Value:

@@ -1,7 +1,7 @@
 """Records ONNX nodes with readable names, so that graph code is plain functions of values."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ class Tape:
         """`prefix` starts every name, for nodes that will join another graph."""
         self.float_type = float_type
         self._tape = ir.tape.Tape()
+        self._recording = self._tape  # or a branch's own
         self._prefix = self._scope = prefix
         self._names: Counter[str] = Counter()
         self._initializers: dict[object, ir.Value] = {}
@@ -55,7 +56,7 @@ class Tape:
         domain, _, op_type = op_type.rpartition(".")
         self._names[self._scope + op_type] += 1
         name = f"{self._scope}{op_type}_{self._names[self._scope + op_type]}"
-        return self._tape.op_multi_out(
+        return self._recording.op_multi_out(
             op_type,
             [None if operand is None else self.value(operand) for operand in inputs],
             {key: value for key, value in attributes.items() if value is not None},
@@ -63,6 +64,24 @@ class Tape:
             name=name,
             outputs=[ir.Value(name=f"{name}:{position}") for position in range(outputs)],
         )
+
+    def choose(
+        self,
+        condition: ir.Value,
+        then: Callable[[], Sequence[ir.Value]],
+        otherwise: Callable[[], Sequence[ir.Value]],
+        types: Sequence[ir.DataType],
+    ) -> Sequence[ir.Value]:
+        """An If node. What a branch makes cannot be used outside it, except for its constants."""
+        branches = {}
+        for name, record in (("then_branch", then), ("else_branch", otherwise)):
+            self._recording = ir.tape.Tape()
+            outputs = record()
+            for output, dtype in zip(outputs, types, strict=True):
+                output.dtype = dtype
+            branches[name] = ir.Graph([], outputs, nodes=self._recording.nodes, name=name)
+        self._recording = self._tape
+        return self.ops(len(types), "If", condition, **branches)
 
     def value(self, operand: Operand) -> ir.Value:
         if isinstance(operand, ir.Value):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.request_error import NON_FINITE
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.parity.traces import TEXT, Case, Logits, Trace, append_logits
 from onnxmill.progress import Progress
@@ -60,5 +61,5 @@ def _explain(error: RequestError, case: Case) -> OnnxmillError:
             f"There is too little free memory for the gate's row {case.name}. Free some, or set "
             f"gate.max_length below {len(case.tokens)}."
         )
-    fault = "it gave NaN or infinite logits." if error.code == "non_finite_logits" else error
+    fault = "it gave NaN or infinite logits." if error.code == NON_FINITE else error
     return BadInputError(f"on {case.name}, {fault}")

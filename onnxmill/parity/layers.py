@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnx.utils import Extractor
 
 from onnxmill.artifact import GENAI_GRAPH, ModelSpec
+from onnxmill.engine.session import WEIGHTS_FOLDER
 from onnxmill.parity.figures import LayerError
 from onnxmill.parity.passes import ReferencePlan
 from onnxmill.parity.plain_graphs import SharedCache, genai_entries, open_session
@@ -23,7 +24,6 @@ from onnxmill.progress import Progress
 # The builder names nodes by scope, and the last node in one of these gives the residual stream.
 _SCOPE = re.compile(r"(embedding|layers\.\d+)/")
 _HEAD = "head"
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def measure_layers(
@@ -31,14 +31,14 @@ def measure_layers(
 ) -> list[LayerError]:
     """The embedding, each layer and the head, once the plan's passes have run."""
     spec = ModelSpec.read(artifact)
-    entries = genai_entries(artifact) | {_WEIGHTS_FOLDER: str(artifact.absolute())}
+    entries = genai_entries(artifact) | {WEIGHTS_FOLDER: str(artifact.absolute())}
     measured = []
     for depth, (name, source, graph) in enumerate(_parts(artifact, spec)):
         session = open_session(graph.SerializeToString(), entries)
         errors = []
         for row in rows:
             stream = plan.stream(row, spec.layers)  # [layers + 1, tokens, hidden]
-            feeds = {source: stream[depth - 1].astype(spec.kv_type)} if source else {}
+            feeds = {source: stream[depth - 1].astype(spec.float_type)} if source else {}
             ours = SharedCache(session, spec, 1, len(row.tokens), feeds).run_row(row.tokens)
             if name == _HEAD:
                 theirs = np.stack(list(plan.expected(row)))
@@ -63,7 +63,7 @@ def _parts(artifact: Path, spec: ModelSpec) -> Iterator[tuple[str, str | None, o
     }
     if len(ends) != spec.layers + 1:
         raise ValueError(f"the names in {GENAI_GRAPH} do not mark its {spec.layers} layers")
-    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.kv_type))
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.float_type))
     model.graph.value_info.extend(
         onnx.helper.make_tensor_value_info(end, element, None) for end in ends.values()
     )

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from onnxmill.artifact import Precision, Provider
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.parity.figures import (
     Endings,
     Figures,
@@ -160,11 +160,7 @@ class Report(BaseModel):
         """Read back the contents of a `parity.json`."""
         try:
             fields = json.loads(stored)
-            if isinstance(fields, dict) and fields.get("format_version", 0) > FORMAT_VERSION:
-                raise BadInputError(
-                    f"This {PARITY_JSON} has format {fields['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade onnxmill."
-                )
+            refuse_newer(fields, FORMAT_VERSION, f"This {PARITY_JSON}")
             return cls.model_validate(fields)
         except (ValueError, TypeError, RecursionError):
             raise BadInputError(

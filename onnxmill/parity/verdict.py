@@ -63,6 +63,8 @@ def advice(
                 else ", and see whether --precision fp32 passes."
             )
         )
+    if figures and not damaged and spec.kv_type == "int8":
+        sentences.append("The KV cache is rounded too: see whether --kv-cache float32 passes.")
     if figures and not (damaged and spec.precision == "fp32"):
         sentences.append(_remedy(spec))
     if figures and not damaged and spec.precision != "fp32":

@@ -106,7 +106,7 @@ def _listing(repo: str, revision: str) -> Memo:
             info = HfApi().model_info(
                 repo, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
             )
-    except _UnreachableError:
+    except (_UnreachableError, _OfflineError):
         known = known or _cached_snapshot(repo, revision)
         if known is None:
             raise
@@ -135,6 +135,10 @@ def _cached_snapshot(repo: str, revision: str) -> Memo | None:
 
 class _UnreachableError(PassingFaultError):
     """The Hub gave no answer, or it is out of order."""
+
+
+class _OfflineError(OnnxmillError):
+    """The Hub may not be asked, and waiting would not change that."""
 
 
 @contextmanager
@@ -171,7 +175,7 @@ def _explain(error: BaseException, repo: str, revision: str) -> OnnxmillError:
             f"(HTTP {status}). Check the spelling. If it is private: {_LOG_IN}."
         )
     if constants.HF_HUB_OFFLINE:
-        return _UnreachableError(
+        return _OfflineError(
             f"{repo} is not wholly in the Hub's cache, and HF_HUB_OFFLINE is set. Unset it."
         )
     # The client's network errors differ by release: it has used three HTTP libraries.

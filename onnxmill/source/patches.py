@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.source import patch_phi3small
 from onnxmill.source.patch_edits import Edit, Patch, TargetGoneError
 from onnxmill.source.patch_transformers4 import older_keys_patch
@@ -108,8 +108,7 @@ def check_code_unchanged(record: PatchRecord, published: bytes, revision: str) -
     )
     try:
         stored = json.loads(published)
-        if stored["format_version"] > FORMAT_VERSION:
-            raise BadInputError(f"The published {REMOTE_CODE} is too new. Upgrade onnxmill.")
+        refuse_newer(stored, FORMAT_VERSION, f"The published {REMOTE_CODE}")
         changes = _diff(stored["files"], record.sources)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise BadInputError(f"The published {REMOTE_CODE} is damaged. {remedy}") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxmill.artifact import SPEC, ModelSpec
 from onnxmill.errors import BadInputError
-from onnxmill.paths import cache_dir
+from onnxmill.paths import cache_dir, is_folder_reference
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import parse_size
 from onnxmill.store import is_remote
@@ -32,7 +32,6 @@ class LocalModel:
     version: str
     # Opens this very version again: `name@version`, or an absolute path.
     ref: str
-    in_store: bool
 
 
 @contextmanager
@@ -45,15 +44,15 @@ def open_model(
         manifest = pulled_manifest(found)
         if manifest:
             _require_intact(FolderStorage(found), manifest, "Pull it again.", progress)
-        yield LocalModel(found, *_identify_folder(found, manifest), in_store=False)
+        yield LocalModel(found, *_identify_folder(found, manifest))
         return
     stored = Registry(store).folder(found)
     if isinstance(stored, FolderStorage):
         _require_intact(stored, found, REPAIR, progress)
-        yield LocalModel(stored.root, found.name, found.version, found.ref, in_store=True)
+        yield LocalModel(stored.root, found.name, found.version, found.ref)
         return
     with _cached(stored, found, progress) as folder:
-        yield LocalModel(folder, found.name, found.version, found.ref, in_store=True)
+        yield LocalModel(folder, found.name, found.version, found.ref)
 
 
 def identify_model(ref: str | Path, store: str | Path | None = None) -> tuple[str, str, str]:
@@ -73,7 +72,7 @@ def locate(ref: str | Path, store: str | Path | None) -> Manifest | Path:
             "name, name:tag or name@version."
         )
     folder = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - never raises
-    if isinstance(ref, Path) or "/" in text or text.startswith((".", "~")):
+    if isinstance(ref, Path) or is_folder_reference(text):
         if not folder.is_dir():
             raise BadInputError(
                 f"There is no folder {folder}. Name a pulled folder, or a published model; "

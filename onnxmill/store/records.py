@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import refuse_newer
 from onnxmill.store.storage import DamagedObjectError, MissingObjectError, Storage
 
 FORMAT_VERSION = 1
@@ -33,11 +33,7 @@ class Record(Frozen):
         """None if there is no such object."""
         try:
             stored = json.loads(storage.read(key))
-            if isinstance(stored, dict) and stored.get("format_version", 0) > FORMAT_VERSION:
-                raise BadInputError(
-                    f"{storage.uri(key)} has format {stored['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade onnxmill."
-                )
+            refuse_newer(stored, FORMAT_VERSION, storage.uri(key))
             return cls.model_validate(stored)
         except MissingObjectError:
             return None

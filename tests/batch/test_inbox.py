@@ -130,7 +130,11 @@ def test_the_yaml_file(tmp_path):
         "model": "tiny",
         "defaults": {"max_tokens": 5, "stop": ["1"]},
     }
+    path.write_text(text.replace("tiny", "./pulled"))
+    assert InboxConfig.load(path).model == str(tmp_path / "pulled")
     for mistake, cause in (
+        (text + "memory: lots", "not a size"),
+        (text + "scheduler: tcp://127.0.0.1:1", "cannot see the inbox"),
         (text + "defaults: {max_token: 5}", "Did you mean `max_tokens`"),
         (text + "defaults: {temperature: 5}", "temperature"),
         (text.replace("s3://team/out", "in/out"), "inside its inbox"),

@@ -185,6 +185,14 @@ def test_a_folder_is_read_in_order_and_a_repeated_id_names_both_lines(any_uri):
     assert len(read_requests(f"{any_uri}/a.jsonl")) == 2
 
 
+@pytest.mark.parametrize("depth", range(1, 6))
+def test_nested_json_in_a_template_stays_whole_whether_escaped_or_not(read, depth):
+    example = '{"a": ' * depth + "1" + "}" * depth
+    escaped = example.replace("{", "{{").replace("}", "}}")
+    (row,) = read("a.csv", "text,n\nX,1\n", template=f"{example} {{text}} {escaped} {example}")
+    assert row.request.messages[0].content == f"{example} X {example} {example}"
+
+
 def test_templates_and_columns(read):
     table = "Review Text,temperature\n{temperature} good,25\n"
     (row,) = read("a.csv", table, template='{review_text} at {Temperature} {{x}} {"a": 1}')

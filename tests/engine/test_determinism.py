@@ -43,11 +43,15 @@ def record(model, *batches):
     return logits, answers
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4", "fp32"])
-def test_batch_order_chunking_and_threads_change_no_bit(tmp_path, precision):
+@pytest.mark.parametrize(
+    ("precision", "kv_cache"),
+    [("int8", "int8"), *((p, "float32") for p in ("int8", "int4", "fp32"))],
+)
+def test_batch_order_chunking_and_threads_change_no_bit(tmp_path, precision, kv_cache):
     # Wide enough that matrix products are split between threads and into blocks.
     source = tiny_model(tmp_path / "source", hidden_size=576, intermediate_size=768, head_dim=64)
-    artifact, requests = build(source, tmp_path / precision, precision), mixed_requests()
+    artifact = build(source, tmp_path / precision, precision, kv_cache=kv_cache)
+    requests = mixed_requests()
     alone, answers_alone = record(Model(artifact, threads=1), *([pair] for pair in requests))
     for seed, setup in enumerate(SETUPS):
         random.Random(seed).shuffle(requests)

@@ -231,3 +231,13 @@ def test_an_endless_input_is_read_lazily_and_the_hook_can_stop_it(model):
     with pytest.raises(InterruptedError):
         done += model.run(((key, request) for key in numbers), on_step=stop_in_time)
     assert 1400 < len(done) < next(numbers) <= 2048
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_artifact(tiny_int8, monkeypatch):
+    def exhausted(*arguments):
+        raise RuntimeError("Exception during initialization: std::bad_alloc")
+
+    monkeypatch.setattr("onnxmill.engine.model.NativeRunner", exhausted)
+    with pytest.raises(onnxmill.OnnxmillError, match="Memory ran out") as raised:
+        Model(tiny_int8)
+    assert not isinstance(raised.value, BadInputError)

@@ -113,3 +113,12 @@ def test_the_flag_is_checked_before_any_work():
     assert (
         "Did you mean `intra_op_num_threads`" in run_cli("generate", "a", *flags, expect=2).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"), [(True, "1"), ("true", "1"), ("False", "0"), (0, "0")]
+)
+def test_a_switch_reaches_onnx_runtime_as_a_digit(given, passed):
+    key = "session.intra_op.allow_spinning"
+    options = session_options({"session_config_entries": {key: given}}, 1)
+    assert options.get_session_config_entry(key) == passed

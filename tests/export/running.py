@@ -56,7 +56,7 @@ def cached_logits(artifact, rows, decoded=3):
     def run(row):
         binding = session.io_binding()
         names = [f"{layer}.{part}" for layer in range(spec.layers) for part in ("key", "value")]
-        cache = np.zeros((len(names), 1, spec.kv_heads, 256, spec.head_size), spec.kv_type)
+        cache = np.zeros((len(names), 1, spec.kv_heads, 256, spec.head_size), spec.float_type)
         for name, array in zip(names, cache, strict=True):
             shared = ort.OrtValue.ortvalue_from_numpy(array)
             binding.bind_ortvalue_input(f"past_key_values.{name}", shared)

@@ -106,11 +106,14 @@ def test_a_malformed_config_is_named(tmp_path, content):
         native.check_support(tmp_path, "int8", "cpu")
 
 
-def test_too_little_disk_or_memory_stops_the_export_early(tiny_source, tmp_path, monkeypatch):
-    room.check_room(tiny_source, "int8", tmp_path)
+@pytest.mark.parametrize("check", [room.check_room, room.check_room_to_trace])
+def test_too_little_disk_or_memory_stops_the_export_early(
+    check, tiny_source, tmp_path, monkeypatch
+):
+    check(tiny_source, "int8", tmp_path)
     monkeypatch.setattr(room, "available_memory", lambda: 1000)
-    with pytest.raises(OnnxmillError, match="GB of memory"):
-        room.check_room(tiny_source, "int8", tmp_path)
+    with pytest.raises(OnnxmillError, match="MB of memory"):
+        check(tiny_source, "int8", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
-    with pytest.raises(OnnxmillError, match=r"GB of disk.*--work-dir"):
-        room.check_room(tiny_source, "int8", tmp_path)
+    with pytest.raises(OnnxmillError, match=r"MB of disk.*--work-dir"):
+        check(tiny_source, "int8", tmp_path)

@@ -28,7 +28,7 @@ def test_help_imports_nothing_heavy():
     assert all(command.callback.__name__ in done.stdout for command in app.registered_commands)
 
 
-@pytest.mark.parametrize("key", ["precision", "provider", "exporter"])
+@pytest.mark.parametrize("key", ["kv_cache", "precision", "provider", "exporter"])
 def test_flags_offer_the_recipes_choices(key):
     choices, _none = get_args(get_type_hints(export)[key])
     assert choices == Recipe.model_fields[key].annotation

@@ -14,6 +14,7 @@ from tests.support.jobs import outcomes, write_rows
 
 WITHOUT_A_SERVER = """
 import json, sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 import psutil, onnxmill
 
@@ -21,7 +22,10 @@ recipe, folder = map(Path, sys.argv[1:])
 store = folder / "store"
 model = onnxmill.export(recipe, name="bot", store=store)
 options = {"store": store, "max_tokens": 5, "session_options": {"intra_op_num_threads": 1}}
-summary = onnxmill.generate(folder / "prompts.jsonl", model.ref, folder / "out", **options)
+with ThreadPoolExecutor() as threads:  # The first to finish must not take the other's server away.
+    again = threads.submit(onnxmill.export, recipe, name="bot", store=store)
+    summary = onnxmill.generate(folder / "prompts.jsonl", model.ref, folder / "out", **options)
+assert again.result().ref == model.ref
 
 from prefect.settings import get_current_settings
 print(json.dumps({
@@ -35,7 +39,8 @@ print(json.dumps({
 
 def test_the_public_names():
     errors = {"OnnxmillError", "BadInputError", "GateRefusalError", "RequestError"}
-    assert set(onnxmill.__all__) == {"load", "export", "generate", "Model", "Completion", *errors}
+    types = {"Model", "Completion", "Request", "ExportResult", "Summary"}
+    assert set(onnxmill.__all__) == {"load", "export", "generate", "parse_request", *types, *errors}
     for name in onnxmill.__all__:
         assert getattr(onnxmill, name).__name__ == name
         assert getattr(onnxmill, name).__doc__

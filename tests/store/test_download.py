@@ -212,6 +212,13 @@ def test_a_cached_model_works_without_the_hub(mock_hub, tmp_path, monkeypatch, c
     assert (source.revision, fetched(source, tmp_path / "dest")) == (commit, MODEL)
 
 
+def test_an_uncached_model_fails_offline_without_retries(mock_hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OnnxmillError, match="HF_HUB_OFFLINE is set") as raised:
+        resolve_source(REPO)
+    assert not isinstance(raised.value, PassingFaultError)
+
+
 def test_a_flipped_byte_from_the_hub_is_fetched_again(mock_hub, tmp_path):
     mock_hub.push(REPO, MODEL)
     source = resolve_source(REPO)

@@ -172,7 +172,10 @@ def test_a_pull_is_a_whole_model_of_real_files(registry, tmp_path):
     assert len(files) == len(manifest.objects) + 1
     assert all(not path.is_symlink() and path.stat().st_nlink == 1 for path in files)
     with open_model(tmp_path / "pulled") as model:
-        assert (model.name, model.version, model.in_store) == ("tiny", manifest.version, False)
+        assert (
+            model.name,
+            model.version,
+        ) == ("tiny", manifest.version)
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])

@@ -15,6 +15,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from onnxmill.build import native
+from onnxmill.calibration.cache import CacheFitter
+from onnxmill.calibration.settings import CalibrationSettings
+from onnxmill.calibration.text import starting_prompts
 
 CONFIGS = Path(__file__).with_name("configs")
 HEAD_SIZE, WINDOW, ROPE_SWITCH = 16, 24, 48
@@ -160,9 +163,12 @@ def _write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def build(source, out, precision, provider="cpu"):
+def build(source, out, precision, provider="cpu", kv_cache="float32"):
     """An artifact folder, neither validated nor published."""
-    native.write_artifact(native.export(source), out, precision, provider)
+    fit = None
+    if kv_cache != "float32":
+        fit = CacheFitter(starting_prompts(CalibrationSettings(), []), kv_cache == "int8")
+    native.write_artifact(native.export(source), out, precision, provider, fit_cache=fit)
     return out
 
 

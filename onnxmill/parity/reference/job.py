@@ -51,7 +51,7 @@ def run_reference(
     reference = load_reference(model, trust_remote_code)
     progress("Loading PyTorch", 1, 1)
 
-    half = ModelSpec.read(artifact).kv_type == "float16"
+    half = ModelSpec.read(artifact).float_type == "float16"
     watcher = ActivationPeak(reference.module) if half else None
     rows, positions = [one.tokens for one in passes], [one.positions for one in passes]
 
