@@ -16,12 +16,13 @@ from tests.export.running import mean_kl, padded_logits
 from tests.support.jobs import lines_of, order_for, outcomes, run_job
 from tests.support.prefect_server import run_cli
 
+FIXTURES = Path(__file__).with_name("fixtures")
 TOKENS = list(range(3, 19))
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "fixtures").iterdir()), ids=lambda p: p.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
 
 
 @pytest.mark.parametrize("tag", ["latest", "int4"])
@@ -31,6 +32,18 @@ def test_an_artifact_gives_the_logits_that_it_gave(stored, tmp_path, tag):
     # Another CPU may round some activations to the neighbouring code.
     assert mean_kl(expected, [onnxmill.load(tmp_path / "pulled").logits(TOKENS)]) < 0.005
     assert mean_kl(expected, padded_logits(tmp_path / "pulled", [TOKENS], "left")) < 0.005
+
+
+def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did():
+    model = onnxmill.load(FIXTURES / "format-2/artifact")
+    expected, decoded = np.load(FIXTURES / "format-2/logits.npz"), []
+    assert mean_kl([expected["prefilled"]], [model.logits(TOKENS)]) < 0.005
+
+    # A near tie might fall the other way on another CPU.
+    forced = {"logit_bias": {str(expected["answer"][0]): 100}}
+    request = onnxmill.parse_request({"prompt": TOKENS, "max_tokens": 2, "temperature": 0} | forced)
+    list(model.run([(0, request)], observe=lambda key, at, logits: decoded.append(logits.copy())))
+    assert mean_kl([expected["decoded"][:2]], [np.array(decoded)]) < 0.005
 
 
 def test_reports_open(stored):

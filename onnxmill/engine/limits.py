@@ -28,6 +28,7 @@ class Limits:
     chunk_size: int
     rope_switch: int | None = None
     share_prefixes: bool = True
+    packs: bool = False  # several prompts into one call
     # The weights' size in cached tokens. With it, a pool gets only the slots that pay.
     weight_tokens: float = math.inf
 
@@ -74,6 +75,7 @@ def choose_limits(
         chunk_size=chunk_size,
         rope_switch=spec.rope_switch,
         share_prefixes=spec.batchable,
+        packs=spec.packs,
         weight_tokens=math.inf if slots_are_stated else weight_bytes / token_bytes,
     )
 

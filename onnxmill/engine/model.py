@@ -18,7 +18,7 @@ from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.grammar import Grammars
 from onnxmill.engine.limits import choose_limits
-from onnxmill.engine.native_runner import NativeRunner
+from onnxmill.engine.native_runner import NativeRunner, PackingRunner
 from onnxmill.engine.optimum_runner import OptimumRunner
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
@@ -178,7 +178,7 @@ def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> 
     try:
         if spec.exporter == "optimum":
             return OptimumRunner(folder, spec, options)
-        return NativeRunner(folder, spec, options)
+        return (PackingRunner if spec.packs else NativeRunner)(folder, spec, options)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OnnxmillError(

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
-from onnxmill.engine.runner import Logits, Slot
+from onnxmill.engine.runner import Chunk, Logits, Slot
 
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _ENVIRONMENT = threading.Lock()
@@ -49,9 +49,8 @@ class NativeRunner:
     def release_pool(self, pool: int) -> None:
         del self._pools[pool]
 
-    def prefill(
-        self, slot: Slot, tokens: Sequence[int], past: int, scored: int, long_rope: bool
-    ) -> Logits:
+    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
+        [(slot, tokens, past, scored, long_rope)] = chunks
         pool, end = self._pools[slot.pool], len(tokens)
         inputs = self._inputs([list(tokens)], [past], [long_rope], range(end - scored, end))
         logits = np.empty((scored, self._spec.vocab_size), np.float32)
@@ -77,7 +76,7 @@ class NativeRunner:
         input_ids: list[list[int]],
         past: Sequence[int],
         long_rope: Sequence[bool],
-        wanted: range,
+        wanted: Sequence[int],
     ) -> dict[str, NDArray[Any]]:
         inputs: dict[str, NDArray[Any]] = {
             "input_ids": np.array(input_ids, np.int64),
@@ -103,6 +102,33 @@ class NativeRunner:
                 binding.bind_input(f"past_key_values.{name}", *memory)
                 binding.bind_output(f"present.{name}", *memory)
         return binding
+
+
+class PackingRunner(NativeRunner):
+    """For the graph with an int8 cache, which takes each token as a row, with its slot."""
+
+    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
+        pool, sizes = self._pools[chunks[0].slot.pool], [len(chunk.tokens) for chunk in chunks]
+        ends = list(itertools.accumulate(sizes))
+        wanted = [
+            i for c, end in zip(chunks, ends, strict=True) for i in range(end - c.scored, end)
+        ]
+        inputs = self._inputs(
+            [[token] for chunk in chunks for token in chunk.tokens],
+            [chunk.past + offset for chunk in chunks for offset in range(len(chunk.tokens))],
+            [chunk.long_rope for chunk in chunks for _ in chunk.tokens],
+            wanted,
+        )
+        inputs["slots"] = np.repeat(np.array([c.slot.row for c in chunks], np.int64), sizes)
+        inputs["chunks"] = np.array(list(itertools.pairwise([0, *ends])), np.int64)
+        logits = np.empty((len(wanted), self._spec.vocab_size), np.float32)
+        self._run(self._binding(pool, 0, len(pool.logits)), inputs, logits)
+        return logits
+
+    def _run(self, binding: ort.IOBinding, inputs: dict[str, NDArray[Any]], logits: Logits) -> None:
+        rows = np.arange(len(inputs["input_ids"]), dtype=np.int64)
+        decoding = {"slots": rows, "chunks": np.empty((0, 2), np.int64)}
+        super()._run(binding, decoding | inputs, logits)
 
 
 def _open_untiled(graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:

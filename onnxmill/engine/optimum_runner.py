@@ -10,7 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnxmill.artifact import OPTIMUM_GRAPH, ModelSpec
-from onnxmill.engine.runner import Logits, Slot
+from onnxmill.engine.runner import Chunk, Logits, Slot
 
 _NARROWEST = 32
 
@@ -36,9 +36,8 @@ class OptimumRunner:
     def release_pool(self, pool: int) -> None:
         del self._pools[pool]
 
-    def prefill(
-        self, slot: Slot, tokens: Sequence[int], past: int, scored: int, long_rope: bool
-    ) -> Logits:
+    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
+        [(slot, tokens, past, scored, _)] = chunks
         logits = self._run(slot.pool, [slot.row], np.array([tokens]), [past], width=past)
         return logits[0, len(tokens) - scored :]
 

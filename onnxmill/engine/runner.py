@@ -16,6 +16,16 @@ class Slot(NamedTuple):
     row: int
 
 
+class Chunk(NamedTuple):
+    """Prompt tokens to cache after the slot's first `past`. The last `scored` (or 0) get logits."""
+
+    slot: Slot
+    tokens: Sequence[int]
+    past: int
+    scored: int
+    long_rope: bool
+
+
 class Runner(Protocol):
     """Built as `Runner(folder: Path, spec: ModelSpec, options: onnxruntime.SessionOptions)`.
 
@@ -29,11 +39,9 @@ class Runner(Protocol):
     def release_pool(self, pool: int) -> None:
         """Give back the pool's memory."""
 
-    def prefill(
-        self, slot: Slot, tokens: Sequence[int], past: int, scored: int, long_rope: bool
-    ) -> Logits:
-        """Cache `tokens` after the slot's first `past`. Returns the last `scored` (may be 0)
-        positions' logits, [scored, vocab]."""
+    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
+        """Returns [all scored positions, vocab]. There is one chunk, or if the limits say that the
+        runner packs, several of one pool."""
 
     def decode(
         self, pool: int, tokens: Sequence[int], past: Sequence[int], long_rope: Sequence[bool]

@@ -13,7 +13,11 @@ from onnxmill.engine.limits import MIN_CHUNK, Limits
 from onnxmill.engine.ordering import in_starting_order
 from onnxmill.engine.pools import Pools
 from onnxmill.engine.row import Row
-from onnxmill.engine.runner import Logits, Runner
+from onnxmill.engine.runner import Chunk, Logits, Runner
+
+_WORTH_WAITING = 16  # shared tokens
+# Every call reads all the weights, so a full batch lets a few slots idle, to refill them together.
+_ROWS_PER_IDLE_SLOT = 24
 
 
 class Scores(NamedTuple):
@@ -30,6 +34,7 @@ class Scheduler:
         self.limits = limits
         self._pools = Pools(runner, limits)
         self._prefilling: Row | None = None
+        self._refill_at = limits.max_slots  # No row is admitted while more than this many run.
         self.waiting: deque[Row] = deque()
 
     @property
@@ -64,12 +69,31 @@ class Scheduler:
         self._pools.release_idle()
 
     def step(self) -> list[Scores]:
-        """Prefill one chunk if any row needs that and has room; otherwise decode all rows."""
-        if self._prefilling is None and (row := self._outgrown() or self._admit()):
-            self._start_prefill(row)
-        if self._prefilling is not None:
-            return [self._prefill_chunk(self._prefilling)]
+        """Prefill a chunk's worth if any row needs that and has room; otherwise decode all rows."""
+        if ends := self._fill_call():
+            return [self._prefill(ends)]
         return [self._decode(pool, rows) for pool, rows in self._pools.packed()]
+
+    def _fill_call(self) -> dict[Row, int]:
+        """The rows to prefill next, and where each one's chunk ends."""
+        ends: dict[Row, int] = {}
+        room = self.limits.chunk_size
+        while room >= MIN_CHUNK and (row := self._prefilling or self._start_prefill()):
+            self._borrow_prefix(row)
+            if not all(self._can_join(row, other) for other in ends):
+                break
+            if len(row.tokens) - (row.cached + room) >= MIN_CHUNK:
+                return ends | {row: row.cached + room}
+            ends[row], self._prefilling = len(row.tokens), None
+            room = room - (len(row.tokens) - row.cached) if self.limits.packs else 0
+        return ends
+
+    def _can_join(self, row: Row, other: Row) -> bool:
+        """A row waits for the next call if it could then borrow more of its start."""
+        if self._pools.slots[row].pool != self._pools.slots[other].pool:
+            return False
+        reach = row.cached + _WORTH_WAITING
+        return reach > self._borrowable(row) or row.tokens[:reach] != other.tokens[:reach]
 
     def _needs_long_rope(self, row: Row) -> bool:
         return self.limits.rope_switch is not None and len(row.tokens) > self.limits.rope_switch
@@ -84,28 +108,45 @@ class Scheduler:
         return None
 
     def _admit(self) -> Row | None:
-        if self.waiting and self._pools.place(self.waiting[0], self.waiting):
+        running = len(self._pools.slots)
+        if not self.waiting or running > self._refill_at:
+            return None
+        if self._pools.place(self.waiting[0], self.waiting):
+            self._refill_at = self.limits.max_slots
             return self.waiting.popleft()
+        if self.limits.packs:
+            self._refill_at = running - running // _ROWS_PER_IDLE_SLOT
         return None
 
-    def _start_prefill(self, row: Row) -> None:
-        row.long_rope = self._needs_long_rope(row)
-        most = min(row.first_scored, len(row.tokens) - MIN_CHUNK)
-        row.cached = self._pools.borrow_prefix(row, most) if self.limits.share_prefixes else 0
-        self._prefilling = row
+    def _start_prefill(self) -> Row | None:
+        row = self._prefilling = self._outgrown() or self._admit()
+        if row:
+            row.long_rope, row.cached = self._needs_long_rope(row), 0
+        return row
 
-    def _prefill_chunk(self, row: Row) -> Scores:
-        start, end = row.cached, row.cached + self.limits.chunk_size
-        if len(row.tokens) - end < MIN_CHUNK:
-            end, self._prefilling = len(row.tokens), None
-        positions = range(max(start, row.first_scored), end)
-        logits = self._runner.prefill(
-            self._pools.slots[row], row.tokens[start:end], start, len(positions), row.long_rope
-        )
-        row.cached = end
-        # A prompt of one token was not computed as the start of a longer one would be.
-        self._pools.offer_prefix(row, end if end >= MIN_CHUNK else 0)
-        return Scores([row] * len(positions), positions, logits)
+    def _borrowable(self, row: Row) -> int:
+        most = min(row.first_scored, len(row.tokens) - MIN_CHUNK)
+        return most if self.limits.share_prefixes else 0
+
+    def _borrow_prefix(self, row: Row) -> None:
+        if row.cached < (most := self._borrowable(row)):
+            row.cached = self._pools.borrow_prefix(row, most)
+        self._pools.offer_prefix(row, row.cached)
+
+    def _prefill(self, ends: dict[Row, int]) -> Scores:
+        chunks, rows, positions = [], list[Row](), list[int]()
+        for row, end in ends.items():
+            scored = range(max(row.cached, row.first_scored), end)
+            tokens, slot = row.tokens[row.cached : end], self._pools.slots[row]
+            chunks.append(Chunk(slot, tokens, row.cached, len(scored), row.long_rope))
+            rows += [row] * len(scored)
+            positions += scored
+        logits = self._runner.prefill(chunks)
+        for row, end in ends.items():
+            row.cached = end
+            # A prompt of one token was not computed as the start of a longer one would be.
+            self._pools.offer_prefix(row, end if end >= MIN_CHUNK else 0)
+        return Scores(rows, positions, logits)
 
     def _decode(self, pool: int, rows: list[Row]) -> Scores:
         positions = [row.cached for row in rows]

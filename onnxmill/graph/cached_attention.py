@@ -39,7 +39,7 @@ class CachedAttention:
     ) -> None:
         self._tape, self._architecture, self._kernel, self._step = tape, architecture, kernel, step
         self._tables = (weights.tensors[COS], weights.tensors[SIN])
-        self._cache_type = tape.float_type
+        self._cache_type, self._cache_rows = tape.float_type, "batch_size"
         self.past: list[ir.Value] = []
         self.present: list[ir.Value] = []
 
@@ -78,6 +78,7 @@ class CachedAttention:
         inputs = [*self._query_key_value(qkv), *past]
         if sparsity and self._kernel.sparsity == "operator":
             return self._sparse_attention(inputs, sparsity)
+        inputs += [self._last_positions, self._longest]
         return self._grouped_attention(layer, inputs, [None, self._bias] if sparsity else [])
 
     def _grouped_attention(
@@ -85,7 +86,7 @@ class CachedAttention:
     ) -> Sequence[ir.Value]:
         return self._attend(
             "GroupQueryAttention",
-            [*inputs, self._last_positions, self._longest],
+            inputs,
             extra_inputs,
             local_window_size=layer.window,
             softcap=self._architecture.attention_softcap,
@@ -156,15 +157,18 @@ class CachedAttention:
 
     @cached_property
     def _bias(self) -> ir.Value | None:
+        return self._sparse_bias(self._positions, self._step.longest)
+
+    def _sparse_bias(self, positions: ir.Value, length: ir.Value) -> ir.Value | None:
         tape, architecture = self._tape, self._architecture
         if architecture.sparsity is None:
             return None
-        keys = tape.op("Unsqueeze", tape.op("Range", 0, self._step.longest, 1), [0])
-        return sparse_bias(tape, architecture.sparsity, architecture.heads, self._positions, keys)
+        keys = tape.op("Unsqueeze", tape.op("Range", 0, length, 1), [0])
+        return sparse_bias(tape, architecture.sparsity, architecture.heads, positions, keys)
 
     def _cache(self, name: str) -> ir.Value:
         return ir.val(name, self._cache_type, self._cache_shape("past_sequence_length"))
 
     def _cache_shape(self, length: str) -> ir.Shape:
         architecture = self._architecture
-        return ir.Shape(["batch_size", architecture.kv_heads, length, architecture.head_size])
+        return ir.Shape([self._cache_rows, architecture.kv_heads, length, architecture.head_size])

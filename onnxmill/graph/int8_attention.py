@@ -1,15 +1,17 @@
 """The engine's attention over an int8 cache, with the scales of `quantize.cache`.
 
-ONNX Runtime's int8 kernel is the faster one for one token a row, and 3.5 times slower on a chunk.
-So a chunk, which is always one row's, writes its own codes and attends to them as floats.
+Every token comes as a row of its own. When decoding, row i belongs to slot i, and goes through ONNX
+Runtime's int8 kernel. That is 3.5 times slower on a prompt, so a prefill writes the codes itself,
+and then attends to them as floats, one prompt's chunk at a time.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture
+from onnxmill.families.architecture import Architecture, Layer
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.index import WeightIndex, cache_scale_names
 from onnxmill.graph.linear import Products, rotate
@@ -19,6 +21,13 @@ from onnxmill.graph.tape import Operand, Tape
 _WHOLE_NUMBERS = np.ones(1, np.float32)
 
 
+class Packing(NamedTuple):
+    """How a prefill's tokens make up chunks. Both are int64."""
+
+    slots: ir.Value  # [tokens]
+    chunks: ir.Value  # [chunks, 2]: the first token, and the one past the last. None to decode.
+
+
 class Int8Attention(CachedAttention):
     def __init__(
         self,
@@ -26,15 +35,16 @@ class Int8Attention(CachedAttention):
         architecture: Architecture,
         weights: WeightIndex,
         step: Step,
+        packing: Packing,
         products: Products,
     ) -> None:
         super().__init__(tape, architecture, weights, KERNELS["cpu"], step)
-        self._tensors, self._products = weights.tensors, products
-        self._cache_type = ir.DataType.INT8
+        self._tensors, self._packing, self._products = weights.tensors, packing, products
+        self._cache_type, self._cache_rows = ir.DataType.INT8, "slots"
         self._kernel_rotates = False  # RoPE must come before the gains and the rotation.
-        self._decoding = tape.op("Equal", step.new_tokens, 1)
-        self._cached = tape.op("Sub", step.lengths, step.new_tokens)
-        self._places = self._chunk_places()
+        self._chunk_count = tape.op("Gather", tape.op("Shape", packing.chunks), 0)
+        self._decoding = tape.op("Equal", self._chunk_count, 0)
+        self._places = self._token_places()
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
         tape, architecture = self._tape, self._architecture
@@ -45,30 +55,13 @@ class Int8Attention(CachedAttention):
     def _through_cache(
         self, number: int, qkv: ir.Value, past: list[ir.Value]
     ) -> Sequence[ir.Value]:
-        tape, layer = self._tape, self._architecture.layers[number]
-        scaled = self._scaled(number, qkv)
-        bias = self._bias if layer.sparse else None
-
-        def decode() -> Sequence[ir.Value]:
-            return self._grouped_attention(
-                layer,
-                [scaled, None, None, *past],
-                [None, bias, None, _WHOLE_NUMBERS, _WHOLE_NUMBERS],
-                kv_cache_bit_width=8,
-                k_quant_type="PER_TENSOR",
-                v_quant_type="PER_TENSOR",
-            )
-
-        def chunk() -> Sequence[ir.Value]:
-            query, *new = tape.ops(3, "Split", scaled, list(self._architecture.qkv_sizes), axis=2)
-            codes = [tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new]
-            earlier = [tape.op("Slice", cache, [0], self._cached, [2]) for cache in past]
-            floats: list[Operand] = [tape.cast(x, tape.float_type) for x in (*codes, *earlier)]
-            attended, _, _ = self._grouped_attention(layer, [query, *floats], [None, bias])
-            return [attended, *map(self._written, past, codes)]
-
-        types = [tape.float_type, self._cache_type, self._cache_type]
-        return tape.choose(self._decoding, decode, chunk, types)
+        layer, scaled = self._architecture.layers[number], self._scaled(number, qkv)
+        return self._tape.choose(
+            self._decoding,
+            lambda: self._decode(layer, scaled, past),
+            lambda: self._prefill(layer, scaled, past),
+            [self._tape.float_type, self._cache_type, self._cache_type],
+        )
 
     def _scaled(self, number: int, qkv: ir.Value) -> ir.Value:
         tape, architecture = self._tape, self._architecture
@@ -79,14 +72,72 @@ class Int8Attention(CachedAttention):
         gained = tape.op("Mul", tape.op("Concat", turned, value, axis=2), self._tensors[gains])
         return tape.op("Reshape", rotate(tape, gained, architecture.head_size), self._by_row)
 
-    def _written(self, cache: ir.Value, codes: ir.Value) -> ir.Value:
-        """In place, since the runner binds the present cache to the past one's memory."""
-        by_head = self._tape.op("Reshape", codes, [-1, self._architecture.head_size])
-        return self._tape.op("ScatterND", cache, self._places, by_head)
+    def _decode(self, layer: Layer, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
+        bias = self._sparse_bias(self._positions, self._step.longest) if layer.sparse else None
+        return self._grouped_attention(
+            layer,
+            [scaled, None, None, *past, self._last_positions, self._longest],
+            [None, bias, None, _WHOLE_NUMBERS, _WHOLE_NUMBERS],
+            kv_cache_bit_width=8,
+            k_quant_type="PER_TENSOR",
+            v_quant_type="PER_TENSOR",
+        )
 
-    def _chunk_places(self) -> ir.Value:
-        """[new tokens * KV heads, 3]: the row, head and position of each new key or value."""
+    def _prefill(self, layer: Layer, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
+        tape, architecture = self._tape, self._architecture
+        query, *new = tape.ops(3, "Split", scaled, list(architecture.qkv_sizes), axis=2)
+        codes = [tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new]
+        attended = tape.joined(
+            self._chunk_count,
+            lambda index: self._attend_chunk(layer, index, [query, *codes], past),
+            empty=np.zeros((0, 1, architecture.qkv_sizes[0]), np.float32),
+        )
+        by_head = (tape.op("Reshape", x, [-1, architecture.head_size]) for x in codes)
+        # In place, since the runner binds the present cache to the past one's memory.
+        present = (
+            tape.op("ScatterND", cache, self._places, x)
+            for cache, x in zip(past, by_head, strict=True)
+        )
+        return [attended, *present]
+
+    def _attend_chunk(
+        self, layer: Layer, index: ir.Value, qkv: list[ir.Value], past: list[ir.Value]
+    ) -> ir.Value:
+        """[the chunk's tokens, 1, heads * head size]"""
+        tape = self._tape
+        first, end = tape.ops(2, "Split", tape.op("Gather", self._packing.chunks, index), [1, 1])
+
+        def own(x: ir.Value) -> ir.Value:
+            """[1, the chunk's tokens, ...] from [tokens, 1, ...]"""
+            return tape.op(
+                "Unsqueeze", tape.op("Squeeze", tape.op("Slice", x, first, end), [1]), [0]
+            )
+
+        positions = own(self._positions)
+        slot = tape.op("Gather", self._packing.slots, first)
+        cached = tape.op("ReduceMin", positions, [1], keepdims=0)
+        starts = tape.op("Concat", slot, [0], axis=0)
+        ends = tape.op("Concat", tape.op("Add", slot, 1), cached, axis=0)
+        earlier = [tape.op("Slice", cache, starts, ends, [0, 2]) for cache in past]
+        query, *codes = map(own, qkv)
+        floats = [tape.cast(x, tape.float_type) for x in (*codes, *earlier)]
+
+        length = tape.op("Add", cached, tape.op("Sub", end, first))  # [1]
+        total = tape.op("Squeeze", length)
+        lengths = [tape.cast(x, ir.DataType.INT32) for x in (tape.op("Sub", length, 1), total)]
+        bias = self._sparse_bias(positions, total) if layer.sparse else None
+        inputs: list[Operand] = [query, *floats, *lengths]
+        attended, _, _ = self._grouped_attention(layer, inputs, [None, bias])
+        return tape.op("Reshape", attended, [-1, 1, self._architecture.qkv_sizes[0]])
+
+    def _token_places(self) -> ir.Value:
+        """[tokens * KV heads, 3]: the slot, head and position of each new key or value."""
         tape, heads = self._tape, self._architecture.kv_heads
-        starts = np.array([[0, head, 0] for head in range(heads)], np.int64)
-        positions = tape.op("Mul", tape.op("Reshape", self._positions, [-1, 1, 1]), [0, 0, 1])
-        return tape.op("Reshape", tape.op("Add", positions, starts), [-1, 3])
+        slots, positions = (
+            tape.op("Mul", tape.op("Reshape", x, [-1, 1, 1]), column)
+            for x, column in ((self._packing.slots, [1, 0, 0]), (self._positions, [0, 0, 1]))
+        )
+        by_head = np.array([[0, head, 0] for head in range(heads)], np.int64)
+        return tape.op(
+            "Reshape", tape.op("Add", tape.op("Add", slots, positions), by_head), [-1, 3]
+        )

@@ -8,7 +8,7 @@ from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
 from onnxmill.graph.index import WeightIndex
-from onnxmill.graph.int8_attention import Int8Attention
+from onnxmill.graph.int8_attention import Int8Attention, Packing
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
 from onnxmill.graph.plain_linear import PlainProducts
@@ -37,11 +37,14 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     lengths = tape.op("Add", tape.cast(past_lengths, _INT64), new_tokens)
     step = Step(new_tokens, lengths, tape.op("ReduceMax", lengths, keepdims=0), long_rows)
     products = Products(tape, int8_activations=True)
-    attention = (
-        Int8Attention(tape, architecture, weights, step, products)
-        if weights.has_int8_cache
-        else CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
-    )
+    attention: CachedAttention
+    if weights.has_int8_cache:
+        slots = ir.val("slots", _INT64, ["batch_size"])
+        packing = Packing(slots, ir.val("chunks", _INT64, ["chunks", 2]))
+        inputs += packing
+        attention = Int8Attention(tape, architecture, weights, step, packing, products)
+    else:
+        attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
     logits = Decoder(tape, architecture, weights, products, attention).logits(input_ids, wanted)
     _name_logits(logits, ["wanted", architecture.vocab_size])
     model = tape.model([*inputs, *attention.past], [logits, *attention.present])

@@ -25,7 +25,7 @@ class Tape:
         """`prefix` starts every name, for nodes that will join another graph."""
         self.float_type = float_type
         self._tape = ir.tape.Tape()
-        self._recording = self._tape  # or a branch's own
+        self._recording = self._tape  # or a subgraph's own
         self._prefix = self._scope = prefix
         self._names: Counter[str] = Counter()
         self._initializers: dict[object, ir.Value] = {}
@@ -72,16 +72,41 @@ class Tape:
         otherwise: Callable[[], Sequence[ir.Value]],
         types: Sequence[ir.DataType],
     ) -> Sequence[ir.Value]:
-        """An If node. What a branch makes cannot be used outside it, except for its constants."""
-        branches = {}
-        for name, record in (("then_branch", then), ("else_branch", otherwise)):
-            self._recording = ir.tape.Tape()
-            outputs = record()
-            for output, dtype in zip(outputs, types, strict=True):
-                output.dtype = dtype
-            branches[name] = ir.Graph([], outputs, nodes=self._recording.nodes, name=name)
-        self._recording = self._tape
+        """An If node, whose outputs have these types."""
+        branches = {
+            name: self._subgraph([], record, types)
+            for name, record in (("then_branch", then), ("else_branch", otherwise))
+        }
         return self.ops(len(types), "If", condition, **branches)
+
+    def joined(
+        self, count: ir.Value, piece: Callable[[ir.Value], ir.Value], empty: NDArray[Any]
+    ) -> ir.Value:
+        """A Loop node that appends `piece(index)` to `empty`, for each index below `count`."""
+        shape = ["joined", *empty.shape[1:]]
+        index = ir.val(f"{self._scope}index", ir.DataType.INT64, [])
+        going = ir.val(f"{self._scope}going", ir.DataType.BOOL, [])
+        so_far = ir.val(f"{self._scope}so_far", self.float_type, ir.Shape(shape))
+
+        def record() -> list[ir.Value]:
+            return [self.op("Identity", going), self.op("Concat", so_far, piece(index), axis=0)]
+
+        body = self._subgraph([index, going, so_far], record, [ir.DataType.BOOL, self.float_type])
+        return self.op("Loop", count, np.True_, empty, body=body)
+
+    def _subgraph(
+        self,
+        inputs: list[ir.Value],
+        record: Callable[[], Sequence[ir.Value]],
+        types: Sequence[ir.DataType],
+    ) -> ir.Graph:
+        """What `record` makes cannot be used outside the subgraph, except for its constants."""
+        outer, self._recording = self._recording, ir.tape.Tape()
+        outputs = record()
+        for output, dtype in zip(outputs, types, strict=True):
+            output.dtype = dtype
+        nodes, self._recording = self._recording.nodes, outer
+        return ir.Graph(inputs, outputs, nodes=nodes, name="subgraph")
 
     def value(self, operand: Operand) -> ir.Value:
         if isinstance(operand, ir.Value):

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,6 +56,8 @@ def drive(waves, limits, cancel=0.0, steps_between=3):
     scheduler.close()
     assert runner.peak_tokens <= limits.cache_tokens
     assert not runner.pools
+    assert all(sum(pack) <= limits.chunk_size + 1 for pack in runner.packs)
+    assert limits.packs or all(len(pack) == 1 for pack in runner.packs)
     return runner, left
 
 
@@ -67,7 +70,7 @@ prompts = st.builds(
 waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), max_size=4)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=400, deadline=None, derandomize=True)
 @given(
     waves=waves,
     max_slots=st.integers(1, 8),
@@ -75,6 +78,7 @@ waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), ma
     chunk_size=st.sampled_from([2, 3, 7, 256]),
     rope_switch=st.sampled_from([None, 1, 6, 68]),
     share_prefixes=st.booleans(),
+    packs=st.booleans(),
     weight_tokens=st.sampled_from([1, float("inf")]),
     cancel=st.sampled_from([0.0, 0.1]),
 )
@@ -96,10 +100,30 @@ def test_the_longest_answers_start_first_but_never_overtake_an_earlier_wave():
     assert [row.max_tokens for row in left] == [9, 5, 2, 50]
 
 
-def test_a_shared_prefix_is_computed_once():
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_shared_prefix_is_computed_once(packs):
     requests = [([7] * 500 + [i, i, i], 1 + i % 3) for i in range(10, 30)]
-    runner, _ = drive([requests], limits())
+    runner, _ = drive([requests], limits(packs=packs))
     assert runner.prefilled == 500 + 20 * 3
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_scattered_questions_about_many_documents_read_each_once(packs):
+    chance, system = random.Random(0), [7] * 40
+    requests = [
+        ([*system, *[100 + document] * 90, question, 0], chance.randint(1, 30))
+        for question in range(3)
+        for document in range(40)
+    ]
+    runner, _ = drive([requests], limits(packs=packs))
+    assert runner.prefilled == 40 + 40 * 90 + 120 * 2
+
+
+def test_prompts_share_calls_at_the_start_and_as_slots_fall_free():
+    requests = [([i] * 60, 1 + i * 7 % 150) for i in range(200)]
+    runner, _ = drive([requests], limits(max_slots=96, packs=True))
+    assert len(runner.packs) < 200 / 3
+    assert sorted(runner.decode_widths)[len(runner.decode_widths) // 2] >= 92
 
 
 def test_a_repeated_prompt_recomputes_only_its_last_two_tokens():

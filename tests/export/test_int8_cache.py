@@ -7,9 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.engine.model import Model
-from onnxmill.engine.native_runner import NativeRunner
-from onnxmill.engine.runner import Slot
-from onnxmill.engine.session import session_options
+from onnxmill.engine.runner import Chunk, Slot
 from onnxmill.errors import BadInputError
 from onnxmill.quantize.cache import fit_cache
 from onnxmill.quantize.rotation import rotate
@@ -21,11 +19,13 @@ from tests.support.models import build, tiny_model
 
 def chunked_then_decoded(artifact, row):
     """Two chunks, then single tokens, in the second slot of a pool whose first is in use."""
-    spec = ModelSpec.read(artifact)
-    runner = NativeRunner(artifact, spec, session_options(None, 1))
-    pool, long = runner.open_pool(2, len(row)), len(row) > (spec.rope_switch or len(row))
-    runner.prefill(Slot(pool, 0), row[:-31:-1], 0, 0, long)
-    logits = [runner.prefill(Slot(pool, 1), row[a:b], a, b - a, long) for a, b in ((0, 9), (9, 70))]
+    model = Model(artifact, threads=1)
+    runner, long = model._runner, len(row) > (model.spec.rope_switch or len(row))
+    pool = runner.open_pool(3, len(row))
+    other = Chunk(Slot(pool, 0), row[:-31:-1], 0, 0, long)
+    first, second = (Chunk(Slot(pool, 1), row[a:b], a, b - a, long) for a, b in ((0, 9), (9, 70)))
+    calls = [[first], [other, second]] if model.spec.packs else [[first], [other], [second]]
+    logits = [runner.prefill(chunks) for chunks in calls]
     for past, token in enumerate(row[70:], 70):
         logits.append(runner.decode(pool, [5, token], [30, past], [long, long])[1:].copy())
     return np.concatenate(logits)

@@ -13,6 +13,7 @@ class FakeRunner:
         self.opened = []
         self.peak_tokens = 0
         self.prefilled = 0
+        self.packs = []
         self.decode_widths = []
         self._numbers = itertools.count()
 
@@ -28,7 +29,12 @@ class FakeRunner:
     def release_pool(self, pool):
         del self.pools[pool]
 
-    def prefill(self, slot, tokens, past, scored, long_rope):
+    def prefill(self, chunks):
+        assert len({chunk.slot.pool for chunk in chunks}) == 1
+        self.packs.append([len(chunk.tokens) for chunk in chunks])
+        return [logits for chunk in chunks for logits in self._prefill(*chunk)]
+
+    def _prefill(self, slot, tokens, past, scored, long_rope):
         self.prefilled += len(tokens)
         cache = self._write(*slot, tokens, past, long_rope)
         return [tuple(cache[: end + 1]) for end in range(len(cache) - scored, len(cache))]
