@@ -8,24 +8,21 @@ Time is judged in CPU seconds, which other work on the machine disturbs least.
 
 import argparse
 import json
-import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import httpx
 import psutil
 
-from onnxmill.cli.server import QUICK_START, local_server, prefect_settings
+from benchmarks.servers import running_servers
 from onnxmill.store import open_storage
 from tests.support.jobs import publish
 from tests.support.models import build, tiny_model
 from tests.support.prefect_server import ONNXMILL
-from tests.support.s3 import BUCKET, S3Server
+from tests.support.s3 import BUCKET
 
 SMALLEST = {
     "num_hidden_layers": 1,
@@ -95,13 +92,7 @@ def main():
     parser.add_argument("--files", type=int, nargs="+", default=[1, 2000])
     options = parser.parse_args()
 
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(S3Server(folder / "s3"))
-        os.environ.update(server.environment, ONNXMILL_CACHE=str(folder / "cache"))
-        stack.enter_context(prefect_settings(QUICK_START | {"PREFECT_HOME": str(folder / "home")}))
-        api = stack.enter_context(local_server(folder / "prefect"))
-        stack.enter_context(prefect_settings({"PREFECT_API_URL": api}))
+    with running_servers() as (folder, api):
         source = tiny_model(folder / "source", **SMALLEST)
         build(source, folder / "artifact", "fp32")
         root = f"s3://{BUCKET}/scale"
