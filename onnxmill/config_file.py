@@ -1,7 +1,6 @@
 """Reads a YAML file into a typed object, and names the file and the key of each mistake."""
 
 import difflib
-import os
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -67,7 +66,7 @@ def beside(file: Path, place: str) -> str:
     """A relative path starts at the file that names it, since runs start in other folders."""
     if "://" in place:
         return place
-    return os.path.normpath(file.parent.absolute() / Path(place).expanduser())
+    return str(file.parent.absolute() / Path(place).expanduser())
 
 
 def model_beside(file: Path, ref: str) -> str:

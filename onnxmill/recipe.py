@@ -60,9 +60,9 @@ class Recipe(BaseModel):
 
     @property
     def calibrates(self) -> bool:
-        """Whether building needs calibration's prompts."""
+        """Whether building needs the recipe's calibration prompts."""
         fits_weights = self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
-        return fits_weights or self.fits_cache
+        return fits_weights or self.kv_cache == "int8"
 
     @property
     def fits_cache(self) -> bool:
@@ -93,6 +93,8 @@ def resolve_recipe(source: str, **overrides: object) -> Recipe:
     keys = _read(path)
     if given.get("precision", "int4") != "int4":
         keys.pop("max_size", None)  # The recipe's budget is for its own precision.
+    if keys.get("kv_cache") == "int8" and not _allows_int8_cache(keys | given):
+        del keys["kv_cache"]
     chosen = _overridden(keys, given)
     if "tag" in given or chosen.variant == recipe.variant:
         return chosen
@@ -166,12 +168,20 @@ def _checked(keys: dict[str, Any], origin: object) -> Recipe:
             f"{origin}: max_size is for int4, and {recipe.precision} has only one size. "
             "Remove it, or choose int4."
         )
-    if recipe.kv_cache == "int8" and recipe.variant not in ("int8", "int4"):
+    if recipe.kv_cache == "int8" and not _allows_int8_cache(dict(recipe)):
         raise BadInputError(
             f"{origin}: an int8 kv_cache is for int8 and int4 on the cpu provider, with the native "
             f"exporter, and this is {recipe.variant}. Choose `auto`."
         )
     return recipe
+
+
+def _allows_int8_cache(keys: dict[str, Any]) -> bool:
+    return (
+        keys.get("precision", "int8") in ("int8", "int4")
+        and keys.get("provider", "cpu") == "cpu"
+        and keys.get("exporter", "native") == "native"
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -180,10 +190,12 @@ def _read(path: Path) -> dict[str, Any]:
     if isinstance(source, str) and (
         source.startswith((".", "~")) or (path.parent / source).is_dir()
     ):
-        keys["source"] = source and beside(path, source)
+        keys["source"] = source and os.path.normpath(beside(path, source))
     for section in (keys.get("gate"), keys.get("calibration")):
         if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
-            section["prompts"] = beside(path, prompts)
+            section["prompts"] = (
+                prompts if "://" in prompts else os.path.normpath(beside(path, prompts))
+            )
     return keys
 
 

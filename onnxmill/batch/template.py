@@ -16,6 +16,9 @@ class Template:
     def __init__(self, text: str) -> None:
         self._text = text
         self.columns = frozenset(column_key(name) for name in _MARKUP.findall(text) if name)
+        # If the braces balance with every pair taken as an escape, that is what was meant.
+        braces = [found[0][0] for found in _MARKUP.finditer(text) if not found[1]]
+        self._nests = braces.count("{") != braces.count("}")
         if not self.columns:
             raise BadInputError(
                 'The template names no column. Put one in single braces: "Sum up: {text}".'
@@ -32,7 +35,7 @@ class Template:
                 unclosed.append(found[0])
                 return "{"
             # A pair that closes two single braces ends nested JSON, and is no escape.
-            closed = 2 if found[0] == "}}" and unclosed[-2:] == ["{", "{"] else 1
+            closed = 2 if self._nests and found[0] == "}}" and unclosed[-2:] == ["{", "{"] else 1
             del unclosed[-closed:]
             return "}" * closed
 

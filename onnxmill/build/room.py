@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxmill.artifact import Precision
 from onnxmill.build.schemes import TOKEN_TABLES, choose_scheme, stored_bytes
-from onnxmill.errors import OnnxmillError
+from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import stacked_shape
@@ -42,7 +42,10 @@ def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
 
 def check_room_to_trace(folder: Path, precision: Precision, work_dir: Path) -> None:
     """The least that the optimum route can do with: the whole model in float32."""
-    checkpoint = Checkpoint(folder)
+    try:
+        checkpoint = Checkpoint(folder)
+    except BadInputError:
+        return  # transformers reads some old files that we do not.
     parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
     traced, stored = 4 * parameters, parameters * (4 if precision == "fp32" else 1)
     require_room("Tracing this model", work_dir, traced + stored, traced, "the native exporter")

@@ -12,10 +12,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from onnxmill.calibration.text import encode_prompt
+from onnxmill.calibration.text import check_token_ids, encode_prompt
 from onnxmill.engine.request import Request
 from onnxmill.engine.session import WEIGHTS_FOLDER, session_options
 from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.errors import BadInputError
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.index import WeightIndex, cache_scale_names
 from onnxmill.graph.pieces import embedding_graph, layer_graph
@@ -61,8 +62,11 @@ class CacheFitter:
 
     def _rows(self, architecture: Architecture, tokenizer: Tokenizer) -> NDArray[np.int64]:
         length = min(_ROW_LENGTH, architecture.context_length)
+        check_token_ids(self.prompts, architecture.vocab_size)
         prompts = (encode_prompt(prompt, tokenizer)[:length] for prompt in self.prompts)
         text = np.fromiter(islice(cycle(chain.from_iterable(prompts)), _ROWS * length), np.int64)
+        if not text.size:
+            raise BadInputError("calibration.prompts has only empty prompts. Add some text.")
         # A tokenizer that does not suit the model is for the gate to report.
         return np.minimum(text, architecture.vocab_size - 1).reshape(_ROWS, length)
 

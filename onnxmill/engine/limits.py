@@ -62,7 +62,10 @@ def choose_limits(
     fixed = weight_bytes + 4 * floats_per_position * max(max_slots, chunk_size)
     token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
     # A chunk's attention scores are as long as its slot.
-    cache_tokens = (budget - fixed) // (token_bytes + 4 * spec.heads * chunk_size)
+    working_bytes = 4 * spec.heads * chunk_size
+    if spec.kv_type == "int8":  # One layer's keys and values, as codes and twice as floats.
+        working_bytes += 2 * (1 + 2 * 4) * spec.kv_heads * spec.head_size
+    cache_tokens = (budget - fixed) // (token_bytes + working_bytes)
     if cache_tokens < 1:
         source = "is free for it" if memory is None else "is allowed"
         raise BadInputError(

@@ -18,6 +18,7 @@ from onnxmill.engine.runner import Chunk, Logits, Runner
 _WORTH_WAITING = 16  # shared tokens
 # Every call reads all the weights, so a full batch lets a few slots idle, to refill them together.
 _ROWS_PER_IDLE_SLOT = 24
+_MOST_IDLE_STEPS = 8
 
 
 class Scores(NamedTuple):
@@ -34,7 +35,8 @@ class Scheduler:
         self.limits = limits
         self._pools = Pools(runner, limits)
         self._prefilling: Row | None = None
-        self._refill_at = limits.max_slots  # No row is admitted while more than this many run.
+        # For `_patience` more steps, no row is admitted while more than `_refill_at` run.
+        self._refill_at = self._patience = 0
         self.waiting: deque[Row] = deque()
 
     @property
@@ -109,13 +111,16 @@ class Scheduler:
 
     def _admit(self) -> Row | None:
         running = len(self._pools.slots)
-        if not self.waiting or running > self._refill_at:
+        self._patience -= 1
+        holding = running > self._refill_at and len(self.waiting) > 1 and self._patience >= 0
+        if holding or not self.waiting:
             return None
         if self._pools.place(self.waiting[0], self.waiting):
-            self._refill_at = self.limits.max_slots
+            self._patience = 0
             return self.waiting.popleft()
         if self.limits.packs:
             self._refill_at = running - running // _ROWS_PER_IDLE_SLOT
+            self._patience = _MOST_IDLE_STEPS
         return None
 
     def _start_prefill(self) -> Row | None:

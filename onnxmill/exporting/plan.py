@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.calibration.text import starting_prompts
 from onnxmill.engine.request import Request
 from onnxmill.parity.prompts import Prompt, choose_prompts, shipped_prompts
@@ -42,11 +43,12 @@ class Prompts(NamedTuple):
 
 def read_prompts(recipe: Recipe) -> Prompts:
     gate = choose_prompts(recipe.gate)
-    if not recipe.calibrates:
+    if not (recipe.calibrates or recipe.fits_cache):
         return Prompts(gate, [])
     # Whatever the gate's prompts are, its probes and perplexity text are made of the shipped ones.
     scored = (prompt.request for prompt in gate + shipped_prompts())
-    return Prompts(gate, starting_prompts(recipe.calibration, scored))
+    settings = recipe.calibration if recipe.calibrates else CalibrationSettings()
+    return Prompts(gate, starting_prompts(settings, scored))
 
 
 def plan_export(
@@ -103,8 +105,8 @@ def _provenance(
             if recipe.exporter == "optimum"
             else None,
             int4=_int4_inputs(recipe, prompts) if recipe.precision == "int4" else None,
-            cache=_cache_inputs(recipe, prompts) if recipe.fits_cache else None,
             libraries=builders,
+            **(_cache_inputs(recipe, prompts) if recipe.fits_cache else {}),
         ),
     )
 
@@ -119,7 +121,8 @@ def _int4_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
 
 
 def _cache_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
-    return {"type": recipe.kv_cache, "prompts": [prompt.body() for prompt in prompts.calibration]}
+    bodies = [prompt.body() for prompt in prompts.calibration]
+    return {"kv_cache": recipe.kv_cache, "cache_prompts": bodies}
 
 
 def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
@@ -142,7 +145,7 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
             key: (then.recipe.get(key), now.recipe[key])
             for key in ("precision", "provider", "exporter", "method", "max_size")
         },
-        "kv_cache": (then.recipe.get("kv_cache", "float32"), now.recipe["kv_cache"]),
+        "kv_cache": (then.recipe.get("kv_cache", "auto"), now.recipe["kv_cache"]),
         **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
     }
     changes = [
@@ -150,5 +153,5 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
     ]
     return f"since {last.ref}, " + (
         "; ".join(changes)
-        or "the patches, or the settings of the exporter or of calibration, changed"
+        or "the patches, or the settings of the exporter, the cache or calibration, changed"
     )

@@ -191,6 +191,9 @@ def test_nested_json_in_a_template_stays_whole_whether_escaped_or_not(read, dept
     escaped = example.replace("{", "{{").replace("}", "}}")
     (row,) = read("a.csv", "text,n\nX,1\n", template=f"{example} {{text}} {escaped} {example}")
     assert row.request.messages[0].content == f"{example} X {example} {example}"
+    half_escaped = example.replace("}", "}}")
+    (row,) = read("a.csv", "text,n\nX,1\n", template=f"{half_escaped} {{text}}")
+    assert row.request.messages[0].content == f"{example} X"
 
 
 def test_templates_and_columns(read):

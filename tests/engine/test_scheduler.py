@@ -163,3 +163,16 @@ def test_long_prompts_with_short_answers_get_fewer_slots():
 
     assert pools(700, 8) == [(32, 768)]
     assert pools(20, 40) == [(96, 64)]
+
+
+@pytest.mark.parametrize(("queued", "most_steps"), [(1, 1), (5, 9)])
+def test_a_free_slot_is_not_kept_idle_for_long(queued, most_steps):
+    scheduler = Scheduler(FakeRunner(), limits(max_slots=96, packs=True))
+    running = [Row([i, i], 500) for i in range(96)]
+    scheduler.add(running)
+    scheduler.add(Row([i, 0], 500) for i in range(queued))
+    scheduler.step()
+    scheduler.remove(running[0])
+    for _ in range(most_steps):
+        scheduler.step()
+    assert len(scheduler.waiting) == queued - 1

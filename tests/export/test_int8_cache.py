@@ -9,6 +9,7 @@ from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.engine.model import Model
 from onnxmill.engine.runner import Chunk, Slot
 from onnxmill.errors import BadInputError
+from onnxmill.exporting.plan import read_prompts
 from onnxmill.quantize.cache import fit_cache
 from onnxmill.quantize.rotation import rotate
 from onnxmill.recipe import resolve_recipe
@@ -115,3 +116,12 @@ def test_which_recipes_try_it(keys, fits):
 def test_it_is_refused_where_the_engine_cannot_have_it(keys):
     with pytest.raises(BadInputError, match="int8 kv_cache is for int8 and int4 on the cpu"):
         resolve_recipe("a/b", kv_cache="int8", **keys)
+
+
+def test_auto_needs_nothing_of_the_recipe_and_an_override_may_drop_int8(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("source: a/b\ncalibration: {prompts: missing.jsonl}")
+    assert read_prompts(resolve_recipe(str(recipe))).calibration
+    recipe.write_text("source: a/b\nkv_cache: int8")
+    assert resolve_recipe(str(recipe), precision="int4").fits_cache
+    assert not resolve_recipe(str(recipe), precision="fp32").fits_cache
