@@ -1,6 +1,6 @@
 """Streams encoded weights into `weights.data`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ from onnxmill.families.weights import Weight
 from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredMatrix, StoredTensor
 from onnxmill.quantize.blocks import Blocks, BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
+from onnxmill.quantize.rotation import rotate
 
 ALIGNMENT = 64  # kernels read the mapped file with vector loads
+_ROWS_AT_ONCE = 256
 
 
 class Rounded(NamedTuple):
@@ -23,6 +25,12 @@ class Rounded(NamedTuple):
     blocks: Blocks
     bits: int
     balance: NDArray[np.float32]  # [inputs], each value exact in float16
+
+    def rows(self) -> Iterator[NDArray[np.float32]]:
+        """The matrix that this stands for, some outputs at a time."""
+        for start in range(0, len(self.blocks.codes), _ROWS_AT_ONCE):
+            part = Blocks(*(array[start : start + _ROWS_AT_ONCE] for array in self.blocks))
+            yield rotate(part.values()) * self.balance
 
 
 class WeightsWriter:
@@ -37,18 +45,20 @@ class WeightsWriter:
             parts = [quantize_blocks(rows, scheme) for rows in weight.blocks()]
             return self._blocks(name, parts, scheme.bits)
         if scheme == "int8":
-            return self._int8_matrix(name, weight)
+            return self.int8_matrix(name, weight.shape, weight.blocks())
         return FloatMatrix(self.floats(name, weight.blocks(), half=scheme == "fp16"))
 
     def floats(self, name: str, blocks: Iterable[NDArray[np.float32]], half: bool) -> StoredTensor:
         return self._write(name, (_halve(name, block) if half else block for block in blocks))
 
-    def _int8_matrix(self, name: str, weight: Weight) -> Int8Matrix:
+    def int8_matrix(
+        self, name: str, shape: tuple[int, ...], blocks: Iterable[NDArray[np.float32]]
+    ) -> Int8Matrix:
         # The kernel wants [inputs, outputs], so the codes gather in memory, at a byte each.
-        outputs, inputs = weight.shape
+        outputs, inputs = shape
         codes, scales = np.empty((inputs, outputs), np.int8), np.empty(outputs, np.float32)
         done = 0
-        for block in weight.blocks():
+        for block in blocks:
             rows = slice(done, done + len(block))
             codes[:, rows], scales[rows] = quantize_int8(block)
             done = rows.stop

@@ -36,6 +36,8 @@ def calibrate_layers(
     quantized = saved[len(saved) // 2 :] or list(exact)
     del saved
 
+    # Beside a budget's 8-bit matrices, the streams' own rounding would no longer be small.
+    in_int8 = all(scheme.bits < 8 for scheme in schemes.values())
     start = time.monotonic()
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
@@ -43,8 +45,8 @@ def calibrate_layers(
             rounded = fit_stage(exported, stage, schemes, quantized, exact)
             for name, matrix in rounded.items():
                 checkpoints.save_matrix(name, matrix)
-            bench.advance(stage, quantized, rounded)
-            bench.advance(stage, exact)
+            bench.advance(stage, quantized, rounded, in_int8)
+            bench.advance(stage, exact, in_int8=in_int8)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
         minutes = (time.monotonic() - start) / (done - first) * (total - done) / 60

@@ -15,8 +15,8 @@ from onnxmill.artifact import WEIGHTS
 from onnxmill.build.native import Exported, write_small_tensors
 from onnxmill.build.schemes import TOKEN_TABLES, Scheme, block_scheme
 from onnxmill.build.weights_file import Rounded, WeightsWriter
-from onnxmill.engine.limits import choose_threads
-from onnxmill.graph.index import WeightIndex
+from onnxmill.engine.session import session_options
+from onnxmill.graph.index import StoredMatrix, WeightIndex
 from onnxmill.graph.pieces import embedding_graph, head_graph, stage_graph
 from onnxmill.graph.stages import Stage
 from onnxmill.quantize.rotation import Floats
@@ -46,6 +46,9 @@ class Workbench:
         }
         self._index = WeightIndex(tables, write_small_tensors(exported, writer, half=False))
         self._lasting_bytes = file.tell()
+        self._options = session_options(None, None)
+        # NumPy's threads need the cores between calls.
+        self._options.add_session_config_entry("session.force_spinning_stop", "1")
 
     def embed(self, rows: NDArray[np.int64]) -> list[Batch]:
         session = self._session(embedding_graph(self._architecture, self._index))
@@ -56,15 +59,26 @@ class Workbench:
         return batches
 
     def advance(
-        self, stage: Stage, batches: list[Batch], encodings: Mapping[str, Scheme | Rounded] = {}
+        self,
+        stage: Stage,
+        batches: list[Batch],
+        encodings: Mapping[str, Scheme | Rounded] = {},
+        in_int8: bool = False,
     ) -> None:
-        """Take the batches through the stage, in place. A matrix with no encoding is exact."""
+        """Take the batches through the stage, in place. A matrix with no encoding is exact.
+
+        `in_int8` rounds the products again, for speed, with a tenth of the error that 4 bits have.
+        """
         self._file.truncate(self._file.seek(self._lasting_bytes))
         writer = WeightsWriter(self._file)
-        matrices = {
-            name: writer.matrix(name, self._weights[name], encodings.get(name, "fp32"))
-            for name in stage.matrices
-        }
+        matrices: dict[str, StoredMatrix] = {}
+        for name in stage.matrices:
+            weight, encoding = self._weights[name], encodings.get(name, "fp32")
+            if in_int8:
+                rows = encoding.rows() if isinstance(encoding, Rounded) else weight.blocks()
+                matrices[name] = writer.int8_matrix(name, weight.shape, rows)
+            else:
+                matrices[name] = writer.matrix(name, weight, encoding)
         index = WeightIndex(matrices, self._index.tensors)
         session = self._session(stage_graph(self._architecture, index, stage))
         for number, batch in enumerate(batches):
@@ -79,11 +93,9 @@ class Workbench:
     def _session(self, graph: ir.Model) -> ort.InferenceSession:
         self._file.flush()
         ir.save(graph, self._folder / "piece.onnx")
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = choose_threads()
-        # NumPy's threads need the cores between calls.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return ort.InferenceSession(self._folder / "piece.onnx", options, ["CPUExecutionProvider"])
+        return ort.InferenceSession(
+            self._folder / "piece.onnx", self._options, ["CPUExecutionProvider"]
+        )
 
 
 @contextmanager
