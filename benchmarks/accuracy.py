@@ -82,7 +82,7 @@ class Scorer:
         file = peers.gguf_model(self._model, kind, self._importance_text if weighted else None)
         base = self._folder / "llama.kld"
         tool = [peers.llama_program("llama-perplexity"), "-c", LENGTH, "--chunks", ROWS]
-        tool += ["-f", self._text, "--kl-divergence-base"]
+        tool += [*peers.LLAMA_THREADS, "-f", self._text, "--kl-divergence-base"]
         if not base.exists():
             partial = base.with_suffix(".partial")
             peers.run(*tool, partial, "-m", peers.gguf_model(self._model, "F16"))

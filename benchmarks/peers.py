@@ -11,9 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnxmill import paths
+from onnxmill.engine.limits import choose_threads
 from onnxmill.telemetry import opt_out
 
 WORK = Path(os.environ.get("ONNXMILL_BENCHMARKS") or paths.cache_dir() / "benchmarks")
+
+# Left alone, it would take every core of the machine, even under taskset.
+LLAMA_THREADS = ("--threads", choose_threads())
 
 _CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 _PACKAGES = {
@@ -94,12 +98,21 @@ def gguf_model(model: Path, kind: str, importance_text: Path | None = None) -> P
         return _made(model, "F16.gguf", lambda out: [python_for("gguf"), writer, model, out])
     full, options = gguf_model(model, "F16"), []
     if importance_text:
-        measure = [llama_program("llama-imatrix"), "-m", full, "-f", importance_text, "-c", 512]
+        measure = [
+            llama_program("llama-imatrix"),
+            "-m",
+            full,
+            "-f",
+            importance_text,
+            "-c",
+            512,
+            *LLAMA_THREADS,
+        ]
         matrix = _made(model, "imatrix.gguf", lambda out: [*measure, "--chunks", 24, "-o", out])
         options = ["--imatrix", matrix]
     name = f"{kind}{'-imatrix' if importance_text else ''}.gguf"
     quantize = llama_program("llama-quantize")
-    return _made(model, name, lambda out: [quantize, *options, full, out, kind])
+    return _made(model, name, lambda out: [quantize, *options, full, out, kind, choose_threads()])
 
 
 def made_path(model: Path, name: str) -> Path:

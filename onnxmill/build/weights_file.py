@@ -29,7 +29,7 @@ class Rounded(NamedTuple):
     def rows(self) -> Iterator[NDArray[np.float32]]:
         """The matrix that this stands for, some outputs at a time."""
         for start in range(0, len(self.blocks.codes), _ROWS_AT_ONCE):
-            part = Blocks(*(array[start : start + _ROWS_AT_ONCE] for array in self.blocks))
+            part = Blocks._make(array[start : start + _ROWS_AT_ONCE] for array in self.blocks)
             yield rotate(part.values()) * self.balance
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, cycle, islice
+from itertools import cycle, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -61,14 +61,27 @@ class CacheFitter:
         }
 
     def _rows(self, architecture: Architecture, tokenizer: Tokenizer) -> NDArray[np.int64]:
-        length = min(_ROW_LENGTH, architecture.context_length)
-        check_token_ids(self.prompts, architecture.vocab_size)
-        prompts = (encode_prompt(prompt, tokenizer)[:length] for prompt in self.prompts)
-        text = np.fromiter(islice(cycle(chain.from_iterable(prompts)), _ROWS * length), np.int64)
-        if not text.size:
+        """As varied as may be: a value beyond those that these rows give will be clipped."""
+        length, vocab_size = min(_ROW_LENGTH, architecture.context_length), architecture.vocab_size
+        check_token_ids(self.prompts, vocab_size)
+        encoded = [ids for one in self.prompts if (ids := encode_prompt(one, tokenizer))]
+        if not encoded:
             raise BadInputError("calibration.prompts has only empty prompts. Add some text.")
+        random = np.random.default_rng(0)
+        prompts = cycle(encoded[index] for index in random.permutation(len(encoded)))
+        rows = np.empty((_ROWS, length), np.int64)
+        for row in rows:
+            text = first = next(prompts)
+            while len(text) < length:
+                # A chat template's opening would otherwise be half of the text.
+                more = next(prompts)
+                shared = sum(takewhile(bool, map(int.__eq__, first, more[:-1])))
+                text = text + more[shared:]
+            row[:] = text[:length]
+        # The first layer's keys and values depend on the token alone, and prompts have few tokens.
+        rows[-1, length // 2 :] = random.integers(vocab_size, size=length - length // 2)
         # A tokenizer that does not suit the model is for the gate to report.
-        return np.minimum(text, architecture.vocab_size - 1).reshape(_ROWS, length)
+        return np.minimum(rows, vocab_size - 1)
 
 
 def _fit_layers(

@@ -7,7 +7,8 @@ from onnxmill.artifact import Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
-from onnxmill.graph.index import WeightIndex
+from onnxmill.graph.even_rows import logits_in_even_rows
+from onnxmill.graph.index import BlockMatrix, WeightIndex
 from onnxmill.graph.int8_attention import Int8Attention, Packing
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
@@ -45,7 +46,11 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
         attention = Int8Attention(tape, architecture, weights, step, packing, products)
     else:
         attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
-    logits = Decoder(tape, architecture, weights, products, attention).logits(input_ids, wanted)
+    decoder = Decoder(tape, architecture, weights, products, attention)
+    if any(isinstance(matrix, BlockMatrix) for matrix in weights.matrices.values()):
+        logits = logits_in_even_rows(decoder, input_ids, wanted)
+    else:
+        logits = decoder.logits(input_ids, wanted)
     _name_logits(logits, ["wanted", architecture.vocab_size])
     model = tape.model([*inputs, *attention.past], [logits, *attention.present])
     return RemoveUnusedNodesPass()(model).model

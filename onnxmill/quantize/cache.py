@@ -12,10 +12,10 @@ import numpy as np
 from onnxmill.quantize.int8 import LARGEST_CODE
 from onnxmill.quantize.rotation import Floats, rotate
 
-# The codes reach somewhat past nearly all that the text shows. Other text has other extremes, and
-# a clipped value costs far more than a coarser step.
+# The codes reach a little past nearly all that the text shows. Other text has other extremes, and
+# KL climbs much faster with clipping than with a coarser step.
 _NEARLY_ALL = 0.9999
-_HEADROOM = 1.2
+_HEADROOM = 1.1
 _MOST_IMBALANCE = 16
 _TINY = 1e-20
 
@@ -65,4 +65,5 @@ def _power(x: Floats, pairs: int) -> Floats:
 def _steps(x: Floats) -> Floats:
     """[heads, 1]"""
     reach = _HEADROOM * np.quantile(np.abs(rotate(x)), _NEARLY_ALL, axis=(0, 2))
-    return np.maximum(reach, _TINY)[:, None] / LARGEST_CODE
+    steps: Floats = np.maximum(reach, _TINY)[:, None] / LARGEST_CODE
+    return steps

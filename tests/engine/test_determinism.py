@@ -1,6 +1,7 @@
 """A row's logits are the same bits, whatever else the engine is doing."""
 
 import random
+from itertools import product
 
 import pytest
 
@@ -45,7 +46,7 @@ def record(model, *batches):
 
 @pytest.mark.parametrize(
     ("precision", "kv_cache"),
-    [("int8", "int8"), *((p, "float32") for p in ("int8", "int4", "fp32"))],
+    [*product(("int8", "int4"), ("int8", "float32")), ("fp32", "float32")],
 )
 def test_batch_order_chunking_and_threads_change_no_bit(tmp_path, precision, kv_cache):
     # Wide enough that matrix products are split between threads and into blocks.
