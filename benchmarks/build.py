@@ -5,6 +5,7 @@ python -m benchmarks.build MODEL_FOLDER VARIANT
 VARIANT is a precision, then any of -rtn, -kv8, -kv32 and a size. For example int4-271MB.
 """
 
+import logging
 import shutil
 import sys
 from pathlib import Path
@@ -32,7 +33,8 @@ def _write(model: Path, variant: str, out: Path) -> None:
 
     precision, *options = variant.split("-")
     keys = dict(_OPTIONS.get(option, ("max_size", option)) for option in options)
-    recipe = resolve_recipe(str(model), precision=precision, **keys)
+    provider = "cuda" if precision == "fp16" else "cpu"
+    recipe = resolve_recipe(str(model), precision=precision, provider=provider, **keys)
     exported, prompts = native.export(model), read_prompts(recipe)
     partial = out.with_name(f"partial-{out.name}")
     shutil.rmtree(partial / "artifact", ignore_errors=True)
@@ -40,7 +42,7 @@ def _write(model: Path, variant: str, out: Path) -> None:
         int4_build(recipe, exported, prompts).write(partial / "artifact", partial / "checkpoints")
     else:
         fit = cache_fitter(recipe, prompts)
-        native.write_artifact(exported, partial / "artifact", precision, fit_cache=fit)
+        native.write_artifact(exported, partial / "artifact", precision, provider, fit_cache=fit)
     (partial / "artifact").rename(out)
     shutil.rmtree(partial)
 
@@ -50,6 +52,8 @@ if __name__ == "__main__":
         case [model, variant]:
             print(our_model(Path(model), variant))
         case [model, variant, out]:
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("onnxmill").setLevel(logging.INFO)
             _write(Path(model), variant, Path(out))
         case _:
             sys.exit(__doc__)

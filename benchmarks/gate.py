@@ -1,6 +1,8 @@
 """What the gate measures on sound artifacts, which is what its default limits rest on.
 
-python -m benchmarks.gate MODEL_FOLDER fp32 int8 int4 fp16 [--reports FOLDER]
+python -m benchmarks.gate MODEL_FOLDER VARIANT ... [--reports FOLDER]
+
+See benchmarks.build for the variants.
 """
 
 import argparse
@@ -8,38 +10,26 @@ import tempfile
 import time
 from pathlib import Path
 
-from onnxmill.artifact import Precision
-from onnxmill.build import native
+from benchmarks.build import our_model
 from onnxmill.parity.gate import validate
 from onnxmill.parity.settings import GateSettings
 
 
-def measure(model: Path, precision: Precision, reports: Path | None) -> None:
-    provider = "cuda" if precision == "fp16" else "cpu"
-    started: dict[str, float] = {}
-
-    def note(activity: str, done: int, total: int) -> None:
-        started.setdefault(activity, time.perf_counter())
-
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        native.write_artifact(native.export(model), work / "artifact", precision, provider)
+def measure(model: Path, variant: str, reports: Path | None) -> None:
+    artifact = our_model(model, variant)
+    with tempfile.TemporaryDirectory() as work:
         start = time.perf_counter()
-        report = validate(work / "artifact", model, GateSettings(), work, progress=note)
-        seconds = time.perf_counter() - start
-    print(report.markdown())
+        report = validate(artifact, model, GateSettings(), Path(work))
+    print(f"{report.markdown()}\nThe gate took {time.perf_counter() - start:.0f} s", flush=True)
     if reports:
-        report.write(reports / precision)
-    for activity, moment in started.items():
-        print(f"{moment - start:6.1f} s  {activity}")
-    print(f"{seconds:6.1f} s  Done\n", flush=True)
+        report.write(reports / variant)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a Hugging Face folder")
-    parser.add_argument("precisions", nargs="+", choices=["fp32", "fp16", "int8", "int4"])
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("variants", nargs="+")
     parser.add_argument("--reports", type=Path, help="keep each report in this folder")
-    arguments = parser.parse_args()
-    for chosen in arguments.precisions:
-        measure(arguments.model, chosen, arguments.reports)
+    given = parser.parse_args()
+    for chosen in given.variants:
+        measure(given.model, chosen, given.reports)

@@ -1,10 +1,11 @@
 """What a job from S3 to S3 costs beyond the bare engine, and what a temporary server adds.
 
-python -m benchmarks.job MODEL_FOLDER FILE.jsonl [--every N]
+python -m benchmarks.job MODEL_FOLDER FILE.jsonl [--every N] [--rounds N]
 """
 
 import argparse
 import os
+import statistics
 import time
 from pathlib import Path
 
@@ -39,14 +40,16 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("file", type=Path)
     parser.add_argument("--every", type=int, default=1, help="take every Nth row")
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     artifact = our_model(given.model, "int8")
     with running_servers():
         publish(f"{ROOT}/store", artifact, "model")
         rows = given.file.read_bytes().splitlines(keepends=True)[:: given.every]
         open_storage(ROOT).write("prompts.jsonl", b"".join(rows))
-        # The first job pulls the model too.
-        job, bare = job_seconds("whole"), bare_seconds(artifact)
+        # In turns. The first job pulls the model too.
+        turns = [(job_seconds(f"whole-{n}"), bare_seconds(artifact)) for n in range(given.rounds)]
+        job, bare = map(statistics.median, zip(*turns, strict=True))
         print(f"The job took {job:.1f} s, and the loaded engine alone {bare:.1f} s")
         running = job_seconds("running", "--limit", 1)
         os.environ["PREFECT_API_URL"] = ""

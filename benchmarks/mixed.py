@@ -37,6 +37,7 @@ def main() -> None:
     given = parser.parse_args()
     artifact, before = our_model(given.model, "int8"), psutil.Process().memory_info().rss
     model = onnxmill.load(artifact, memory=given.memory)
+    model.generate("Warm up.", **ANSWER)
     for kinds in (["short"], ["long"], ["short", "long"]):
         print(f"{' and '.join(kinds)}: {seconds(model, kinds):.1f} s", flush=True)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -42,11 +42,9 @@ def python_for(peer: str) -> Path:
     if not (folder / "installed").exists():
         run(sys.executable, "-m", "venv", folder)
         torch = next(line for line in _CONSTRAINTS.open() if line.startswith("torch==")).strip()
-        # Alone and first, since a later requirement could draw in a newer build with CUDA.
-        install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
-        if peer != "gguf":
-            run(*install, torch)
-        run(*install, *_PACKAGES[peer])
+        # Pinned, since another requirement could draw in a newer build with CUDA.
+        packages = _PACKAGES[peer] + ([] if peer == "gguf" else [torch])
+        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *packages)
         if peer == "openvino":
             run(folder / "bin/opt_in_out", "--opt_out")
         (folder / "installed").touch()

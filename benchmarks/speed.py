@@ -3,7 +3,7 @@
 python -m benchmarks.speed MODEL_FOLDER FILE.jsonl ... [--entries ENTRY ...] [--chart FILE]
 
 An entry is ENGINE:VARIANT, then any settings as :NAME=JSON;NAME=JSON. For example
-onnxmill:int8:temperature=0.8, openvino:int4:max_num_seqs=32 or transformers:float32:batch=64.
+onnxmill:int8:temperature=0.8, onnxmill:int8:schema=true or openvino:int4:max_num_seqs=32.
 """
 
 import argparse
@@ -24,11 +24,23 @@ ENTRIES = [
     *("onnxmill:int8", "openvino:int8", "onnxmill:int4", "openvino:int4"),
     *("genai:int4", "transformers:bfloat16", "transformers:float32"),
 ]
+_SERVER = "llama-server:given"
 _SETTINGS = {
     "openvino": {"max_num_seqs": 96, "enable_prefix_caching": True, "cache_size": 2},
     "genai": {"batch": 32},  # the most that it takes
     "transformers": {"batch": 32},
     "llama-server": {"clients": 32},
+}
+# Too long to finish, so that the answers keep their forced lengths.
+_STEP = {
+    "type": "object",
+    "properties": {"step": {"type": "string"}, "value": {"type": "number"}},
+    "required": ["step", "value"],
+    "additionalProperties": False,
+}
+_ENDLESS_JSON = {
+    "type": "json_schema",
+    "json_schema": {"name": "steps", "schema": {"type": "array", "items": _STEP, "minItems": 100}},
 }
 
 
@@ -53,12 +65,9 @@ def launcher(entry: str, model: Path, llama_server: str | None) -> tuple[list[ob
             settings["dtype"] = variant
         case _:
             sys.exit(f"There is no engine {engine!r}.")
-    # A schema may end an answer early, so those runs compare by tokens per second.
-    job = {
-        "model": str(source),
-        "settings": settings,
-        "free_lengths": "response_format" in settings,
-    }
+    if settings.pop("schema", False):
+        settings |= {"response_format": _ENDLESS_JSON, "ignore_eos": False}
+    job = {"model": str(source), "settings": settings}
     return [python, "-m", f"benchmarks.engines.{script}"], job
 
 
@@ -89,7 +98,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take every Nth row")
     parser.add_argument("--chart", type=Path)
     given = parser.parse_args()
-    entries = given.entries + (["llama-server:given"] if given.llama_server else [])
+    entries = given.entries + ([_SERVER] if given.llama_server else [])
     launchers = {entry: launcher(entry, given.model, given.llama_server) for entry in entries}
 
     limit, rates = best_int8_rate(given.threads), defaultdict(dict)
@@ -98,6 +107,8 @@ def main() -> None:
         work, runs = read_work(file, given.model, given.every), defaultdict(list)
         for _ in range(given.rounds):  # In turns, so that a slow spell falls on all alike.
             for entry, (command, job) in launchers.items():
+                if entry == _SERVER and runs[entry]:
+                    continue  # It would still have the prompts cached.
                 runs[entry].append(run_job(command, job | work | {"threads": given.threads}))
                 print(f"{entry}: {runs[entry][-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
 
@@ -109,9 +120,10 @@ def main() -> None:
         for entry, results in runs.items():
             median = {key: statistics.median(run[key] for run in results) for key in results[0]}
             rate = rates[file.name][entry] = median["tokens"] / median["seconds"]
+            usage = f"{median['cpu_seconds']:.0f} | {median['peak_bytes'] / 1e9:.1f}"
             print(
-                f"| {entry} | {median['seconds']:.1f} | {median['cpu_seconds']:.0f} "
-                f"| {median['peak_bytes'] / 1e9:.1f} | {rate:.1f} "
+                f"| {entry} | {median['seconds']:.1f} | {'– | –' if entry == _SERVER else usage} "
+                f"| {rate:.1f} "
                 f"| {least_seconds / median['seconds']:.0%} "
                 f"| {rates[file.name][entries[0]] / rate:.2f} |",
                 flush=True,

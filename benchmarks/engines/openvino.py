@@ -15,12 +15,18 @@ pipeline = openvino_genai.ContinuousBatchingPipeline(
 )
 
 
-def answer_all(prompts, lengths):
+def generate(prompts, lengths):
     results = pipeline.generate(
         [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts],
         [openvino_genai.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in lengths],
     )
     return [len(result.m_generation_ids[0]) for result in results]
+
+
+def answer_all(prompts, lengths):
+    # It looks for cached prefixes as requests are added, so one must have run before the others.
+    generate(prompts[:1], [1])
+    return generate(prompts, lengths)
 
 
 report(answer_all, job)

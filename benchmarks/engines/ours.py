@@ -5,7 +5,7 @@ from benchmarks.engines.timing import read_job, report
 
 job = read_job()
 model = onnxmill.load(job["model"], threads=job["threads"])
-fields = {"temperature": 0, "ignore_eos": not job.get("free_lengths"), **job["settings"]}
+fields = {"temperature": 0, "ignore_eos": True, **job["settings"]}
 
 
 def answer_all(prompts, lengths):

@@ -18,7 +18,7 @@ def report(answer_all, job):
     start, cpu = time.perf_counter(), time.process_time()
     written = answer_all(job["prompts"], job["lengths"])
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu
-    if not job.get("free_lengths") and list(written) != job["lengths"]:
+    if list(written) != job["lengths"]:
         sys.exit("The answers do not have the forced lengths.")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = {
@@ -34,7 +34,7 @@ def in_fixed_batches(answer_batch, size):
     """For engines whose batch runs until its longest answer ends, so like lengths go together."""
 
     def answer_all(prompts, lengths):
-        order = sorted(range(len(prompts)), key=lengths.__getitem__)
+        order = sorted(range(len(prompts)), key=lambda row: (lengths[row], len(prompts[row])))
         written = [0] * len(prompts)
         for start in range(0, len(order), size):
             rows = order[start : start + size]
