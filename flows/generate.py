@@ -1,5 +1,7 @@
 """plan → run shards → merge"""
 
+from contextlib import closing
+
 from prefect import flow
 
 from onnxmill.batch.order import Format, Order
@@ -11,7 +13,7 @@ from onnxmill.engine.session_settings import SessionSettings
 from onnxmill.paths import default_store
 from onnxmill.tasks.common import explained, require_lasting_paths, run_progress
 from onnxmill.tasks.generate import answer, describe_parameters, merge, plan
-from onnxmill.tasks.generate_workers import open_workers
+from onnxmill.tasks.generate_workers import Workers
 
 
 @flow(name="generate")
@@ -49,7 +51,7 @@ def generate(
     threads: int | None = None,
     memory: str | None = None,
     session_options: SessionSettings | None = None,
-    workers: int = 1,
+    workers: int | None = None,
     scheduler: str | None = None,
     limit: int | None = None,
     retry_errors: bool = False,
@@ -62,8 +64,8 @@ def generate(
     require_shared(order, input=input, output=output, store=store)
 
     job = plan(order)
-    with open_workers(order) as cluster:
-        if cluster:
+    with closing(Workers()) as staff:
+        if cluster := staff.cluster_for(order, job):
             cluster.answer(order, job, run_progress(), never)
         else:
             answer(order, job)

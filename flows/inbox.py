@@ -27,7 +27,7 @@ def inbox(
     threads: int | None = None,
     memory: str | None = None,
     session_options: SessionSettings | None = None,
-    workers: int = 1,
+    workers: int | None = None,
     scheduler: str | None = None,
 ) -> dict[str, int]:
     """Answer each new or changed file in the inbox, once."""

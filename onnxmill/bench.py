@@ -1,5 +1,6 @@
 """Latency, throughput and memory of one model on this machine, for prompts of a given size."""
 
+import logging
 import os
 import resource
 import sys
@@ -14,11 +15,14 @@ from pydantic import BaseModel
 
 from onnxmill.artifact import Precision
 from onnxmill.engine.model import Model
+from onnxmill.engine.pools import slot_capacity
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import format_size
 from onnxmill.store.cache import open_model
+
+logger = logging.getLogger(__name__)
 
 
 class Workload(BaseModel):
@@ -131,7 +135,10 @@ def _check_room(model: Model, workload: Workload) -> None:
             f"--input-tokens and --new-tokens add up to {length:,}, and the model's context is "
             f"{context:,}. Lower one of them."
         )
-    needed, room = workload.batch_size * workload.num_beams * length, model.limits.cache_tokens
+    rows, room = workload.batch_size * workload.num_beams, model.limits.cache_tokens
+    if rows > model.limits.max_slots:
+        logger.warning("This model takes one row at a time, so the batch runs in turns.")
+    needed = length if rows == 1 else rows * slot_capacity(length)
     if needed > room:
         raise BadInputError(
             f"This batch needs a cache of {needed:,} tokens, and the memory budget has room for "

@@ -16,13 +16,15 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Handling, Order
+from onnxmill.batch.order import Order
 from onnxmill.batch.resident import Share
 from onnxmill.batch.shards import ANSWERING, Stop, remaining_shards, run_shard
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.progress import Progress
 from onnxmill.tasks.common import stage
+from onnxmill.topology import own_processors
 
+_LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 30
 _WAIT_FOR_WORKERS_SECONDS = 600
 _POLL_SECONDS = 0.25
@@ -36,7 +38,11 @@ logger = logging.getLogger(__name__)
 def answer_shard(order: Order, start: int, stop: int, workers_by_host: dict[str, int]) -> None:
     worker = distributed.get_worker()
     state = worker.state.tasks[worker.get_current_task()]
-    share = Share(workers_by_host.get(worker.ip, 1), worker.memory_manager.memory_limit)
+    workers = workers_by_host.get(worker.ip, 1)
+    # Only our own local workers are numbered, and known to have the machine to themselves.
+    pinned = not (order.scheduler or order.threads or order.session_options)
+    processors = own_processors(worker.name, workers) if pinned else None
+    share = Share(workers, worker.memory_manager.memory_limit, processors)
 
     def unwanted() -> bool:
         """Dask cannot interrupt a task, but it marks one whose flow has stopped or died."""
@@ -49,8 +55,8 @@ def answer_shard(order: Order, start: int, stop: int, workers_by_host: dict[str,
 class Cluster:
     """Connects when it is first given work, so that a finished job starts no worker."""
 
-    def __init__(self, handling: Handling, exit_stack: ExitStack) -> None:
-        self._handling = handling
+    def __init__(self, scheduler: str | None, local_workers: int, exit_stack: ExitStack) -> None:
+        self._scheduler, self._local_workers = scheduler, local_workers
         self._exit_stack = exit_stack
         self._runner: Any = None
 
@@ -101,10 +107,14 @@ class Cluster:
 
     def _workers_by_host(self) -> dict[str, int]:
         if self._runner is None:
-            self._runner = self._exit_stack.enter_context(_connect(self._handling))
+            self._runner = self._exit_stack.enter_context(
+                _connect(self._scheduler, self._local_workers)
+            )
             self._wait_for_a_worker()
             _require_api(self._runner.client)
         self._wait_for_a_worker()
+        if not self._scheduler:  # One that is restarting keeps its share.
+            return {_LOOPBACK: self._local_workers}
         workers = self._runner.client.scheduler_info(n_workers=-1)["workers"].values()
         return dict(Counter(worker["host"] for worker in workers)) or {"": 1}
 
@@ -122,18 +132,18 @@ class Cluster:
 
 
 @contextmanager
-def _connect(handling: Handling) -> Iterator[Any]:
+def _connect(scheduler: str | None, local_workers: int) -> Iterator[Any]:
     client = {"timeout": _CONNECT_SECONDS}
-    if handling.scheduler:
-        runner = DaskTaskRunner(address=handling.scheduler, client_kwargs=client)
+    if scheduler:
+        runner = DaskTaskRunner(address=scheduler, client_kwargs=client)
     else:
         local = {
-            "n_workers": handling.workers,
+            "n_workers": local_workers,
             "threads_per_worker": 1,
             "memory_limit": 0,  # the engine is a child process, which Dask would not count
-            "host": "127.0.0.1",
+            "host": _LOOPBACK,
             "dashboard_address": None,
-            "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            "scheduler_kwargs": {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
             "silence_logs": logging.CRITICAL,
         }
         runner = DaskTaskRunner(cluster_kwargs=local, client_kwargs=client)
@@ -143,10 +153,10 @@ def _connect(handling: Handling) -> Iterator[Any]:
         try:
             runner.client  # noqa: B018  It connects on first use.
         except (OSError, ValueError) as error:
-            if not handling.scheduler:
+            if not scheduler:
                 raise
             raise BadInputError(
-                f"No Dask scheduler answers at {handling.scheduler} ({error}). "
+                f"No Dask scheduler answers at {scheduler} ({error}). "
                 "Check the address, which looks like tcp://HOST:8786."
             ) from None
         yield runner

@@ -1,24 +1,35 @@
 """Chooses where a job's shards run."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from onnxmill.batch.order import Handling
+from onnxmill.batch.job import Job
+from onnxmill.batch.order import Order
 from onnxmill.batch.resident import resident
+from onnxmill.batch.staffing import choose_workers
 
 if TYPE_CHECKING:
     from onnxmill.tasks.generate_dask import Cluster
 
 
-@contextmanager
-def open_workers(handling: Handling) -> Iterator["Cluster | None"]:
-    """A Dask cluster, or None for this process, whose engine is released afterwards."""
-    with ExitStack() as stack:
-        if handling.scheduler is None and handling.workers == 1:
-            stack.callback(resident.release)
-            yield None
-        else:
-            from onnxmill.tasks.generate_dask import Cluster  # Dask is slow to import
+class Workers:
+    """A cluster, once a job has called for one, serves the later jobs too."""
 
-            yield Cluster(handling, stack)
+    def __init__(self) -> None:
+        self._open = ExitStack()
+        self._cluster: Cluster | None = None
+
+    def cluster_for(self, order: Order, job: Job) -> "Cluster | None":
+        """None if the job should run in this process."""
+        if self._cluster is None:
+            count = choose_workers(order, job)
+            if order.scheduler or count > 1:
+                from onnxmill.tasks.generate_dask import Cluster  # Dask is slow to import
+
+                resident.release()
+                self._cluster = Cluster(order.scheduler, count, self._open)
+        return self._cluster
+
+    def close(self) -> None:
+        with self._open:
+            resident.release()

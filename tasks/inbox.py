@@ -1,5 +1,6 @@
 """One pass over an inbox. It is one task, however many files wait."""
 
+from contextlib import closing
 from datetime import timedelta
 
 from onnxmill.batch.inbox import Inbox, empty_inbox
@@ -7,15 +8,16 @@ from onnxmill.batch.job import Job
 from onnxmill.batch.order import Order
 from onnxmill.batch.shards import Stop, answer_here
 from onnxmill.tasks.common import run_progress, stage
-from onnxmill.tasks.generate_workers import open_workers
+from onnxmill.tasks.generate_workers import Workers
 
 
 @stage("answer new files", timedelta(days=7))
 def answer_new_files(inbox: Inbox) -> dict[str, int]:
     progress = run_progress()
-    with open_workers(inbox) as cluster:
+    with closing(Workers()) as workers:
 
         def answer(order: Order, job: Job, stop: Stop) -> None:
+            cluster = workers.cluster_for(order, job)
             (cluster.answer if cluster else answer_here)(order, job, progress, stop)
 
         return empty_inbox(inbox, answer, progress)

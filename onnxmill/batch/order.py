@@ -55,13 +55,15 @@ class Handling(BaseModel):
     session_options: SessionSettings | None = Field(
         None, description="ONNX Runtime's options, for each worker."
     )
-    workers: int = Field(1, ge=1, description="Worker processes on this machine.")
+    workers: int | None = Field(
+        None, ge=1, description="Processes on this machine. By default, as its size suggests."
+    )
     scheduler: str | None = Field(None, description="The address of a Dask scheduler to run on.")
 
     @model_validator(mode="after")
     def _check_pinning(self) -> Self:
         entries = self.session_options.session_config_entries if self.session_options else {}
-        if self.workers > 1 and AFFINITIES in entries:
+        if (self.workers or 1) > 1 and AFFINITIES in entries:
             raise ValueError(
                 f"{AFFINITIES} would pin all workers to the same processors. "
                 "Remove it, or use one worker"

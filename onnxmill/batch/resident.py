@@ -13,11 +13,12 @@ from onnxmill.batch.job import PinnedModel
 from onnxmill.batch.order import Order
 from onnxmill.batch.supervisor import Supervisor
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, parse_size, usable_cores
+from onnxmill.resources import available_memory, parse_size
 from onnxmill.store.cache import open_model
+from onnxmill.topology import physical_cores
 
 # The rest is for Python, tokenizers and the activations of a step.
-_USABLE_MEMORY = 0.8
+USABLE_MEMORY = 0.8
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,16 @@ class Share:
 
     workers: int = 1  # on the machine
     memory_limit: int | None = None
+    processors: frozenset[int] | None = None  # to pin its engine to
 
     def threads(self) -> int | None:
-        return max(1, usable_cores() // self.workers) if self.workers > 1 else None
+        return max(1, physical_cores() // self.workers) if self.workers > 1 else None
 
     def memory(self) -> int | None:
         if self == Share():
             return None  # alone, so the engine's own choice is right
         share = available_memory() // self.workers
-        return int(_USABLE_MEMORY * min(share, self.memory_limit or share))
+        return int(USABLE_MEMORY * min(share, self.memory_limit or share))
 
 
 class _Resident:
@@ -75,7 +77,7 @@ class _Resident:
         memory = parse_size(order.memory) if order.memory else share.memory()
         options = order.session_options
         threads = order.threads or (None if options and options.sets_threads else share.threads())
-        supervisor = Supervisor(local.folder, threads, memory, options)
+        supervisor = Supervisor(local.folder, threads, memory, options, share.processors)
         return self._open.enter_context(closing(supervisor))
 
 

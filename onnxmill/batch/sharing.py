@@ -10,7 +10,7 @@ from onnxmill.store import is_remote
 def require_shared(handling: Handling, **places: str) -> None:
     if handling.scheduler is None:
         return
-    if handling.workers > 1:
+    if (handling.workers or 1) > 1:
         raise BadInputError("Give --workers or --scheduler, not both: a scheduler has its own.")
     model = handling.model
     local = [f"the {name} {uri}" for name, uri in places.items() if not is_remote(uri)]

@@ -5,6 +5,7 @@ was switched off. Markers in storage could not.
 """
 
 import logging
+import os
 import selectors
 import signal
 import subprocess
@@ -47,7 +48,9 @@ class Supervisor:
         threads: int | None,
         memory: int | None,
         session_options: SessionSettings | None = None,
+        processors: frozenset[int] | None = None,
     ) -> None:
+        self._processors = processors
         self._setup = (folder, threads, memory, session_options)
         self._child: _Child | None = None
 
@@ -105,7 +108,7 @@ class Supervisor:
             raise
 
     def _start(self, tries: int = 2) -> Generator[None, None, "_Child"]:
-        child = self._child = _Child()
+        child = self._child = _Child(self._processors)
         try:
             child.send(self._setup)
             while child.receive() is None:
@@ -119,7 +122,7 @@ class Supervisor:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, processors: frozenset[int] | None) -> None:
         self._connection, theirs = Pipe()
         self._ready = selectors.PollSelector()
         self._ready.register(self._connection, selectors.EVENT_READ)
@@ -133,6 +136,10 @@ class _Child:
                 stdout=self._log,
                 stderr=self._log,
             )
+        # Before it loads the model, so that the weights go to the memory of those cores' node.
+        if processors and sys.platform == "linux":
+            with suppress(OSError):
+                os.sched_setaffinity(self._process.pid, processors)
 
     def send(self, message: object) -> None:
         with suppress(ConnectionError):  # `receive` gets its last answers, then sees it is dead

@@ -5,13 +5,13 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.row import Row
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, format_size, parse_size, usable_cores
+from onnxmill.resources import available_memory, format_size, parse_size
+from onnxmill.topology import physical_cores
 
 MIN_CHUNK = 2
 
@@ -60,12 +60,7 @@ def choose_limits(
     # A call's logits exist twice, and a token's activations are some 32 hidden states wide.
     floats_per_position = 2 * spec.vocab_size + 32 * spec.heads * spec.head_size
     fixed = weight_bytes + 4 * floats_per_position * max(max_slots, chunk_size)
-    token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
-    # A chunk's attention scores are as long as its slot.
-    working_bytes = 4 * spec.heads * chunk_size
-    if spec.kv_type == "int8":  # One layer's keys and values, as codes and twice as floats.
-        working_bytes += 2 * (1 + 2 * 4) * spec.kv_heads * spec.head_size
-    cache_tokens = (budget - fixed) // (token_bytes + working_bytes)
+    cache_tokens = (budget - fixed) // token_bytes(spec, chunk_size)
     if cache_tokens < 1:
         source = "is free for it" if memory is None else "is allowed"
         raise BadInputError(
@@ -79,8 +74,20 @@ def choose_limits(
         rope_switch=spec.rope_switch,
         share_prefixes=spec.batchable,
         packs=spec.packs,
-        weight_tokens=math.inf if slots_are_stated else weight_bytes / token_bytes,
+        weight_tokens=math.inf if slots_are_stated else weight_bytes / _cached_bytes(spec),
     )
+
+
+def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
+    """What each position of a slot takes from the budget."""
+    working = 4 * spec.heads * chunk_size  # A chunk's attention scores are as long as its slot.
+    if spec.kv_type == "int8":  # One layer's keys and values, as codes and twice as floats.
+        working += 2 * (1 + 2 * 4) * spec.kv_heads * spec.head_size
+    return _cached_bytes(spec) + working
+
+
+def _cached_bytes(spec: ModelSpec) -> int:
+    return 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
 
 
 def choose_threads(threads: int | None = None) -> int:
@@ -88,8 +95,7 @@ def choose_threads(threads: int | None = None) -> int:
         return _at_least(1, "threads", threads)
     if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
         return int(stated)
-    # Two threads on one core would only share its vector units.
-    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+    return physical_cores()
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -27,10 +27,10 @@ def size_class(size: int) -> int:
 
 
 def _suits(size: int, capacity: int) -> bool:
-    return size <= capacity <= _SPREAD * _rounded(max(size, _SHORT))
+    return size <= capacity <= _SPREAD * slot_capacity(max(size, _SHORT))
 
 
-def _rounded(size: int) -> int:
+def slot_capacity(size: int) -> int:
     return -(-size // _ROUNDING) * _ROUNDING
 
 
@@ -129,7 +129,7 @@ class Pools:
         """Open a pool for `row` and the rows like it, and merge into it the pools that suit it."""
         self.release_idle()
         sizes = [other.size for other in chain(self.slots, waiting)]
-        capacities = (min(_rounded(size), self._budget) for size in sizes)
+        capacities = (min(slot_capacity(size), self._budget) for size in sizes)
         capacity = max(candidate for candidate in capacities if _suits(row.size, candidate))
         movers = [
             mover

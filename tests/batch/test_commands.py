@@ -17,7 +17,8 @@ from onnxmill.batch.order import Order
 from onnxmill.batch.resident import Share
 from onnxmill.batch.status import job_status
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, usable_cores
+from onnxmill.resources import available_memory
+from onnxmill.topology import physical_cores
 from tests.support.jobs import is_alive, keys_in, mixed_rows, outcomes, publish, write_rows
 from tests.support.models import EOS
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json, wait_until
@@ -78,7 +79,7 @@ def test_the_inbox_flow(prefect_api, tmp_path, tiny_int8):
 
 
 def test_a_worker_takes_its_share_of_the_machine():
-    assert Share(workers=2).threads() == max(1, usable_cores() // 2)
+    assert Share(workers=2).threads() == max(1, physical_cores() // 2)
     assert Share(workers=100).memory() < available_memory() / 50
     assert Share(memory_limit=10**6).memory() < 10**6
 
