@@ -6,7 +6,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, utils, hf_hub_download
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
 from onnxmill.source.download import resolve_source
@@ -212,7 +212,11 @@ def test_a_cached_model_works_without_the_hub(mock_hub, tmp_path, monkeypatch, c
     assert (source.revision, fetched(source, tmp_path / "dest")) == (commit, MODEL)
 
 
-def test_an_uncached_model_fails_offline_without_retries(mock_hub, monkeypatch):
+def test_an_uncached_model_fails_offline_without_retries(mock_hub, monkeypatch, request):
+    # Before 1.0, the Hub's client reads the setting as it opens a session, which it then keeps.
+    if reset_sessions := getattr(utils, "reset_sessions", None):
+        reset_sessions()
+        request.addfinalizer(reset_sessions)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(OnnxmillError, match="HF_HUB_OFFLINE is set") as raised:
         resolve_source(REPO)
