@@ -82,12 +82,18 @@ class CachedAttention:
         return self._grouped_attention(layer, inputs, [None, self._bias] if sparsity else [])
 
     def _grouped_attention(
-        self, layer: Layer, inputs: list[Operand], extra_inputs: list[Operand], **extra: object
+        self,
+        layer: Layer,
+        inputs: list[Operand],
+        extra_inputs: list[Operand],
+        outputs: int = 3,
+        **extra: object,
     ) -> Sequence[ir.Value]:
         return self._attend(
             "GroupQueryAttention",
             inputs,
             extra_inputs,
+            outputs,
             local_window_size=layer.window,
             softcap=self._architecture.attention_softcap,
             **extra,
@@ -107,14 +113,19 @@ class CachedAttention:
         )
 
     def _attend(
-        self, operator: str, inputs: list[Operand], extra_inputs: list[Operand], **extra: object
+        self,
+        operator: str,
+        inputs: list[Operand],
+        extra_inputs: list[Operand],
+        outputs: int = 3,
+        **extra: object,
     ) -> Sequence[ir.Value]:
         architecture = self._architecture
         inputs = [*inputs, *(self._tables if self._kernel_rotates else (None, None)), *extra_inputs]
         while inputs[-1] is None:
             inputs.pop()
         return self._tape.ops(
-            3,
+            outputs,
             f"com.microsoft.{operator}",
             *inputs,
             num_heads=architecture.heads,

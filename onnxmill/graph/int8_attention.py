@@ -86,49 +86,46 @@ class Int8Attention(CachedAttention):
     def _prefill(self, layer: Layer, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
         tape, architecture = self._tape, self._architecture
         query, *new = tape.ops(3, "Split", scaled, list(architecture.qkv_sizes), axis=2)
-        codes = [tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new]
-        attended = tape.joined(
-            self._chunk_count,
-            lambda index: self._attend_chunk(layer, index, [query, *codes], past),
-            empty=np.zeros((0, 1, architecture.qkv_sizes[0]), np.float32),
-        )
+        codes = (tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new)
         by_head = (tape.op("Reshape", x, [-1, architecture.head_size]) for x in codes)
         # In place, since the runner binds the present cache to the past one's memory.
-        present = (
+        present = [
             tape.op("ScatterND", cache, self._places, x)
             for cache, x in zip(past, by_head, strict=True)
+        ]
+        attended = tape.joined(
+            self._chunk_count,
+            lambda index: self._attend_chunk(layer, index, query, present),
+            empty=np.zeros((0, 1, architecture.qkv_sizes[0]), np.float32),
         )
         return [attended, *present]
 
     def _attend_chunk(
-        self, layer: Layer, index: ir.Value, qkv: list[ir.Value], past: list[ir.Value]
+        self, layer: Layer, index: ir.Value, query: ir.Value, caches: list[ir.Value]
     ) -> ir.Value:
-        """[the chunk's tokens, 1, heads * head size]"""
-        tape = self._tape
+        """[the chunk's tokens, 1, heads * head size]. The caches already hold the chunk."""
+        tape, (query_size, key_size, _) = self._tape, self._architecture.qkv_sizes
         first, end = tape.ops(2, "Split", tape.op("Gather", self._packing.chunks, index), [1, 1])
-
-        def own(x: ir.Value) -> ir.Value:
-            """[1, the chunk's tokens, ...] from [tokens, 1, ...]"""
-            return tape.op(
-                "Unsqueeze", tape.op("Squeeze", tape.op("Slice", x, first, end), [1]), [0]
-            )
-
-        positions = own(self._positions)
+        query = tape.op("Reshape", tape.op("Slice", query, first, end), [1, -1, query_size])
+        positions = tape.op("Reshape", tape.op("Slice", self._positions, first, end), [1, -1])
+        last = tape.op("ReduceMax", positions, [1], keepdims=0)  # [1]
+        length = tape.op("Add", last, 1)
         slot = tape.op("Gather", self._packing.slots, first)
-        cached = tape.op("ReduceMin", positions, [1], keepdims=0)
         starts = tape.op("Concat", slot, [0], axis=0)
-        ends = tape.op("Concat", tape.op("Add", slot, 1), cached, axis=0)
-        earlier = [tape.op("Slice", cache, starts, ends, [0, 2]) for cache in past]
-        query, *codes = map(own, qkv)
-        floats = [tape.cast(x, tape.float_type) for x in (*codes, *earlier)]
+        ends = tape.op("Concat", tape.op("Add", slot, 1), length, axis=0)
+        floats = [
+            tape.cast(tape.op("Slice", cache, starts, ends, [0, 2]), tape.float_type)
+            for cache in caches
+        ]
 
-        length = tape.op("Add", cached, tape.op("Sub", end, first))  # [1]
         total = tape.op("Squeeze", length)
-        lengths = [tape.cast(x, ir.DataType.INT32) for x in (tape.op("Sub", length, 1), total)]
+        lengths = [tape.cast(x, ir.DataType.INT32) for x in (last, total)]
         bias = self._sparse_bias(positions, total) if layer.sparse else None
-        inputs: list[Operand] = [query, *floats, *lengths]
-        attended, _, _ = self._grouped_attention(layer, inputs, [None, bias])
-        return tape.op("Reshape", attended, [-1, 1, self._architecture.qkv_sizes[0]])
+        # With no new keys and no present outputs, the kernel reads the past ones without a copy.
+        nothing = np.zeros((1, 0, key_size), np.float32)
+        inputs: list[Operand] = [query, nothing, nothing, *floats, *lengths]
+        [attended] = self._grouped_attention(layer, inputs, [None, bias], outputs=1)
+        return tape.op("Reshape", attended, [-1, 1, query_size])
 
     def _token_places(self) -> ir.Value:
         """[tokens * KV heads, 3]: the slot, head and position of each new key or value."""
