@@ -163,7 +163,11 @@ class Pools:
         """
         generated = sum(max(row.max_tokens, 1) for row in rows)
         slot_cost = _FRESH_MEMORY_COST * sum(row.size for row in rows) / len(rows)
-        return max(math.sqrt(generated * self._weight_tokens / slot_cost), _FEWEST_SLOTS)
+        slots = math.sqrt(generated * self._weight_tokens / slot_cost)
+        if len(rows) > slots > _FEWEST_SLOTS:
+            # Rows that end together go in waves, and even ones take no more calls.
+            slots = math.ceil(len(rows) / math.ceil(len(rows) / slots))
+        return max(slots, _FEWEST_SLOTS)
 
     def _seat(self, row: Row, slot: Slot) -> None:
         self.slots[row] = slot

@@ -157,11 +157,12 @@ def test_latecomers_join_the_running_rows_in_one_call():
 
 
 def test_long_prompts_with_short_answers_get_fewer_slots():
-    def pools(prompt_length, max_tokens):
+    def pools(prompt_length, max_tokens, weight_tokens=2000):
         requests = [([i] * prompt_length, max_tokens) for i in range(96)]
-        return drive([requests], limits(max_slots=96, weight_tokens=2000))[0].opened
+        return drive([requests], limits(max_slots=96, weight_tokens=weight_tokens))[0].opened
 
     assert pools(700, 8) == [(32, 768)]
+    assert pools(700, 8, weight_tokens=18_000) == [(48, 768)]  # not 81, and then 15
     assert pools(20, 40) == [(96, 64)]
 
 
