@@ -6,7 +6,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, utils, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, utils
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
 from onnxmill.source.download import resolve_source
