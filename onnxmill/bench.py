@@ -1,7 +1,6 @@
 """Latency, throughput and memory of one model on this machine, for prompts of a given size."""
 
 import logging
-import os
 import resource
 import sys
 import time
@@ -19,7 +18,7 @@ from onnxmill.engine.pools import slot_capacity
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import format_size
+from onnxmill.resources import allowed_processors, format_size
 from onnxmill.store.cache import open_model
 
 logger = logging.getLogger(__name__)
@@ -109,14 +108,13 @@ def run_bench(
     arrivals = [times for _, batch in measured for times in batch]
     gaps = [later - earlier for times in arrivals for earlier, later in pairwise(times)]
     seconds, tokens = sum(seconds for seconds, _ in measured), sum(map(len, arrivals))
-    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
     return BenchResult(
         **dict(workload),
         model=f"{local.name}@{local.version}",
         precision=model.spec.precision,
         onnxruntime=ort.__version__,
         threads=model.threads,
-        cpus=sorted(affinity(0)) if affinity else None,
+        cpus=allowed_processors() or None,
         load_seconds=load_seconds,
         first_token_ms=Latency.in_milliseconds([times[0] for times in arrivals]),
         next_token_ms=Latency.in_milliseconds(gaps) if gaps else None,

@@ -33,10 +33,15 @@ def format_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
+def allowed_processors() -> list[int]:
+    """Those that `taskset` leaves this process. Empty where there is no affinity, as on macOS."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return sorted(affinity(0)) if affinity else []
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Logical cores, less those that `taskset` or a container's CPU quota takes away."""
-    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(allowed_processors()) or os.cpu_count() or 1
     for group in _control_groups(root, "cpu"):
         quota = _words(group / "cpu.max") or (
             _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")

@@ -1,13 +1,12 @@
 """The physical cores that this process may run on, and their NUMA nodes."""
 
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from onnxmill.resources import usable_cores
+from onnxmill.resources import allowed_processors, usable_cores
 
 
 class Core(NamedTuple):
@@ -17,9 +16,8 @@ class Core(NamedTuple):
 
 def allowed_cores(root: Path = Path("/")) -> list[Core]:
     """Node by node. Empty where the system does not tell, as on macOS."""
-    affinity = getattr(os, "sched_getaffinity", None)
     processors: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for number in sorted(affinity(0)) if affinity else []:
+    for number in allowed_processors():
         folder = root / f"sys/devices/system/cpu/cpu{number}"
         try:
             siblings = (folder / "topology/thread_siblings_list").read_text()
