@@ -141,15 +141,15 @@ class CachedAttention:
         architecture = self._architecture
         query, key, value = self._tape.ops(3, "Split", qkv, list(architecture.qkv_sizes), axis=2)
         return [
-            self._rotate(query, architecture.heads),
-            self._rotate(key, architecture.kv_heads),
+            self._rotate(query, architecture.heads, self._table_rows),
+            self._rotate(key, architecture.kv_heads, self._table_rows),
             value,
         ]
 
-    def _rotate(self, x: ir.Value, heads: int) -> ir.Value:
+    def _rotate(self, x: ir.Value, heads: int, rows: ir.Value) -> ir.Value:
         return self._tape.op(
             "com.microsoft.RotaryEmbedding",
-            *(x, self._table_rows, *self._tables),
+            *(x, rows, *self._tables),
             num_heads=heads,
             rotary_embedding_dim=2 * len(self._architecture.rope.frequencies),
         )

@@ -104,7 +104,7 @@ class Decoder:
     def _add_branch(self, hidden: ir.Value, branch: ir.Value, norm: str) -> ir.Value:
         if self.architecture.branch_norms:
             branch = self._norm(norm, branch)
-        return self.tape.op("Add", hidden, branch)
+        return self.products.add(hidden, branch)
 
     def _norm(self, name: str, x: ir.Value) -> ir.Value:
         tape, epsilon = self.tape, self.architecture.norm_epsilon
@@ -149,7 +149,7 @@ class Decoder:
                     )
                 gate = tape.op("Mul", gate, tape.op("Sigmoid", tape.op("Mul", gate, 1.702)))
                 up = tape.op("Add", up, 1.0)
-        return tape.op("Mul", gate, up)
+        return self.products.multiply(gate, up)
 
     def _scale(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.tape.op("Mul", x, factor)

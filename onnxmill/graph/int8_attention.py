@@ -46,6 +46,15 @@ class Int8Attention(CachedAttention):
         self._decoding = tape.op("Equal", self._chunk_count, 0)
         self._places = self._token_places()
 
+        # Splitting the values off for RoPE would copy Q, K and V twice. They go through it at
+        # position 0, which only multiplies them by its amplitude.
+        turning = architecture.heads + architecture.kv_heads
+        is_turned = [1] * turning + [0] * architecture.kv_heads
+        self._rows_by_head = tape.op("Mul", self._table_rows, is_turned)  # [tokens, all heads]
+        self._amplified = np.ones((len(is_turned), architecture.head_size), np.float32)
+        rope = architecture.rope
+        self._amplified[turning:, : 2 * len(rope.frequencies)] = rope.amplitude
+
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
         tape, architecture = self._tape, self._architecture
         _, steps = cache_scale_names(number)
@@ -64,13 +73,12 @@ class Int8Attention(CachedAttention):
         )
 
     def _scaled(self, number: int, qkv: ir.Value) -> ir.Value:
-        tape, architecture = self._tape, self._architecture
-        query_size, key_size, value_size = architecture.qkv_sizes
-        turning, value = tape.ops(2, "Split", qkv, [query_size + key_size, value_size], axis=2)
-        turned = self._rotate(turning, architecture.heads + architecture.kv_heads)
-        gains, _ = cache_scale_names(number)
-        gained = tape.op("Mul", tape.op("Concat", turned, value, axis=2), self._tensors[gains])
-        return tape.op("Reshape", rotate(tape, gained, architecture.head_size), self._by_row)
+        tape, size = self._tape, self._architecture.head_size
+        turned = self._rotate(tape.op("Reshape", qkv, [0, -1, size]), 1, self._rows_by_head)
+        name, _ = cache_scale_names(number)
+        gains = tape.op("Reshape", self._tensors[name], [-1, size])
+        gained = tape.op("Mul", turned, tape.op("Div", gains, self._amplified))
+        return tape.op("Reshape", rotate(tape, gained, size), self._by_row)
 
     def _decode(self, layer: Layer, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
         bias = self._sparse_bias(self._positions, self._step.longest) if layer.sparse else None

@@ -7,6 +7,7 @@ from onnxmill.artifact import Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
+from onnxmill.graph.engine_linear import EngineProducts
 from onnxmill.graph.even_rows import logits_in_even_rows
 from onnxmill.graph.index import BlockMatrix, WeightIndex
 from onnxmill.graph.int8_attention import Int8Attention, Packing
@@ -37,7 +38,7 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     new_tokens = _row_length(tape, input_ids)
     lengths = tape.op("Add", tape.cast(past_lengths, _INT64), new_tokens)
     step = Step(new_tokens, lengths, tape.op("ReduceMax", lengths, keepdims=0), long_rows)
-    products = Products(tape, int8_activations=True)
+    products = EngineProducts(tape)
     attention: CachedAttention
     if weights.has_int8_cache:
         slots = ir.val("slots", _INT64, ["batch_size"])

@@ -10,8 +10,9 @@ from onnxmill.graph.tape import Operand, Tape
 from onnxmill.quantize.int8 import LARGEST_CODE
 from onnxmill.quantize.rotation import hadamard
 
+ACTIVATION_ZERO = np.uint8(128)
+
 _ACTIVATION_STEP = np.float32(1 / LARGEST_CODE)
-_ACTIVATION_ZERO = np.uint8(128)
 _SMALLEST_PEAK = 1e-30  # keeps a row of zeros from dividing by zero
 
 
@@ -33,6 +34,13 @@ class Products:
                 return self._int8(self._rotate(x, matrix.codes.shape[0]), matrix)
             case BlockMatrix():
                 return self._blocks(self._rotate(x, matrix.width, matrix.balance), matrix)
+
+    def multiply(self, x: ir.Value, product: ir.Value) -> ir.Value:
+        """Element by element, like `add`. A subclass may merge these with the product."""
+        return self._tape.op("Mul", x, product)
+
+    def add(self, x: ir.Value, product: ir.Value) -> ir.Value:
+        return self._tape.op("Add", x, product)
 
     def turn_back(self, rotated: ir.Value, width: int, part: int) -> ir.Value:
         """Undo a rotation of each `part` of a row. A product that would only rotate the result
@@ -119,17 +127,21 @@ class _RoundedRows(NamedTuple):
     peaks: ir.Value  # [tokens, 1]
 
 
-def _round_rows(tape: Tape, x: ir.Value) -> _RoundedRows:
+def row_peaks(tape: Tape, x: ir.Value) -> ir.Value:
     # One scale per token. `DynamicQuantizeMatMul` would share one across the batch, and a
     # row's answer would depend on its neighbours.
-    peaks = tape.op("Max", tape.op("ReduceMax", tape.op("Abs", x), [1]), _SMALLEST_PEAK)
+    return tape.op("Max", tape.op("ReduceMax", tape.op("Abs", x), [1]), _SMALLEST_PEAK)
+
+
+def _round_rows(tape: Tape, x: ir.Value) -> _RoundedRows:
+    peaks = row_peaks(tape, x)
     unit = tape.op("Div", x, peaks)
-    return _RoundedRows(tape.op("QuantizeLinear", unit, _ACTIVATION_STEP, _ACTIVATION_ZERO), peaks)
+    return _RoundedRows(tape.op("QuantizeLinear", unit, _ACTIVATION_STEP, ACTIVATION_ZERO), peaks)
 
 
 def _integer_product(tape: Tape, x: _RoundedRows, codes: Operand, scales: Operand) -> ir.Value:
     product = tape.op(
         "com.microsoft.MatMulIntegerToFloat",
-        *(x.codes, codes, _ACTIVATION_STEP, scales, _ACTIVATION_ZERO),
+        *(x.codes, codes, _ACTIVATION_STEP, scales, ACTIVATION_ZERO),
     )
     return tape.op("Mul", product, x.peaks)

@@ -125,3 +125,14 @@ def test_auto_needs_nothing_of_the_recipe_and_an_override_may_drop_int8(tmp_path
     recipe.write_text("source: a/b\nkv_cache: int8")
     assert resolve_recipe(str(recipe), precision="int4").fits_cache
     assert not resolve_recipe(str(recipe), precision="fp32").fits_cache
+
+
+def test_the_engine_makes_no_pass_that_it_can_merge(tmp_path):
+    artifact = build(tiny_model(tmp_path / "source"), tmp_path / "int8", "int8", kv_cache="int8")
+    nodes = onnx.load(artifact / ENGINE_GRAPH, load_external_data=False).graph.node
+    layer = [node for node in nodes if node.name.startswith("layers.0")]
+    products = {node.output[0] for node in layer if node.op_type == "MatMulIntegerToFloat"}
+    readers = [node.op_type for node in layer if products.intersection(node.input)]
+    # Q, K and V and the gate are scaled. The other three products are used as they are.
+    assert readers == ["Mul", "GatedAdd", "Mul", "Mul", "GatedAdd"]
+    assert not {"Split", "Concat"} & {node.op_type for node in layer}
