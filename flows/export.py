@@ -56,7 +56,7 @@ def export(
         force: Build and validate even if nothing has changed.
         store: The registry: a folder or s3://bucket/prefix.
         work_dir: Scratch space, with room for the artifact.
-        kv_cache: The engine's cache. auto gives int8 models an int8 one where it is accurate.
+        kv_cache: The engine's cache. auto makes it int8 where that pays and is accurate.
     """
     require_lasting_paths(store)
     recipe = resolve_recipe(

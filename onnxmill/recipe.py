@@ -67,7 +67,8 @@ class Recipe(BaseModel):
     @property
     def fits_cache(self) -> bool:
         """Whether building tries an int8 KV cache."""
-        return self.kv_cache == "int8" or (self.kv_cache, self.variant) == ("auto", "int8")
+        pays = self.variant in ("int8", "int4") and not self.max_size  # Its scales take bytes.
+        return self.kv_cache == "int8" or (self.kv_cache == "auto" and pays)
 
     @property
     def variant(self) -> str:

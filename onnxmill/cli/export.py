@@ -27,7 +27,7 @@ def export(
     ] = None,
     kv_cache: Annotated[
         Literal["auto", "float32", "int8"] | None,
-        Option(help="The engine's cache. auto gives int8 models an int8 one where it is accurate."),
+        Option(help="The engine's cache. auto makes it int8 where that pays and is accurate."),
     ] = None,
     provider: Annotated[
         Literal["cpu", "cuda", "dml"] | None, Option(help="Where it will run; by default cpu.")

@@ -100,8 +100,10 @@ def test_auto_declines_keys_that_round_badly(tmp_path):
         ({}, True),
         ({"kv_cache": "float32"}, False),
         ({"precision": "fp32"}, False),
-        ({"precision": "int4"}, False),
-        ({"precision": "int4", "kv_cache": "int8"}, True),
+        ({"precision": "int4"}, True),
+        ({"precision": "int4", "provider": "cuda"}, False),
+        ({"max_size": "1GB"}, False),
+        ({"max_size": "1GB", "kv_cache": "int8"}, True),
         ({"exporter": "optimum"}, False),
     ],
 )
