@@ -33,9 +33,11 @@ class Sampler:
 
     def choose(self, logits: Logits, best: int, allowed: NDArray[np.bool_] | None = None) -> int:
         """`best` is the argmax of `logits`, which is cheaper to find for a whole batch."""
-        if self._adjusts or allowed is not None:
-            logits = self._adjusted(logits) if self._adjusts else logits
-            logits = logits if allowed is None else np.where(allowed, logits, -np.inf)
+        if self._adjusts:
+            logits = self._adjusted(logits)
+            best = int(logits.argmax())
+        if allowed is not None and (self._random or not allowed[best]):
+            logits = np.where(allowed, logits, -np.inf)
             best = int(logits.argmax())
         token = best if self._random is None else self._sample(logits, best, self._random)
         if self._adjusts:
@@ -60,7 +62,9 @@ class Sampler:
         """Temperature, then top-k, top-p and min-p, in transformers' order."""
         request = self._request
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits[best]) / request.temperature)  # the best weighs 1
+            weights = logits - logits[best]
+            weights /= request.temperature
+        np.exp(weights, out=weights)  # The best weighs 1.
         if 0 < request.top_k < len(logits):
             weights *= logits >= np.partition(logits, -request.top_k)[-request.top_k]
         nucleus = request.top_p * weights.sum() if request.top_p < 1 else None
