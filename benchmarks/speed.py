@@ -87,6 +87,31 @@ def run_job(command: list[object], job: dict) -> dict:
     return json.loads(output.split("\nRESULT ")[1].splitlines()[0])
 
 
+def print_table(title: str, runs: dict[str, list[dict]], least_seconds: float) -> None:
+    """Each entry's time is also given over the first entry's."""
+    columns = ["Seconds", "CPU s", "Peak GB", "Tokens/s", "Of the limit", "÷ first", "Each round"]
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    first, *_ = runs.values()
+    for entry, results in runs.items():
+        median = _medians(results)
+        seconds = median["seconds"]
+        usage = [f"{median['cpu_seconds']:.0f}", f"{median['peak_bytes'] / 1e9:.1f}"]
+        rounds = zip(results, first, strict=False)  # The server runs once.
+        cells = [
+            f"{seconds:.1f}",
+            *(["–", "–"] if entry == _SERVER else usage),
+            f"{median['tokens'] / seconds:.1f}",
+            f"{least_seconds / seconds:.0%}",
+            f"{seconds / _medians(first)['seconds']:.2f}",
+            ", ".join(f"{own['seconds'] / other['seconds']:.2f}" for own, other in rounds),
+        ]
+        print(f"| {entry} | {' | '.join(cells)} |", flush=True)
+
+
+def _medians(results: list[dict]) -> dict[str, float]:
+    return {key: statistics.median(result[key] for result in results) for key in results[0]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("model", type=Path)
@@ -101,7 +126,7 @@ def main() -> None:
     entries = given.entries + ([_SERVER] if given.llama_server else [])
     launchers = {entry: launcher(entry, given.model, given.llama_server) for entry in entries}
 
-    limit, rates = best_int8_rate(given.threads), defaultdict(dict)
+    limit, rates = best_int8_rate(given.threads), {}
     print(f"ONNX Runtime's best int8 rate here: {limit / 1e9:.0f} GOP/s")
     for file in given.files:
         work, runs = read_work(file, given.model, given.every), defaultdict(list)
@@ -113,21 +138,11 @@ def main() -> None:
                 print(f"{entry}: {runs[entry][-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
 
         least_seconds = operations(given.model, work["prompts"], work["lengths"]) / limit
-        print(
-            f"\n| {file.name} | Seconds | CPU s | Peak GB | Tokens/s | Of the limit | First ÷ it |"
-        )
-        print("|---|" + "--:|" * 6)
-        for entry, results in runs.items():
-            median = {key: statistics.median(run[key] for run in results) for key in results[0]}
-            rate = rates[file.name][entry] = median["tokens"] / median["seconds"]
-            usage = f"{median['cpu_seconds']:.0f} | {median['peak_bytes'] / 1e9:.1f}"
-            print(
-                f"| {entry} | {median['seconds']:.1f} | {'– | –' if entry == _SERVER else usage} "
-                f"| {rate:.1f} "
-                f"| {least_seconds / median['seconds']:.0%} "
-                f"| {rates[file.name][entries[0]] / rate:.2f} |",
-                flush=True,
-            )
+        print_table(file.name, runs, least_seconds)
+        rates[file.name] = {
+            entry: sum(work["lengths"]) / _medians(results)["seconds"]
+            for entry, results in runs.items()
+        }
     if given.chart:
         charts.tokens_per_second(rates, peers.model_name(given.model), given.chart)
 
