@@ -2,7 +2,7 @@
 
 import math
 import time
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnxruntime as ort
 
 from onnxmill.build import native
 from onnxmill.build.schemes import TOKEN_TABLES
+from onnxmill.engine.row import shared_length
 from onnxmill.engine.session import session_options
 
 _WIDTH = 2048
@@ -42,10 +43,6 @@ def operations(model: Path, prompts: list[list[int]], lengths: list[int]) -> int
         if len(weight.shape) == 2 and name not in TOKEN_TABLES
     )
     head = math.prod(exported.weights["embedding"].shape)
-    shared = sum(_shared_length(*pair) for pair in pairwise(sorted(prompts)))
+    shared = sum(shared_length(*pair) for pair in pairwise(sorted(prompts)))
     tokens = sum(map(len, prompts)) - shared + sum(lengths) - len(lengths)
     return 2 * (tokens * layers + sum(lengths) * head)
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    return sum(takewhile(bool, map(int.__eq__, first, second)))

@@ -4,7 +4,6 @@ python -m benchmarks.mixed MODEL_FOLDER [--memory 1GB]
 """
 
 import argparse
-import resource
 import time
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import psutil
 import onnxmill
 from benchmarks.build import our_model
 from onnxmill.engine.model import Model
+from onnxmill.resources import peak_memory
 
 # How many rows, and their prompts' length.
 SHAPES = {"short": (96, 16), "long": (2, 4000)}
@@ -40,7 +40,7 @@ def main() -> None:
     model.generate("Warm up.", **ANSWER)
     for kinds in (["short"], ["long"], ["short", "long"]):
         print(f"{' and '.join(kinds)}: {seconds(model, kinds):.1f} s", flush=True)
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = peak_memory()
     print(f"The peak was {peak / 1e6:.0f} MB, of which {before / 1e6:.0f} came before the model")
 
 

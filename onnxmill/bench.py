@@ -1,11 +1,8 @@
 """Latency, throughput and memory of one model on this machine, for prompts of a given size."""
 
 import logging
-import resource
-import sys
 import time
 from itertools import pairwise
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -18,7 +15,7 @@ from onnxmill.engine.pools import slot_capacity
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import allowed_processors, format_size
+from onnxmill.resources import allowed_processors, format_size, peak_memory
 from onnxmill.store.cache import open_model
 
 logger = logging.getLogger(__name__)
@@ -121,7 +118,7 @@ def run_bench(
         seconds=seconds,
         generated_tokens=tokens,
         tokens_per_second=tokens / seconds,
-        peak_memory_bytes=_peak_memory(),
+        peak_memory_bytes=peak_memory(),
     )
 
 
@@ -171,14 +168,3 @@ def _time_batch(model: Model, requests: list[Request]) -> tuple[float, list[list
     seconds = time.perf_counter() - started
     # A beam's row that waits for the others may compute one position too many.
     return seconds, [list(times.values())[: requests[0].max_tokens] for times in arrivals]
-
-
-def _peak_memory() -> int:
-    """Resident bytes. On Linux `getrusage` would count the peak of whatever started us."""
-    status = Path("/proc/self/status")
-    if status.exists():
-        for line in status.read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return 1024 * int(line.split()[1])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,6 +65,17 @@ def available_memory(root: Path = Path("/")) -> int:
                 used = int(usage[0]) - int(stats.get(reclaimable_key, 0))
                 available = min(available, int(limit[0]) - used)
     return max(available, 0)
+
+
+def peak_memory() -> int:
+    """Resident bytes. On Linux `getrusage` would count the peak of whatever started us."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        for line in status.read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return 1024 * int(line.split()[1])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, takewhile
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from onnxmill.calibration.text import check_token_ids, encode_prompt
 from onnxmill.engine.request import Request
+from onnxmill.engine.row import shared_length
 from onnxmill.engine.session import WEIGHTS_FOLDER, session_options
 from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
@@ -75,8 +76,7 @@ class CacheFitter:
             while len(text) < length:
                 # A chat template's opening would otherwise be half of the text.
                 more = next(prompts)
-                shared = sum(takewhile(bool, map(int.__eq__, first, more[:-1])))
-                text = text + more[shared:]
+                text = text + more[shared_length(first, more[:-1]) :]
             row[:] = text[:length]
         # The first layer's keys and values depend on the token alone, and prompts have few tokens.
         rows[-1, length // 2 :] = random.integers(vocab_size, size=length - length // 2)

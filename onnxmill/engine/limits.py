@@ -81,8 +81,8 @@ def choose_limits(
 def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
     """What each position of a slot takes from the budget."""
     working = 4 * spec.heads * chunk_size  # A chunk's attention scores are as long as its slot.
-    if spec.kv_type == "int8":  # One layer's keys and values, as codes and twice as floats.
-        working += 2 * (1 + 2 * 4) * spec.kv_heads * spec.head_size
+    if spec.kv_type == "int8":  # One layer's keys and values, as codes and as floats.
+        working += 2 * (1 + 4) * spec.kv_heads * spec.head_size
     return _cached_bytes(spec) + working
 
 

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from onnxmill.engine.limits import Limits
-from onnxmill.engine.row import Row
+from onnxmill.engine.row import Row, shared_length
 from onnxmill.engine.runner import Runner, Slot
 
 _SPREAD = 4  # A slot is at most this many times as long as its row needs...
@@ -103,10 +103,10 @@ class Pools:
         """Bring the longest cached start of the row's tokens into its slot. Returns its length."""
         source = target = self.slots[row]
         own = self._pools[target.pool].prefixes.get(target.row, _Prefix())
-        longest = _shared_length(own, row, 0, most)
+        longest = _longer_match(own, row, 0, most)
         for number, pool in self._pools.items():
             for index, prefix in pool.prefixes.items():
-                if length := _shared_length(prefix, row, longest, most):
+                if length := _longer_match(prefix, row, longest, most):
                     source, longest = Slot(number, index), length
         if source != target:
             self._runner.copy_prefix(source, target, longest)
@@ -181,12 +181,12 @@ class Pools:
         self._seat(row, target)
 
 
-def _shared_length(prefix: _Prefix, row: Row, to_beat: int, most: int) -> int:
+def _longer_match(prefix: _Prefix, row: Row, to_beat: int, most: int) -> int:
     """How many tokens the two start with, up to `most`; or 0 if not more than `to_beat`."""
     most = min(most, len(prefix.tokens))
     if most <= to_beat or prefix.long_rope != row.long_rope:
         return 0
     if prefix.tokens[to_beat] != row.tokens[to_beat]:  # Rules out nearly every slot at once.
         return 0
-    length = next((i for i in range(most) if prefix.tokens[i] != row.tokens[i]), most)
+    length = min(shared_length(prefix.tokens, row.tokens), most)
     return length if length > to_beat else 0

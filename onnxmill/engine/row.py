@@ -1,5 +1,9 @@
 """One sequence of tokens on its way through the scheduler."""
 
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
+
 
 class Row:
     """The scheduler asks for the logits of positions from `first_scored` on. Whoever samples
@@ -13,3 +17,8 @@ class Row:
         self.size = len(prompt) + max(max_tokens - 1, 0)
         self.cached = 0
         self.long_rope = False
+
+
+def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """How many tokens both start with."""
+    return sum(takewhile(bool, map(eq, first, second)))
