@@ -6,7 +6,6 @@ and then attends to them as floats, one prompt's chunk at a time.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,17 +14,11 @@ from onnxmill.families.architecture import Architecture, Layer
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.index import WeightIndex, cache_scale_names
 from onnxmill.graph.linear import Products, rotate
+from onnxmill.graph.packing import ChunkTable, Packing, token_places
 from onnxmill.graph.providers import KERNELS
 from onnxmill.graph.tape import Operand, Tape
 
 _WHOLE_NUMBERS = np.ones(1, np.float32)
-
-
-class Packing(NamedTuple):
-    """How a prefill's tokens make up chunks. Both are int64."""
-
-    slots: ir.Value  # [tokens]
-    chunks: ir.Value  # [chunks, 2]: the first token, and the one past the last. None to decode.
 
 
 class Int8Attention(CachedAttention):
@@ -36,15 +29,18 @@ class Int8Attention(CachedAttention):
         weights: WeightIndex,
         step: Step,
         packing: Packing,
+        wanted: ir.Value,
         products: Products,
     ) -> None:
         super().__init__(tape, architecture, weights, KERNELS["cpu"], step)
-        self._tensors, self._packing, self._products = weights.tensors, packing, products
+        self._tensors, self._products = weights.tensors, products
         self._cache_type, self._cache_rows = ir.DataType.INT8, "slots"
         self._kernel_rotates = False  # RoPE must come before the gains and the rotation.
         self._chunk_count = tape.op("Gather", tape.op("Shape", packing.chunks), 0)
         self._decoding = tape.op("Equal", self._chunk_count, 0)
-        self._places = self._token_places()
+        self._places = token_places(tape, packing, self._positions, architecture.kv_heads)
+        self._all_tokens = ChunkTable(tape, packing, self._positions)
+        self._wanted_tokens = ChunkTable(tape, packing, self._positions, wanted)
 
         # Splitting the values off for RoPE would copy Q, K and V twice. They go through it at
         # position 0, which only multiplies them by its amplitude.
@@ -56,21 +52,22 @@ class Int8Attention(CachedAttention):
         self._amplified[turning:, : 2 * len(rope.frequencies)] = rope.amplitude
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
-        tape, architecture = self._tape, self._architecture
-        _, steps = cache_scale_names(number)
-        attended = tape.op("Mul", super().__call__(number, qkv), self._tensors[steps])
+        architecture = self._architecture
+        attended = super().__call__(number, qkv)
         return self._products.turn_back(attended, architecture.qkv_sizes[0], architecture.head_size)
 
     def _through_cache(
         self, number: int, qkv: ir.Value, past: list[ir.Value]
     ) -> Sequence[ir.Value]:
-        layer, scaled = self._architecture.layers[number], self._scaled(number, qkv)
-        return self._tape.choose(
+        scaled = self._scaled(number, qkv)
+        attended, *present = self._tape.choose(
             self._decoding,
-            lambda: self._decode(layer, scaled, past),
-            lambda: self._prefill(layer, scaled, past),
+            lambda: self._decode(self._architecture.layers[number], scaled, past),
+            lambda: self._prefill(number, scaled, past),
             [self._tape.float_type, self._cache_type, self._cache_type],
         )
+        _, steps = cache_scale_names(number)
+        return [self._tape.op("Mul", attended, self._tensors[steps]), *present]
 
     def _scaled(self, number: int, qkv: ir.Value) -> ir.Value:
         tape, size = self._tape, self._architecture.head_size
@@ -91,7 +88,7 @@ class Int8Attention(CachedAttention):
             v_quant_type="PER_TENSOR",
         )
 
-    def _prefill(self, layer: Layer, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
+    def _prefill(self, number: int, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
         tape, architecture = self._tape, self._architecture
         query, *new = tape.ops(3, "Split", scaled, list(architecture.qkv_sizes), axis=2)
         codes = (tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new)
@@ -103,46 +100,38 @@ class Int8Attention(CachedAttention):
         ]
         attended = tape.joined(
             self._chunk_count,
-            lambda index: self._attend_chunk(layer, index, query, present),
+            lambda index: self._attend_chunk(number, index, query, present),
             empty=np.zeros((0, 1, architecture.qkv_sizes[0]), np.float32),
         )
         return [attended, *present]
 
     def _attend_chunk(
-        self, layer: Layer, index: ir.Value, query: ir.Value, caches: list[ir.Value]
+        self, number: int, index: ir.Value, query: ir.Value, caches: list[ir.Value]
     ) -> ir.Value:
         """[the chunk's tokens, 1, heads * head size]. The caches already hold the chunk."""
-        tape, (query_size, key_size, _) = self._tape, self._architecture.qkv_sizes
-        first, end = tape.ops(2, "Split", tape.op("Gather", self._packing.chunks, index), [1, 1])
-        query = tape.op("Reshape", tape.op("Slice", query, first, end), [1, -1, query_size])
-        positions = tape.op("Reshape", tape.op("Slice", self._positions, first, end), [1, -1])
-        last = tape.op("ReduceMax", positions, [1], keepdims=0)  # [1]
-        length = tape.op("Add", last, 1)
-        slot = tape.op("Gather", self._packing.slots, first)
-        starts = tape.op("Concat", slot, [0], axis=0)
-        ends = tape.op("Concat", tape.op("Add", slot, 1), length, axis=0)
+        tape, layers = self._tape, self._architecture.layers
+        (query_size, key_size, _), layer = self._architecture.qkv_sizes, layers[number]
+        # What the last layer attends to reaches nothing but the token's own logits.
+        table = self._wanted_tokens if number == len(layers) - 1 else self._all_tokens
+        chunk, bias = table[index], None
         floats = [
-            tape.cast(tape.op("Slice", cache, starts, ends, [0, 2]), tape.float_type)
+            tape.cast(
+                tape.op("Slice", cache, chunk.cache_start, chunk.cache_end, [0, 2]), tape.float_type
+            )
             for cache in caches
         ]
-
-        total = tape.op("Squeeze", length)
-        lengths = [tape.cast(x, ir.DataType.INT32) for x in (last, total)]
-        bias = self._sparse_bias(positions, total) if layer.sparse else None
+        if layer.sparse:
+            positions = tape.op("Slice", self._positions, chunk.first, chunk.end)
+            length = tape.cast(chunk.length, ir.DataType.INT64)
+            bias = self._sparse_bias(tape.op("Reshape", positions, [1, -1]), length)
         # With no new keys and no present outputs, the kernel reads the past ones without a copy.
         nothing = np.zeros((1, 0, key_size), np.float32)
-        inputs: list[Operand] = [query, nothing, nothing, *floats, *lengths]
+        own = tape.op("Slice", query, chunk.first, chunk.end)
+        query = tape.op("Reshape", own, [1, -1, query_size])
+        inputs: list[Operand] = [query, nothing, nothing, *floats]
+        inputs += [chunk.last_position, chunk.length]
         [attended] = self._grouped_attention(layer, inputs, [None, bias], outputs=1)
-        return tape.op("Reshape", attended, [-1, 1, query_size])
-
-    def _token_places(self) -> ir.Value:
-        """[tokens * KV heads, 3]: the slot, head and position of each new key or value."""
-        tape, heads = self._tape, self._architecture.kv_heads
-        slots, positions = (
-            tape.op("Mul", tape.op("Reshape", x, [-1, 1, 1]), column)
-            for x, column in ((self._packing.slots, [1, 0, 0]), (self._positions, [0, 0, 1]))
-        )
-        by_head = np.array([[0, head, 0] for head in range(heads)], np.int64)
-        return tape.op(
-            "Reshape", tape.op("Add", tape.op("Add", slots, positions), by_head), [-1, 3]
-        )
+        attended = tape.op("Reshape", attended, [-1, 1, query_size])
+        if table.skips:
+            return tape.op("Pad", attended, tape.op("Mul", chunk.skipped, [1, 0]), None, [0])
+        return attended

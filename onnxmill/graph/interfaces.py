@@ -10,8 +10,9 @@ from onnxmill.graph.decoder import Decoder
 from onnxmill.graph.engine_linear import EngineProducts
 from onnxmill.graph.even_rows import logits_in_even_rows
 from onnxmill.graph.index import BlockMatrix, WeightIndex
-from onnxmill.graph.int8_attention import Int8Attention, Packing
+from onnxmill.graph.int8_attention import Int8Attention
 from onnxmill.graph.linear import Products
+from onnxmill.graph.packing import Packing
 from onnxmill.graph.plain_attention import PlainAttention
 from onnxmill.graph.plain_linear import PlainProducts
 from onnxmill.graph.providers import KERNELS
@@ -44,7 +45,7 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
         slots = ir.val("slots", _INT64, ["batch_size"])
         packing = Packing(slots, ir.val("chunks", _INT64, ["chunks", 2]))
         inputs += packing
-        attention = Int8Attention(tape, architecture, weights, step, packing, products)
+        attention = Int8Attention(tape, architecture, weights, step, packing, wanted, products)
     else:
         attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
     decoder = Decoder(tape, architecture, weights, products, attention)
