@@ -71,8 +71,12 @@ class CacheFitter:
         random = np.random.default_rng(0)
         prompts = cycle(encoded[index] for index in random.permutation(len(encoded)))
         rows = np.empty((_ROWS, length), np.int64)
+        first: list[int] = []
         for row in rows:
-            text = first = next(prompts)
+            previous, first = first, next(prompts)
+            # A long system message would otherwise fill every row.
+            opening = shared_length(previous, first[:-1])
+            text = first[: min(opening, length // 4)] + first[opening:]
             while len(text) < length:
                 # A chat template's opening would otherwise be half of the text.
                 more = next(prompts)

@@ -6,8 +6,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
+from onnxmill.build import native
+from onnxmill.calibration.cache import CacheFitter
 from onnxmill.engine.model import Model
+from onnxmill.engine.request import parse_request
 from onnxmill.engine.runner import Chunk, Slot
+from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.quantize.cache import fit_cache
@@ -78,6 +82,16 @@ def test_scales_hold_at_any_position_and_predict_their_error(seed):
     errors = (rotate(query * query_gains) * codes).sum(axis=2) - (query * key).sum(axis=2)
     assert errors.var() == pytest.approx(scales.score_variance, rel=0.3)
     np.testing.assert_allclose(value_gains.ravel() * scales.steps, 1, rtol=1e-6)
+
+
+def test_the_scales_see_past_a_long_opening_that_all_prompts_share(tmp_path):
+    source = tiny_model(tmp_path / "source")
+    prompts = [parse_request({"prompt": [5] * 400 + [10 + n] * 50}) for n in range(20)]
+    tokenizer = Tokenizer(build(source, tmp_path / "artifact", "fp32"))
+    rows = CacheFitter(prompts, required=False)._rows(native.export(source).architecture, tokenizer)
+    assert np.all(rows[0] == 5)
+    assert np.all(rows[:, 0] == 5)
+    assert np.mean(rows[1:3] != 5) >= 0.75
 
 
 def test_auto_declines_keys_that_round_badly(tmp_path):
