@@ -108,7 +108,7 @@ def validate(
 
     figures = {graph: metrics.summarize(of_graph) for graph, of_graph in scores.items()}
     breaches = {graph: verdict.breaches(graph, figures[graph], limits) for graph in figures}
-    too_far = [figures[graph] for graph in figures if breaches[graph]]
+    too_far = {graph: figures[graph] for graph in figures if breaches[graph]}
     peak = findings.peak_activation
     reasons = [
         *findings.tokenizer_faults,

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from statistics import median
 
-from onnxmill.artifact import ModelSpec
+from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.parity.figures import Figures, LayerError, percent, worst_layers
 from onnxmill.parity.settings import Limits
 
@@ -48,9 +48,10 @@ def overflow(peak: float, module: str) -> list[str]:
 
 
 def advice(
-    spec: ModelSpec, figures: list[Figures], limits: Limits, layers: list[LayerError]
+    spec: ModelSpec, too_far: dict[str, Figures], limits: Limits, layers: list[LayerError]
 ) -> list[str]:
-    """Where the error is and what to change, for graphs with these figures, which broke a limit."""
+    """Where the error is and what to change, given the graphs that broke a limit."""
+    figures = list(too_far.values())
     damaged = [one for one in layers if one.severity > _BEYOND_ROUNDING[spec.precision]]
     sentences = [_blame(layers)] if layers and (figures or damaged) else []
     if damaged:
@@ -63,7 +64,8 @@ def advice(
                 else ", and see whether --precision fp32 passes."
             )
         )
-    if figures and not damaged and spec.kv_type == "int8":
+    # The other graphs have no int8 cache.
+    if set(too_far) == {ENGINE_GRAPH} and not damaged and spec.kv_type == "int8":
         sentences.append("The KV cache is rounded too: see whether --kv-cache float32 passes.")
     if figures and not (damaged and spec.precision == "fp32"):
         sentences.append(_remedy(spec))

@@ -247,11 +247,17 @@ def test_each_limit_refuses_alone(figure, key):
     assert f"gate.{key} " in reason
 
 
-def advise(errors=(), gate=None, figures=FIGURES, **changes):
+def advise(errors=(), gate=None, figures=FIGURES, graphs=("engine.onnx",), **changes):
     spec = make_spec(**changes)
     layers = [LayerError(name=f"layer {n}", error=error) for n, error in enumerate(errors)]
     limits = GateSettings(**gate or {"max_kl": 1e-9}).limits(spec.precision)
-    return " ".join(verdict.advice(spec, [figures], limits, layers))
+    return " ".join(verdict.advice(spec, dict.fromkeys(graphs, figures), limits, layers))
+
+
+def test_the_cache_is_suspected_only_if_the_graphs_without_it_pass():
+    assert "--kv-cache" in advise(kv_type="int8")
+    assert "--kv-cache" not in advise(kv_type="int8", graphs=("engine.onnx", "logits.onnx"))
+    assert "--kv-cache" not in advise()
 
 
 def test_advice_for_ortquantizer_names_both_ways_out():
