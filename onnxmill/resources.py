@@ -6,6 +6,7 @@ import re
 import resource
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -54,8 +55,11 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be allocated without swapping or meeting a container's limit."""
+    """Bytes that can still be allocated without swapping, or meeting the limit of a container or
+    of `numactl --membind`."""
     available: int = psutil.virtual_memory().available
+    if nodes := _bound_nodes(root):
+        available = min(available, sum(_available_on(root, node) for node in nodes))
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, reclaimable_key in _MEMORY_FILES:
             limit, usage = _words(group / limit_file), _words(group / usage_file)
@@ -76,6 +80,23 @@ def peak_memory() -> int:
                 return 1024 * int(line.split()[1])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def _bound_nodes(root: Path) -> list[int]:
+    """Each mapping's line names its policy, such as `bind:0,2-3`. The first has the process's."""
+    try:
+        with (root / "proc/self/numa_maps").open("rb") as maps:
+            policy = re.match(rb"\w+ bind[^\s:]*:([\d,-]+)", maps.readline())
+    except OSError:
+        return []
+    spans = [span.split(b"-") for span in policy[1].split(b",")] if policy else []
+    return [node for span in spans for node in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def _available_on(root: Path, node: int) -> int:
+    words = _words(root / f"sys/devices/system/node/node{node}/meminfo")
+    usable = ("MemFree:", "Active(file):", "Inactive(file):")
+    return 1024 * sum(int(size) for key, size in pairwise(words) if key in usable)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -33,6 +33,25 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, files):
     assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 6000)
 
 
+@pytest.mark.parametrize(
+    ("policy", "nodes"), [("bind:1", 1), ("bind=static:0,2-3", 3), ("default", 0), ("prefer:1", 0)]
+)
+def test_memory_is_that_of_the_nodes_it_is_bound_to(tmp_path, policy, nodes):
+    sizes = {"MemTotal": 900, "MemFree": 10, "Active(file)": 2, "Inactive(file)": 3, "Active": 70}
+    files = {
+        f"sys/devices/system/node/node{node}/meminfo": "".join(
+            f"Node {node} {key}:   {size} kB\n" for key, size in sizes.items()
+        )
+        for node in range(4)
+    }
+    files["proc/self/numa_maps"] = f"55a0261b1000 {policy} file=/usr/bin/python3 mapped=2 N0=2\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    available = available_memory(tmp_path)
+    assert available == nodes * 15 * 1024 if nodes else available > 10**7
+
+
 def test_without_cgroups_or_affinity_the_machine_is_the_limit(tmp_path, monkeypatch):
     monkeypatch.delattr("os.sched_getaffinity", raising=False)
     monkeypatch.setattr("os.cpu_count", lambda: 6)
