@@ -9,13 +9,11 @@ from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
 from onnxmill.batch.order import Order
 from onnxmill.batch.resident import USABLE_MEMORY
-from onnxmill.engine.limits import token_bytes
+from onnxmill.engine.limits import THREADS_PER_BATCH, token_bytes
 from onnxmill.resources import available_memory
 from onnxmill.store.cache import open_model
 from onnxmill.topology import allowed_cores, physical_cores
 
-# A step has hundreds of small operators, and all threads wait for each.
-_CORES_PER_WORKER = 8
 # With fewer, its shards would not keep a batch full.
 _ROWS_PER_WORKER = 1000
 # For a call's working arrays.
@@ -25,7 +23,7 @@ _SPARE_BYTES = 2 * 10**9
 def choose_workers(order: Order, job: Job) -> int:
     if order.workers is not None:
         return order.workers
-    most = physical_cores() // _CORES_PER_WORKER
+    most = physical_cores() // THREADS_PER_BATCH
     if most <= 1 or order.scheduler or _sized_by_hand(order) or _called_from_a_script():
         return 1
     if (most := min(most, _rows_left(order, job) // _ROWS_PER_WORKER)) <= 1:

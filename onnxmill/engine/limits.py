@@ -14,9 +14,14 @@ from onnxmill.resources import available_memory, format_size, parse_size
 from onnxmill.topology import physical_cores
 
 MIN_CHUNK = 2
+# A step has hundreds of small operators, and all threads wait for each. This many share a call of
+# the sizes below.
+THREADS_PER_BATCH = 8
 
 _MAX_SLOTS = 96
 _CHUNK_SIZE = 256
+_LARGEST_SCALE = 4
+_USUAL_ROW = 512  # tokens
 # Without a stated budget, leave the rest of the machine this share of what it has free.
 _HEADROOM = 0.2
 
@@ -48,18 +53,18 @@ def choose_limits(
     memory: int | str | None = None,
     max_slots: int | None = None,
     chunk_size: int | None = None,
+    threads: int = 1,
 ) -> Limits:
     """`memory` is for the weights, the working arrays and the cache together."""
-    slots_are_stated = max_slots is not None
-    max_slots = _at_least(1, "max_slots", _MAX_SLOTS if max_slots is None else max_slots)
-    chunk_size = _at_least(
-        MIN_CHUNK, "chunk_size", _CHUNK_SIZE if chunk_size is None else chunk_size
-    )
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
+    scale = _call_scale(spec, budget - weight_bytes, threads)
+    slots_are_stated = max_slots is not None
+    max_slots = _at_least(1, "max_slots", scale * _MAX_SLOTS if max_slots is None else max_slots)
+    chunk_size = _at_least(
+        MIN_CHUNK, "chunk_size", scale * _CHUNK_SIZE if chunk_size is None else chunk_size
+    )
 
-    # A call's logits exist twice, and a token's activations are some 32 hidden states wide.
-    floats_per_position = 2 * spec.vocab_size + 32 * spec.heads * spec.head_size
-    fixed = weight_bytes + 4 * floats_per_position * max(max_slots, chunk_size)
+    fixed = weight_bytes + _call_bytes(spec, max(max_slots, chunk_size))
     cache_tokens = (budget - fixed) // token_bytes(spec, chunk_size)
     if cache_tokens < 1:
         source = "is free for it" if memory is None else "is allowed"
@@ -76,6 +81,26 @@ def choose_limits(
         packs=spec.packs,
         weight_tokens=math.inf if slots_are_stated else weight_bytes / _cached_bytes(spec),
     )
+
+
+def _call_scale(spec: ModelSpec, room: int, threads: int) -> int:
+    """More threads need larger calls, to have enough rows each between one wait and the next.
+
+    Larger calls take memory, so they must leave a cache for all their slots, and for any request.
+    """
+
+    def fits(scale: int) -> bool:
+        chunk_size = scale * _CHUNK_SIZE
+        tokens = max(spec.context_length, scale * _MAX_SLOTS * _USUAL_ROW)
+        return _call_bytes(spec, chunk_size) + tokens * token_bytes(spec, chunk_size) <= room
+
+    wanted = min(threads // THREADS_PER_BATCH, _LARGEST_SCALE)
+    return max(filter(fits, range(2, wanted + 1)), default=1)
+
+
+def _call_bytes(spec: ModelSpec, tokens: int) -> int:
+    """A call's logits exist twice, and a token's activations are some 32 hidden states wide."""
+    return 4 * tokens * (2 * spec.vocab_size + 32 * spec.heads * spec.head_size)
 
 
 def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:

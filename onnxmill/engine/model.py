@@ -53,10 +53,12 @@ class Model:
         self.spec = ModelSpec.read(folder)
         check_runnable(self.spec)
         self.tokenizer = Tokenizer(folder)
-        self.limits = choose_limits(self.spec, _weight_bytes(folder), memory, max_slots, chunk_size)
         self._language = Language(self.spec, self.tokenizer, Grammars(self.tokenizer, self.spec))
         options = session.session_options(session_options, threads)
         self.threads: int = options.intra_op_num_threads
+        self.limits = choose_limits(
+            self.spec, _weight_bytes(folder), memory, max_slots, chunk_size, self.threads
+        )
         if self.spec.precision == "int8":
             session.check_int8_is_exact(options)
         self._runner = _open_runner(folder, self.spec, options)

@@ -15,6 +15,7 @@ from openai.types.chat import ChatCompletion
 
 import onnxmill
 from onnxmill.artifact import ModelSpec
+from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.errors import BadInputError
@@ -217,6 +218,17 @@ def test_the_memory_budget_bounds_the_cache(tiny_fp32, model):
         tight.generate([{"prompt": [7] * 150}])
     with pytest.raises(BadInputError, match="needs over"):
         Model(tiny_fp32, memory="1kB")
+
+
+def test_calls_grow_with_the_threads_while_every_request_still_fits(model):
+    def chosen(threads, memory):
+        return choose_limits(model.spec, 0, memory, threads=threads)
+
+    assert [chosen(n, "99GB").max_slots for n in (2, 8, 16, 28, 56)] == [96, 96, 192, 288, 384]
+    by_memory = [(chosen(56, 10**7 << n), chosen(2, 10**7 << n)) for n in range(14)]
+    assert {256, 1024} <= {many.chunk_size for many, _ in by_memory}
+    for many, few in by_memory:
+        assert many.cache_tokens >= min(few.cache_tokens, model.spec.context_length)
 
 
 def test_an_endless_input_is_read_lazily_and_the_hook_can_stop_it(model):
