@@ -2,8 +2,9 @@
 
 python -m benchmarks.accuracy MODEL_FOLDER wikitext2.txt [ENTRY ...] [--chart FILE]
 
-An entry is onnxmill:VARIANT (see benchmarks.build), genai:int4, genai:k_quant_mixed,
-llama.cpp:Q4_K_M, or that with +imatrix, which needs --importance-text.
+An entry is onnxmill:VARIANT (see benchmarks.build), or that with +decoded, which feeds the scored
+tokens as answers do; genai:int4 or genai:k_quant_mixed; llama.cpp:Q4_K_M, or that with +imatrix,
+which needs --importance-text.
 """
 
 import argparse
@@ -21,13 +22,15 @@ import onnxmill
 from benchmarks import charts, peers
 from benchmarks.build import our_model
 from onnxmill.artifact import WEIGHTS
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import parse_request
 from onnxmill.parity.metrics import kl_divergence
 from onnxmill.parity.reference import reference_logits
 
 ROWS, LENGTH = 8, 512
 SCORED = slice(256, 511)
 ENTRIES = [
-    *(f"onnxmill:{variant}" for variant in ("int8", "int4", "int4-rtn")),
+    *(f"onnxmill:{variant}" for variant in ("int8", "int8+decoded", "int4", "int4-rtn")),
     *(f"genai:{variant}" for variant in ("int4", "k_quant_mixed")),
     *(f"llama.cpp:{kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M")),
 ]
@@ -61,10 +64,12 @@ class Scorer:
         return Result(*json.loads(kept.read_text()))
 
     def _ours(self, variant: str) -> Result:
+        variant, _, decoded = variant.partition("+")
         folder = our_model(self._model, variant)
         model = onnxmill.load(folder)
-        size = _size(folder, WEIGHTS, "*.onnx")
-        return self._compare(size, (model.logits(row)[SCORED] for row in self._rows))
+        prefilled = (model.logits(row)[SCORED] for row in self._rows)
+        logits = _decoded(model, self._rows.tolist()) if decoded else prefilled
+        return self._compare(_size(folder, WEIGHTS, "*.onnx"), logits)
 
     def _genai(self, variant: str) -> Result:
         folder = peers.genai_model(self._model, variant)
@@ -106,6 +111,20 @@ class Scorer:
             rows = reference_logits(self._model, self._rows.tolist())
             np.save(file, np.stack([row[SCORED] for row in rows]))
         return np.load(file, mmap_mode="r")
+
+
+def _decoded(model: Model, rows: list[list[int]]) -> list[list[np.ndarray]]:
+    """All rows in one batch, with the text's next token in place of each that the model chose."""
+    logits = [[] for _ in rows]
+    settings = {"max_tokens": SCORED.stop - SCORED.start, "temperature": 0, "ignore_eos": True}
+    with model.generation(lambda key, _, seen: logits[key].append(seen.copy())) as generation:
+        requests = (parse_request({"prompt": row[: SCORED.start + 1], **settings}) for row in rows)
+        answers = [generation.add(key, request)[0] for key, request in enumerate(requests)]
+        while generation.busy:
+            generation.step()
+            for answer, row in zip(answers, rows, strict=True):
+                answer.row.tokens[-1] = row[len(answer.row.tokens) - 1]
+    return logits
 
 
 def _size(folder: Path, *patterns: str) -> int:

@@ -130,8 +130,8 @@ def main() -> None:
     print(f"ONNX Runtime's best int8 rate here: {limit / 1e9:.0f} GOP/s")
     for file in given.files:
         work, runs = read_work(file, given.model, given.every), defaultdict(list)
-        for _ in range(given.rounds):  # In turns, so that a slow spell falls on all alike.
-            for entry, (command, job) in launchers.items():
+        for number in range(given.rounds):  # There and back, so that a drift falls on all alike.
+            for entry, (command, job) in list(launchers.items())[:: -1 if number % 2 else 1]:
                 if entry == _SERVER and runs[entry]:
                     continue  # It would still have the prompts cached.
                 runs[entry].append(run_job(command, job | work | {"threads": given.threads}))
