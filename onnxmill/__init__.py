@@ -40,7 +40,7 @@ _HOMES = {
     "Summary": "batch.summary",
     "parse_request": "engine.request",
 }
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The libraries read these variables as they are imported, so none may be imported above.
 opt_out()
