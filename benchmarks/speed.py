@@ -26,7 +26,12 @@ ENTRIES = [
 ]
 _SERVER = "llama-server:given"
 _SETTINGS = {
-    "openvino": {"max_num_seqs": 192, "enable_prefix_caching": True, "cache_size": 2},
+    "openvino": {
+        "max_num_seqs": 96,
+        "max_num_batched_tokens": 1024,
+        "enable_prefix_caching": True,
+        "cache_size": 2,
+    },
     "genai": {"batch": 32},  # the most that it takes
     "transformers": {"batch": 32},
     "llama-server": {"clients": 32},
