@@ -47,6 +47,8 @@ def python_for(peer: str) -> Path:
         run(python, "-m", "pip", "install", "--quiet", "--no-compile", *packages)
         if peer == "openvino":
             run(folder / "bin/opt_in_out", "--opt_out")
+            # Text needs none, and PyPI's build cannot be imported beside a CPU build of torch.
+            run(python, "-m", "pip", "uninstall", "--yes", "torchvision")
         (folder / "installed").touch()
     return python
 
