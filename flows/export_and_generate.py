@@ -8,7 +8,7 @@ from onnxmill.flows.automations import SUBFLOW_TAG
 from onnxmill.flows.export import export
 from onnxmill.flows.generate import generate
 from onnxmill.tasks.common import explained, require_lasting_paths
-from onnxmill.tasks.export import check_input
+from onnxmill.tasks.export import check_input, choose_version
 
 
 @flow(name="export-and-generate", persist_result=False)
@@ -51,7 +51,7 @@ def export_and_generate(
         )
         return generate(
             input=input,
-            model=model.ref,
+            model=choose_version(output, model, store),
             output=output,
             store=store,
             max_tokens=max_tokens,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
+from onnxmill.batch.pins import model_for
 from onnxmill.batch.source import list_input
 from onnxmill.exporting import stages
 from onnxmill.exporting.builds import Build
@@ -92,3 +93,8 @@ def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
 def check_input(input: str) -> None:
     """A mistyped path should not come to light only after an hour of exporting."""
     list_input(input)
+
+
+@stage("choose version", timedelta(hours=1))
+def choose_version(output: str, exported: ExportResult, store: str | None) -> str:
+    return model_for(output, exported.ref, store)

@@ -84,6 +84,22 @@ class Provenance(Frozen):
     # Covers everything that decides the artifact's bytes: if it is equal, nothing is built.
     build_fingerprint: str
 
+    def is_rebuild_of(self, older: Self) -> bool:
+        """The same model and recipe, through newer libraries, whose recipes may have more keys."""
+        keys = older.recipe.keys() - {
+            "source",
+            "revision",
+            "description",
+            "gate",
+            "schedule",
+            "tag",
+        }
+        return (
+            self.libraries != older.libraries
+            and (self.revision, self.patches) == (older.revision, older.patches)
+            and all(self.recipe.get(key) == older.recipe[key] for key in keys)
+        )
+
 
 class Validation(Frozen):
     # Covers the gate's limits and prompts: if it alone differs, only the gate runs again.

@@ -7,19 +7,25 @@ import signal
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import pytest
 
+from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.build import native, room
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, UnsupportedModelError
+from onnxmill.exporting import plan as exporting_plan
 from onnxmill.exporting import stages
 from onnxmill.flows.export import export
+from onnxmill.flows.export_and_generate import export_and_generate
 from onnxmill.recipe import resolve_recipe
 from onnxmill.resources import parse_size
 from onnxmill.source.stored import StoredSource
+from onnxmill.store import registry
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import Api, write_recipe
+from tests.support.jobs import lines_of, write_rows
 from tests.support.models import tiny_model
 from tests.support.prefect_server import run_cli, run_json
 from tests.support.remote_model import tiny_remote_model
@@ -97,6 +103,30 @@ def test_a_run_that_died_before_its_tag_is_completed(team):
     shutil.rmtree(Path(team.store, "models/bot/tags"))
     result = team.export()
     assert (result.work, team.registry.tags("bot")) == ("nothing", {"latest": result.version})
+
+
+def test_a_chained_job_keeps_its_version_through_an_upgrade(team, monkeypatch):
+    def chain(**keys):
+        recipe, places = team.recipe(**keys), {"output": output, "store": team.store}
+        return export_and_generate(recipe, prompts, max_tokens=2, limit=next(limits), **places)
+
+    def with_new_bytes(folder):
+        (folder / "release.txt").write_text(str(next(limits)))
+        return files_of(folder)
+
+    prompts = write_rows(team.folder / "prompts.jsonl", [{"prompt": "One"}, {"prompt": "Two"}])
+    output, limits, files_of = str(team.folder / "job"), count(1), registry.artifact_files
+    chain()
+    begun = team.registry.resolve("bot").version
+
+    monkeypatch.setattr(exporting_plan, "library_versions", lambda *of: dict.fromkeys(of, "99"))
+    monkeypatch.setattr(registry, "artifact_files", with_new_bytes)
+    chain()
+    assert team.registry.resolve("bot").version != begun
+    assert JobFolder(output).job().model.version == begun
+    assert len(lines_of(output)) == 2
+    with pytest.raises(JobConflictError, match="the model"):
+        chain(patches=[PATCH])
 
 
 PATCH = {
