@@ -75,17 +75,22 @@ class CacheFitter:
         for row in rows:
             previous, first = first, next(prompts)
             # A long system message would otherwise fill every row.
-            opening = shared_length(previous, first[:-1])
+            opening = _opening(previous, first)
             text = first[: min(opening, length // 4)] + first[opening:]
             while len(text) < length:
                 # A chat template's opening would otherwise be half of the text.
                 more = next(prompts)
-                text = text + more[shared_length(first, more[:-1]) :]
+                text = text + more[_opening(first, more) :]
             row[:] = text[:length]
         # The first layer's keys and values depend on the token alone, and prompts have few tokens.
         rows[-1, length // 2 :] = random.integers(vocab_size, size=length - length // 2)
         # A tokenizer that does not suit the model is for the gate to report.
         return np.minimum(rows, vocab_size - 1)
+
+
+def _opening(seen: list[int], prompt: list[int]) -> int:
+    """How much of `prompt` to skip. A repeat stays whole, or only its last token would be left."""
+    return 0 if prompt == seen else shared_length(seen, prompt[:-1])
 
 
 def _fit_layers(

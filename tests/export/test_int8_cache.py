@@ -84,11 +84,19 @@ def test_scales_hold_at_any_position_and_predict_their_error(seed):
     np.testing.assert_allclose(value_gains.ravel() * scales.steps, 1, rtol=1e-6)
 
 
-def test_the_scales_see_past_a_long_opening_that_all_prompts_share(tmp_path):
+def test_the_scales_see_the_prompts_own_text(tmp_path):
     source = tiny_model(tmp_path / "source")
-    prompts = [parse_request({"prompt": [5] * 400 + [10 + n] * 50}) for n in range(20)]
     tokenizer = Tokenizer(build(source, tmp_path / "artifact", "fp32"))
-    rows = CacheFitter(prompts, required=False)._rows(native.export(source).architecture, tokenizer)
+
+    def rows_of(prompts):
+        fitter = CacheFitter([parse_request({"prompt": ids}) for ids in prompts], required=False)
+        return fitter._rows(native.export(source).architecture, tokenizer)
+
+    for repeats in (1, 10):
+        alone = rows_of([list(range(10, 50)) * repeats])
+        assert np.all(alone[:3] == np.resize(np.arange(10, 50), alone.shape[1]))
+
+    rows = rows_of([[5] * 400 + [10 + n] * 50 for n in range(20)])
     assert np.all(rows[0] == 5)
     assert np.all(rows[:, 0] == 5)
     assert np.mean(rows[1:3] != 5) >= 0.75
