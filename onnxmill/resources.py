@@ -58,8 +58,9 @@ def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be allocated without swapping, or meeting the limit of a container or
     of `numactl --membind`."""
     available: int = psutil.virtual_memory().available
-    if nodes := _bound_nodes(root):
-        available = min(available, sum(_available_on(root, node) for node in nodes))
+    # Zero also where a container hides the nodes' figures.
+    if on_nodes := sum(_available_on(root, node) for node in _bound_nodes(root)):
+        available = min(available, on_nodes)
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, reclaimable_key in _MEMORY_FILES:
             limit, usage = _words(group / limit_file), _words(group / usage_file)

@@ -57,8 +57,9 @@ def choose_limits(
 ) -> Limits:
     """`memory` is for the weights, the working arrays and the cache together."""
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
-    scale = _call_scale(spec, budget - weight_bytes, threads)
     slots_are_stated = max_slots is not None
+    # Stated slots may need all of the cache that larger calls would take.
+    scale = 1 if slots_are_stated else _call_scale(spec, budget - weight_bytes, threads)
     max_slots = _at_least(1, "max_slots", scale * _MAX_SLOTS if max_slots is None else max_slots)
     chunk_size = _at_least(
         MIN_CHUNK, "chunk_size", scale * _CHUNK_SIZE if chunk_size is None else chunk_size

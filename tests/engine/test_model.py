@@ -229,6 +229,8 @@ def test_calls_grow_with_the_threads_while_every_request_still_fits(model):
     assert {256, 1024} <= {many.chunk_size for many, _ in by_memory}
     for many, few in by_memory:
         assert many.cache_tokens >= min(few.cache_tokens, model.spec.context_length)
+    stated = [choose_limits(model.spec, 0, "99GB", max_slots=128, threads=n) for n in (2, 56)]
+    assert stated[0] == stated[1]
 
 
 def test_an_endless_input_is_read_lazily_and_the_hook_can_stop_it(model):

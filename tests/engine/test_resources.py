@@ -34,7 +34,8 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, files):
 
 
 @pytest.mark.parametrize(
-    ("policy", "nodes"), [("bind:1", 1), ("bind=static:0,2-3", 3), ("default", 0), ("prefer:1", 0)]
+    ("policy", "nodes"),
+    [("bind:1", 1), ("bind=static:0,2-3", 3), ("default", 0), ("prefer:1", 0), ("bind:9", 0)],
 )
 def test_memory_is_that_of_the_nodes_it_is_bound_to(tmp_path, policy, nodes):
     sizes = {"MemTotal": 900, "MemFree": 10, "Active(file)": 2, "Inactive(file)": 3, "Active": 70}
