@@ -5,7 +5,7 @@ Nothing here needs a model. Limits that depend on one are checked when the reque
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -34,6 +34,9 @@ COMPLETIONS_MAX_TOKENS = 16
 MAX_N = 128
 MAX_BEAMS = 32
 MAX_CHOICES = 1024
+MAX_STOP_TOKENS = 256
+
+_SHOWN_ONLY_IF_SET = ("stop_token_ids", "skip_special_tokens", "parse_special_tokens")
 
 
 class Settings(BaseModel):
@@ -58,6 +61,18 @@ class Settings(BaseModel):
     ] = Field(default_factory=dict)
     ignore_eos: bool = False
     echo: bool = False
+    stop_token_ids: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = Field(
+        (), max_length=MAX_STOP_TOKENS, strict=False
+    )
+    skip_special_tokens: bool = True
+    # Whether a message that spells one of the chat template's tokens gets that token.
+    parse_special_tokens: bool = False
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """The gate's stored fingerprints hash this form, so an unused field must not change it."""
+        for name, value in super().__repr_args__():
+            if name not in _SHOWN_ONLY_IF_SET or value != Settings.model_fields[name].default:
+                yield name, value
 
 
 class Request(Settings):

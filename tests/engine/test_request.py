@@ -159,3 +159,20 @@ def test_any_body_is_refused_cleanly_or_survives_a_round_trip(base, fields):
     else:
         line = json.dumps(request.body(), ensure_ascii=False).encode()
         assert parse_request(json.loads(line), url=request.url) == request
+
+
+def test_an_unused_field_leaves_what_stored_fingerprints_hash_as_it_was():
+    request = parse_request(TEXT)
+    assert request.body() == TEXT
+    assert repr(request) == (
+        "Request(model=None, max_tokens=None, n=1, num_beams=1, temperature=1.0, top_p=1.0, "
+        "top_k=0, min_p=0.0, seed=None, frequency_penalty=0.0, presence_penalty=0.0, "
+        "repetition_penalty=1.0, logit_bias={}, ignore_eos=False, echo=False, messages=(), "
+        "prompts=('Hi',), plain=False, stop=(), logprobs=None, json_schema=None)"
+    )
+    used = {"stop_token_ids": [3], "skip_special_tokens": False, "parse_special_tokens": True}
+    for name, value in used.items():
+        request = parse_request(TEXT | {name: value})
+        assert name in repr(request)
+        assert request.body() == TEXT | {name: value}
+        assert Request.model_validate_json(request.model_dump_json()) == request
