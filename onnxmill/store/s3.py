@@ -17,7 +17,8 @@ from botocore.exceptions import ClientError
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.store.disk import BLOCK_BYTES, atomic_file, copy_stream, explained
-from onnxmill.store.s3_connection import connection, status_of
+from onnxmill.store.s3_connection import connection
+from onnxmill.store.s3_errors import status_of
 from onnxmill.store.s3_reader import CHECKSUM_FIELD, ObjectReader
 from onnxmill.store.storage import (
     Entry,

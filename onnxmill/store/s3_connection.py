@@ -1,21 +1,28 @@
-"""One boto3 client per process: which failures are waited out, and what the others mean."""
+"""One boto3 client per process, which waits out passing failures and picks up rotated keys."""
 
 import functools
 import logging
 import os
 import random
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import boto3
-import urllib3.exceptions
-from botocore import exceptions as boto_errors
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
-from onnxmill.store.storage import AccessError, MissingObjectError, ObjectChangedError
+from onnxmill.store.s3_errors import (
+    REQUEST_ERRORS,
+    explain,
+    is_denial,
+    is_passing,
+    lacks_valid_keys,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -29,71 +36,94 @@ OUTAGE_SECONDS = 900.0
 FIRST_CONTACT_SECONDS = 15.0
 _LONGEST_PAUSE_SECONDS = 10.0
 
-_NETWORK_ERRORS = (
-    boto_errors.ConnectionError,
-    boto_errors.HTTPClientError,
-    boto_errors.IncompleteReadError,
-    urllib3.exceptions.HTTPError,
-)
-_PASSING_CODES = {
-    "BadDigest",
-    "ConditionalRequestConflict",
-    "IncompleteBody",
-    "OperationAborted",
-    "RequestTimeout",
-    "SlowDown",
-    "XAmzContentSHA256Mismatch",
+_KEY_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
 }
-_CREDENTIAL_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
-_FULL_CODES = {"QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded"}
 
-_CONFIG = Config(
-    # `Connection.call` retries, because boto3 does not cover a body that breaks in mid-read.
-    retries={"total_max_attempts": 1},
-    connect_timeout=10,
-    max_pool_connections=32,
-    # Many S3 servers refuse boto3's default checksums, or store them inside the object.
-    request_checksum_calculation="when_required",
-    response_checksum_validation="when_required",
-)
+
+def new_client(connect_timeout: float = 10, read_timeout: float = 60) -> "S3Client":
+    """A client that tries each request once, with the settings and keys that are in force now."""
+    config = Config(
+        # `Connection.call` retries, because boto3 does not cover a body that breaks in mid-read.
+        retries={"total_max_attempts": 1},
+        connect_timeout=connect_timeout,
+        read_timeout=read_timeout,
+        max_pool_connections=32,
+        # Many S3 servers refuse boto3's default checksums, or store them inside the object.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    try:
+        return boto3.Session().client("s3", config=config)
+    except (BotoCoreError, ValueError) as error:
+        raise BadInputError(
+            f"The S3 settings are wrong: {error}. Check AWS_PROFILE, AWS_ENDPOINT_URL and "
+            "the other AWS variables."
+        ) from error
 
 
 class Connection:
     def __init__(self) -> None:
-        try:
-            self._client = boto3.Session().client("s3", config=_CONFIG)
-        except (BotoCoreError, ValueError) as error:
-            raise BadInputError(
-                f"The S3 settings are wrong: {error}. Check AWS_PROFILE, AWS_ENDPOINT_URL and "
-                "the other AWS variables."
-            ) from error
+        self._key_files = _key_file_stamps()
+        self._client = new_client()
+        self._renewal = threading.Lock()
         self._has_answered = False
+        self._was_let_in = False
 
     def call(self, uri: str, request: Callable[["S3Client"], T]) -> T:
         """Run `request`, again and again while the failure is one that passes."""
         failing_since = None
         pause = 0.1
         while True:
+            client = self._client
             try:
-                result = request(self._client)
-            except (BotoCoreError, ClientError, urllib3.exceptions.HTTPError) as error:
+                result = request(client)
+            except REQUEST_ERRORS as error:
                 self._has_answered |= isinstance(error, ClientError)
-                if not _is_passing(error):
-                    raise _explain(error, uri) from error
+                if is_denial(error) and self._renew_keys(refused=client):
+                    continue
+                if not (is_passing(error) or self._awaits_new_keys(error)):
+                    raise explain(error, uri) from error
                 failing_since = failing_since or time.monotonic()
                 waited = time.monotonic() - failing_since
                 if waited >= self._patience():
-                    raise PassingFaultError(
-                        f"S3 at {self._client.meta.endpoint_url} failed for {waited:.0f} s on "
-                        f"{uri}: {error}. Check the server and AWS_ENDPOINT_URL, then run again."
-                    ) from error
+                    raise self._given_up(error, uri, waited) from error
                 if pause > 1:
-                    logger.warning("S3 has been failing for %.0f s; waiting. %s", waited, error)
+                    awaited = "waiting" if is_passing(error) else "waiting for new AWS keys"
+                    logger.warning("S3 has been failing for %.0f s; %s. %s", waited, awaited, error)
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
-                self._has_answered = True
+                self._has_answered = self._was_let_in = True
                 return result
+
+    def _renew_keys(self, refused: "S3Client") -> bool:
+        """Whether there is a newer client to try. boto3 reads a file's keys only once.
+
+        Keys are kept until they are refused: new ones can take a while to become valid.
+        """
+        with self._renewal:
+            stamps = _key_file_stamps()
+            if self._client is refused and stamps != self._key_files:
+                with suppress(BadInputError):  # The file may be half written.
+                    self._client, self._key_files = new_client(), stamps
+            return self._client is not refused
+
+    def _awaits_new_keys(self, error: Exception) -> bool:
+        """Whoever rotates the keys may be late, or half-way. Variables cannot change under us."""
+        if not self._was_let_in or os.environ.get("AWS_ACCESS_KEY_ID"):
+            return False
+        unreadable = is_denial(error) and _key_file_stamps() != self._key_files
+        return unreadable or lacks_valid_keys(error)
+
+    def _given_up(self, error: Exception, uri: str, waited: float) -> OnnxmillError:
+        if not is_passing(error):
+            return explain(error, uri)
+        return PassingFaultError(
+            f"S3 at {self._client.meta.endpoint_url} failed for {waited:.0f} s on "
+            f"{uri}: {error}. Check the server and AWS_ENDPOINT_URL, then run again."
+        )
 
     def _patience(self) -> float:
         chosen = os.environ.get("ONNXMILL_OUTAGE_SECONDS")
@@ -118,52 +148,11 @@ def _connection_for(pid: int, settings: frozenset[tuple[str, str]]) -> Connectio
     return Connection()
 
 
-def status_of(error: ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-
-
-def _code_of(error: ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
-
-
-def _is_full(error: ClientError) -> bool:
-    return status_of(error) == 507 or _code_of(error) in _FULL_CODES
-
-
-def _is_passing(error: Exception) -> bool:
-    if not isinstance(error, ClientError):
-        return isinstance(error, _NETWORK_ERRORS)
-    status = status_of(error)
-    server_fault = status >= 500 and status != 501 and not _is_full(error)
-    return server_fault or status in (408, 429) or _code_of(error) in _PASSING_CODES
-
-
-def _explain(error: Exception, uri: str) -> OnnxmillError:
-    credentials = "Set or renew AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-    if isinstance(error, boto_errors.ParamValidationError):
-        return BadInputError(f"{uri} is not a valid S3 address. Write s3://bucket/prefix.")
-    if isinstance(error, boto_errors.NoCredentialsError):
-        return AccessError(f"There are no S3 credentials for {uri}. {credentials}.")
-    if not isinstance(error, ClientError):
-        return OnnxmillError(f"Cannot use {uri}: {error}")
-    status, code = status_of(error), _code_of(error)
-    if code == "NoSuchBucket":
-        return BadInputError(
-            f"The bucket of {uri} does not exist. Create it, or check its name and "
-            "AWS_ENDPOINT_URL."
-        )
-    if code == "NoSuchUpload":
-        return PassingFaultError(f"The upload to {uri} was aborted on the server. Run again.")
-    if status == 404:
-        return MissingObjectError(f"There is no object {uri}.")
-    if status == 412:
-        return ObjectChangedError(f"{uri} was replaced while it was being read. Run again.")
-    # The reply to a HEAD has no body, so an expired token shows as a bare 400.
-    if status in (401, 403) or code in _CREDENTIAL_CODES or code == "400":
-        return AccessError(
-            f"S3 refused {error.operation_name} on {uri} ({code}). {credentials}, and check "
-            "that the bucket's policy allows it."
-        )
-    if _is_full(error):
-        return OnnxmillError(f"Cannot write {uri}: the S3 server is full. Free some space there.")
-    return OnnxmillError(f"S3 refused {uri}: {error}")
+def _key_file_stamps() -> dict[str, tuple[int, int, int]]:
+    stamps = {}
+    for variable, default in _KEY_FILES.items():
+        # `expanduser` raises the second for a user who has no home folder.
+        with suppress(OSError, RuntimeError):
+            status = Path(os.environ.get(variable, default)).expanduser().stat()
+            stamps[variable] = status.st_ino, status.st_size, status.st_ctime_ns
+    return stamps

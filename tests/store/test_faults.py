@@ -58,6 +58,38 @@ def test_passing_faults_are_waited_out(storage, faulty_s3, fault):
     assert faulty_s3.injected[fault] == 5
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, "KMS.ThrottlingException"),
+        (400, "ThrottlingException"),
+        (400, "Throttling"),
+        (400, "RequestLimitExceeded"),
+        (403, "RequestThrottled"),
+        (400, "ClientDisconnect"),
+        (429, "TooManyRequests"),
+        (503, "SlowDownWrite"),
+    ],
+    ids=str,
+)
+def test_throttling_is_waited_out(storage, faulty_s3, refusal):
+    for method in ("PUT", "GET"):
+        faulty_s3.inject(refusal, method=method)
+    storage.write("a", b"data")
+    assert storage.read("a") == b"data"
+    assert faulty_s3.injected[refusal] == 2
+
+
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [((400, "KMS.DisabledException"), "KMS.Disabled"), ((403, "QuotaExceeded"), "server is full")],
+)
+def test_a_lasting_refusal_is_named_at_once(storage, faulty_s3, refusal, cause):
+    faulty_s3.inject(refusal)
+    with pytest.raises(OnnxmillError, match=cause):
+        storage.write("a", b"data")
+
+
 def test_a_creator_whose_reply_was_lost_knows_that_it_won(storage, faulty_s3):
     faulty_s3.inject("lost-reply", method="PUT")
     assert storage.create("a", b"mine")

@@ -23,7 +23,7 @@ FAULTS = (*_REFUSALS, "cut", "flip", "outage", "lost-reply")
 
 @dataclass
 class _Rule:
-    fault: str
+    fault: str | tuple[int, str]
     times: float
     method: str | None
     path: str
@@ -52,9 +52,10 @@ class FaultProxy:
     def inject(self, fault, times=1, method=None, path="", after=0, chance=1.0):
         """Spoil requests whose URL contains `path`, once `after` of them have gone by.
 
-        With `times=None` the fault lasts until `clear`.
+        A fault is one of `FAULTS`, or a refusal's status and code. With `times=None` it lasts
+        until `clear`.
         """
-        assert fault in FAULTS
+        assert fault in FAULTS or isinstance(fault, tuple)
         with self._lock:
             self._rules.append(_Rule(fault, times or float("inf"), method, path, after, chance))
 
@@ -70,12 +71,16 @@ class FaultProxy:
         self._server.shutdown()
         self._server.server_close()
 
+    def answer(self, request, body):
+        """For a subclass that plays a stricter server: its own status and XML, or None."""
+
     def draw(self, method, path, possible):
         """The first of the `possible` faults that a rule has in store for this request."""
         with self._lock:
             for rule in self._rules:
                 fits = rule.method in (None, method) and rule.path in path
-                if not (fits and rule.times and rule.fault in possible):
+                kind = "500" if isinstance(rule.fault, tuple) else rule.fault
+                if not (fits and rule.times and kind in possible):
                     continue
                 if rule.after:
                     rule.after -= 1
@@ -105,9 +110,9 @@ class _Handler(BaseHTTPRequestHandler):
         if method == "PUT" and sent:
             possible.append("flip")
         fault = proxy.draw(method, path, possible)
-        if fault in _REFUSALS:
-            status, code = _REFUSALS[fault]
-            body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>".encode()
+        refused = _REFUSALS.get(fault, fault)
+        if own := refusal(*refused) if isinstance(refused, tuple) else proxy.answer(self, sent):
+            status, body = own
             self._reply(status, [("Content-Length", len(body))], body)
             return
         if fault != "outage":
@@ -146,6 +151,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def refusal(status, code):
+    return status, f"<Error><Code>{code}</Code><Message>Injected</Message></Error>".encode()
 
 
 def _flipped(data):

@@ -20,6 +20,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 BUCKET = "onnxmill-test"
 ACCESS_KEY = "test-access-key"
+SECOND_ACCESS_KEY = "test-second-access-key"
 SECRET_KEY = "test-secret-key"
 # Further access keys, with the same secret, that may do only what a bucket policy grants.
 ROLES = ("publisher", "batch-worker", "pruner")
@@ -60,7 +61,8 @@ class S3Server:
         self._ports = free_ports(4)
         self._process = None
         self.endpoint = f"http://127.0.0.1:{self._ports[0]}"
-        identities = [_identity(ACCESS_KEY, ["Admin"]), *(_identity(role, []) for role in ROLES)]
+        identities = [_identity(key, ["Admin"]) for key in (ACCESS_KEY, SECOND_ACCESS_KEY)]
+        identities += [_identity(role, []) for role in ROLES]
         (self.folder / "data").mkdir(parents=True, exist_ok=True)
         (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
 
