@@ -100,12 +100,13 @@ class _Service:
             logger.warning("A request names the model %s. %s answers it.", brief(name), self._label)
 
 
-async def _refuse(_: HttpRequest, error: Exception) -> Response:
+async def _refuse(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, RequestError):
         return json_response(error.body(), status_and_type(error.code)[0])
     if isinstance(error, HTTPException):
         routes = f"POST {CHAT_URL}, POST {COMPLETIONS_URL} and GET {MODELS_URL}"
-        unknown = ApiError(error.status_code, "unknown_url", f"{error.detail}. We serve {routes}.")
+        message = f"{http.method} {brief(http.scope['path'])} is not served. We serve {routes}."
+        unknown = ApiError(error.status_code, "unknown_url", message)
         return json_response(unknown.body(), unknown.status, error.headers)
     refusal = error if isinstance(error, ApiError) else unexpected(error)
     return json_response(refusal.body(), refusal.status, refusal.headers)

@@ -12,6 +12,7 @@ from onnxmill.api.config import KEY_VARIABLE, ApiConfig, is_loopback
 from onnxmill.api.errors import ApiError
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.request_error import invalid
+from onnxmill.engine.request_scalars import as_meant
 from onnxmill.resources import parse_size
 
 # A body that never arrives would keep its place in the queue.
@@ -51,7 +52,8 @@ async def read_request(http: HttpRequest, url: str, config: ApiConfig) -> Asked:
         message = "Send the body as JSON, with `Content-Type: application/json`."
         raise ApiError(415, "unsupported_media_type", message)
     body = _json_object(await _read_body(http, config.max_body_size))
-    streamed, options = body.pop("stream", None), body.pop("stream_options", None)
+    streamed = as_meant("stream", body.pop("stream", None))
+    options = body.pop("stream_options", None)
     if not isinstance(streamed, bool | None):
         raise invalid("stream", "must be true or false")
     with_usage = options.get("include_usage") if isinstance(options, dict) else None

@@ -145,6 +145,8 @@ def parse_request(
     prompt is a user turn unless `raw`. Other bodies keep OpenAI's meanings. `system` opens
     every chat that has no system message. `url`, if given, must match the body.
     """
+    if url not in (None, CHAT_URL, COMPLETIONS_URL):
+        raise _wrong_url(f"`url` is {brief(url)}, a route that is not served.")
     if isinstance(source, str):
         source, simple = {"prompt": source}, True
     if not isinstance(source, Mapping):
@@ -183,14 +185,14 @@ def parse_request(
     return request
 
 
+def _wrong_url(problem: str) -> RequestError:
+    served = f"We serve {CHAT_URL} with `messages` and {COMPLETIONS_URL} with `prompt`."
+    return RequestError(f"{problem} {served}", "invalid_url", "url")
+
+
 def _check_combination(request: Request, url: str | None) -> None:
     if url is not None and url != request.url:
-        raise RequestError(
-            f"`url` is {brief(url)}, but this body is for {request.url}. "
-            f"We serve {CHAT_URL} with `messages` and {COMPLETIONS_URL} with `prompt`.",
-            "invalid_url",
-            "url",
-        )
+        raise _wrong_url(f"`url` is {brief(url)}, but this body is for {request.url}.")
     if request.messages and request.echo:
         raise invalid("echo", "needs a raw `prompt`, not a chat")
     if request.messages and request.max_tokens == 0:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from onnxmill.engine.request_error import RequestError, brief, invalid
+from onnxmill.engine.request_scalars import as_meant
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
@@ -18,7 +19,9 @@ _BOOKKEEPING = frozenset(
     {
         "metadata",
         "parallel_tool_calls",
+        "prediction",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
@@ -37,8 +40,16 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "verbosity": ("medium",),
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# A turn may carry any notes of its owner's, but without one of these it would mean something else.
+_UNSUPPORTED_IN_TURN = (
+    *("tool_calls", "function_call", "function_calls", "tool_call_id", "tools", "functions"),
+    *("audio", "image", "images", "videos", "files", "attachments", "prefix", "partial"),
+)
+# What a reply with no content may hold. Any other key may be its content, under another name.
+_IN_EMPTY_REPLY = frozenset({"role", "name", "reasoning", "reasoning_content", "weight", "id"})
 
 
 class Message(BaseModel):
@@ -50,8 +61,8 @@ class Message(BaseModel):
 
 
 def stated_fields(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that are not null, with the length limit under one name."""
-    fields = {name: value for name, value in body.items() if value is not None}
+    """The fields that are not null, as meant, with the length limit under one name."""
+    fields = {name: as_meant(name, value) for name, value in body.items() if value is not None}
     if "max_completion_tokens" in fields:
         limit = fields.pop("max_completion_tokens")
         if fields.setdefault("max_tokens", limit) != limit:
@@ -108,23 +119,32 @@ def _prompt(prompt: object) -> str | tuple[int, ...]:
 
 
 def _message(turn: object, param: str) -> Message:
+    if isinstance(turn, BaseModel):  # such as the `openai` client's reply
+        turn = dict(turn)
     if not isinstance(turn, Mapping):
         raise invalid(param, "must be an object with `role` and `content`")
     stated = {key: value for key, value in turn.items() if value not in (None, [])}
-    role, content = stated.pop("role", None), stated.pop("content", None)
+    role, content = stated.get("role"), stated.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{param}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
-    name = read_text(stated.pop("name"), f"{param}.name") if "name" in stated else None
-    if stated:
-        raise invalid(param, f"has {brief(next(iter(stated)))}, which is not supported")
-    param += ".content"
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise invalid(param, "may hold only text parts: no images, audio or files")
-        content = "\n".join(read_text(part.get("text"), param) for part in content)
-    elif content is None and role == "assistant":
+    name = read_text(stated["name"], f"{param}.name") if "name" in stated else None
+    if key := next((key for key in _UNSUPPORTED_IN_TURN if stated.get(key)), None):
+        raise invalid(param, f"has `{key}`, which is not supported. Put what it says in `content`")
+    if role == "assistant" and not content and stated.get("refusal"):
+        content = stated["refusal"]
+    elif role == "assistant" and content is None:
+        if others := [key for key in stated if key not in _IN_EMPTY_REPLY and stated[key]]:
+            raise invalid(param, f"has {brief(others[0])} but no `content`. Put its text there")
         content = ""
-    return Message(role=_ROLES[role], content=read_text(content, param), name=name)
+    return Message(role=_ROLES[role], content=_content(content, f"{param}.content"), name=name)
+
+
+def _content(content: object, param: str) -> str:
+    if not isinstance(content, list):
+        return read_text(content, param)
+    if not all(isinstance(p, Mapping) and p.get("type") in ("text", "refusal") for p in content):
+        raise invalid(param, "may hold only text parts: no images, audio or files")
+    return "\n".join(read_text(part.get(part["type"]), param) for part in content)
 
 
 def read_stop(stop: object) -> tuple[str, ...]:

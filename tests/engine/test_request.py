@@ -4,6 +4,8 @@ import pickle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.chat import ChatCompletionMessage
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from onnxmill.engine.request import (
     CHAT_URL,
@@ -58,6 +60,45 @@ def test_bookkeeping_and_features_that_are_off_are_accepted():
     assert parse_request(TEXT | {"n": 3, "best_of": 3}).n == 3
 
 
+def test_of_openais_fields_only_those_that_would_change_the_answer_are_unknown():
+    def is_unknown(name):
+        try:
+            parse_request(CHAT | {name: {}})
+        except RequestError as error:
+            return "unknown" in str(error)
+        return False
+
+    unknown = set(filter(is_unknown, CompletionCreateParamsBase.__annotations__))
+    assert unknown == {"audio", "moderation", "reasoning_effort", "web_search_options"}
+
+
+def test_numbers_and_booleans_are_read_as_meant():
+    scalars = {n: v for n, v in parse_request(TEXT) if isinstance(v, int | float) and n != "plain"}
+    assert parse_request(TEXT | {n: str(v) for n, v in scalars.items()}) == parse_request(TEXT)
+    typed = {"max_tokens": 40, "seed": -(2**62) - 1, "logprobs": True, "top_logprobs": 2}
+    typed |= {"stop_token_ids": [7], "logit_bias": {"3": -1.5}, "ignore_eos": True}
+    loose = {"max_tokens": " 40", "seed": str(-(2**62) - 1), "logprobs": "TRUE"}
+    loose |= {"top_logprobs": "2.0", "max_completion_tokens": 40.0, "num_beams": "1"}
+    loose |= {"stop_token_ids": "7", "logit_bias": {"3": "-1.5"}, "ignore_eos": 1}
+    assert parse_request(CHAT | loose | {"stream": "false"}) == parse_request(CHAT | typed)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": "No.", "reasoning_content": "Hm.", "parsed": {"a": 1}, "weight": 0, "id": 7},
+        {"content": "No.", "annotations": [{"type": "url"}], "tool_calls": [], "prefix": False},
+        {"content": None, "refusal": "No."},
+        {"content": [{"type": "refusal", "refusal": "No."}]},
+        ChatCompletionMessage(role="assistant", content="No."),
+    ],
+)
+def test_an_earlier_reply_can_be_sent_back_as_it_is(turn):
+    turn = turn | {"role": "assistant"} if isinstance(turn, dict) else turn
+    body = parse_request({"messages": [turn]}).body()
+    assert body == {"messages": [{"role": "assistant", "content": "No."}]}
+
+
 @pytest.mark.parametrize(
     ("body", "param"),
     [
@@ -78,7 +119,19 @@ def test_bookkeeping_and_features_that_are_off_are_accepted():
         (CHAT | {"plain": True}, "plain"),
         (CHAT | {"temperature": 2.1}, "temperature"),
         (CHAT | {"temperature": float("nan")}, "temperature"),
-        (CHAT | {"temperature": "0"}, "temperature"),
+        (CHAT | {"temperature": "0,5"}, "temperature"),
+        (CHAT | {"temperature": "nan"}, "temperature"),
+        (CHAT | {"max_tokens": "1.000"}, "max_tokens"),
+        (CHAT | {"max_tokens": "1,000"}, "max_tokens"),
+        (CHAT | {"max_tokens": 40.5}, "max_tokens"),
+        (CHAT | {"seed": 1e17}, "seed"),
+        (CHAT | {"ignore_eos": "maybe"}, "ignore_eos"),
+        (CHAT | {"stop_token_ids": [-1]}, "stop_token_ids"),
+        (CHAT | {"stop_token_ids": ["<|im_end|>"]}, "stop_token_ids"),
+        (CHAT | {"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"messages": [{"role": "assistant", "content": "a", "audio": {"id": 1}}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0]"),
+        ({"messages": [{"role": "assistant", "text": "Pear."}]}, "messages[0]"),
         (CHAT | {"max_tokens": 0}, "max_tokens"),
         (CHAT | {"max_tokens": True}, "max_tokens"),
         (CHAT | {"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
@@ -123,8 +176,10 @@ def test_a_schema_at_the_depth_limit_is_accepted():
 
 def test_the_url_must_match_the_body():
     assert parse_request(CHAT, url=CHAT_URL).url == CHAT_URL
-    with pytest.raises(RequestError, match="/v1/embeddings"):
-        parse_request(CHAT, url="/v1/embeddings")
+    with pytest.raises(RequestError, match="this body is for"):
+        parse_request(CHAT, url=COMPLETIONS_URL)
+    with pytest.raises(RequestError, match="'/v1/responses', a route that is not served"):
+        parse_request({"input": "Hi", "stream": True}, url="/v1/responses")
 
 
 def test_an_unseeded_row_takes_its_seed_from_the_job_and_its_id():
