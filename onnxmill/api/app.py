@@ -1,9 +1,10 @@
 """The routes."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,13 +18,15 @@ from starlette.types import Receive, Scope, Send
 from onnxmill.api.config import ApiConfig
 from onnxmill.api.engine_thread import EngineThread
 from onnxmill.api.errors import ApiError, unexpected
-from onnxmill.api.intake import authorize, read_request
+from onnxmill.api.intake import Asked, authorize, parse_body, read_body
 from onnxmill.api.reply import Reply, json_response
+from onnxmill.engine.prompt import Prompt
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, RequestError
 from onnxmill.engine.request_error import brief, status_and_type
 from onnxmill.store.cache import LocalModel
 
 MODELS_URL = "/v1/models"
+_LARGE_BODY = 64_000  # bytes
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +57,8 @@ class _Service:
             "owned_by": "onnxmill",
         }
         self._open_requests = 0
+        # Large bodies are prepared one at a time, so that they cannot take all the threads.
+        self._large_turn = asyncio.Lock()
         self._warned_of_name = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,11 +66,13 @@ class _Service:
         http = HttpRequest(scope, receive)
         authorize(http, self._config)
         with suppress(ClientDisconnect), self._place_in_queue():
-            asked = await read_request(http, scope["path"], self._config)
+            body = await read_body(http, self._config)
+            async with self._large_turn if len(body) > _LARGE_BODY else nullcontext():
+                asked, prompts = await asyncio.to_thread(self._prepare, body, scope["path"])
             self._check_name(asked.request.model)
             with (
                 Reply(asked, self._label, scope, receive, send) as reply,
-                self._engine.answering(asked.request, asked.streamed, reply.deliver),
+                self._engine.answering(asked.request, prompts, asked.streamed, reply.deliver),
             ):
                 await reply.send()
 
@@ -82,6 +89,10 @@ class _Service:
 
     async def health(self, _: HttpRequest) -> Response:
         return json_response({"status": "ok", "requests": self._open_requests})
+
+    def _prepare(self, body: bytearray, url: str) -> tuple[Asked, list[Prompt]]:
+        asked = parse_body(body, url)
+        return asked, self._engine.encode(asked.request)
 
     @contextmanager
     def _place_in_queue(self) -> Iterator[None]:

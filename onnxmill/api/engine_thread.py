@@ -11,6 +11,7 @@ from onnxmill.api.deltas import Delta, DeltaReader
 from onnxmill.api.errors import ApiError, unexpected
 from onnxmill.engine.generation import Generation, Outcome
 from onnxmill.engine.model import Model
+from onnxmill.engine.prompt import Prompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 
 # A streamed request gets deltas first. Anything else is a request's last event.
@@ -20,6 +21,7 @@ Event: TypeAlias = list[Delta] | Outcome | ApiError
 @dataclass(frozen=True, eq=False)
 class _Ticket:
     request: Request
+    prompts: list[Prompt]
     streamed: bool
     deliver: Callable[[Event], None]
 
@@ -36,12 +38,25 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="onnxmill-engine", daemon=True)
         self._thread.start()
 
+    def encode(self, request: Request) -> list[Prompt]:
+        """For any other thread: the engine's own would keep every client waiting meanwhile."""
+        try:
+            return encode_prompts(request, self._model.tokenizer, self._model.spec)
+        except RequestError:
+            raise
+        except Exception as error:
+            raise unexpected(error) from None
+
     @contextmanager
     def answering(
-        self, request: Request, streamed: bool, deliver: Callable[[Event], None]
+        self,
+        request: Request,
+        prompts: list[Prompt],
+        streamed: bool,
+        deliver: Callable[[Event], None],
     ) -> Iterator[None]:
         """The engine's thread calls `deliver`. Leaving the block frees the request's slots."""
-        ticket = _Ticket(request, streamed, deliver)
+        ticket = _Ticket(request, prompts, streamed, deliver)
         self._commands.put(("add", ticket))
         try:
             yield
@@ -78,7 +93,7 @@ class EngineThread:
 
     def _add(self, generation: Generation[_Ticket], ticket: _Ticket) -> None:
         try:
-            answers = generation.add(ticket, ticket.request)
+            answers = generation.add(ticket, ticket.request, ticket.prompts)
         except Exception as error:
             ticket.deliver(error if isinstance(error, RequestError) else unexpected(error))
         else:

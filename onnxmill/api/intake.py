@@ -46,12 +46,16 @@ def authorize(http: HttpRequest, config: ApiConfig) -> None:
         raise ApiError(401, "invalid_api_key", message)
 
 
-async def read_request(http: HttpRequest, url: str, config: ApiConfig) -> Asked:
+async def read_body(http: HttpRequest, config: ApiConfig) -> bytearray:
     # A web page may post text or a form to any address, but JSON only where it is invited.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         message = "Send the body as JSON, with `Content-Type: application/json`."
         raise ApiError(415, "unsupported_media_type", message)
-    body = _json_object(await _read_body(http, config.max_body_size))
+    return await _upload(http, config.max_body_size)
+
+
+def parse_body(raw: bytearray, url: str) -> Asked:
+    body = _json_object(raw)
     streamed = as_meant("stream", body.pop("stream", None))
     options = body.pop("stream_options", None)
     if not isinstance(streamed, bool | None):
@@ -62,7 +66,7 @@ async def read_request(http: HttpRequest, url: str, config: ApiConfig) -> Asked:
     return Asked(parse_request(body, url=url), bool(streamed), bool(with_usage))
 
 
-async def _read_body(http: HttpRequest, max_size: str) -> bytearray:
+async def _upload(http: HttpRequest, max_size: str) -> bytearray:
     most, body = parse_size(max_size), bytearray()
     too_large = ApiError(
         413,

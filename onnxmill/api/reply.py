@@ -60,7 +60,9 @@ class Reply:
         if isinstance(event, Exception):
             raise event
         if isinstance(event, Completion):
-            await json_response(event.body(*self._identity))(self._scope, self._receive, self._send)
+            # With many choices and their log-probabilities, this takes seconds.
+            response = await asyncio.to_thread(lambda: json_response(event.body(*self._identity)))
+            await response(self._scope, self._receive, self._send)
         else:
             await self._stream(event)
 

@@ -74,13 +74,13 @@ class Answer:
 
     def _generate(self, logits: Logits, best: int) -> None:
         constraint = self._constraint
-        token = self._sampler.choose(logits, best, constraint.allowed() if constraint else None)
-        self.append(token)
+        allowed = constraint.allowed(self._request.stop_token_ids) if constraint else None
+        self.append(self._sampler.choose(logits, best, allowed))
 
     def append(self, token: int) -> None:
         constraint = self._constraint
         self.row.tokens.append(token)
-        if self._is_end(token):
+        if token in self.end_tokens:
             self.finish_reason = "stop"
             return
         if len(self.row.tokens) - len(self._prompt) == self.row.max_tokens:
@@ -94,23 +94,31 @@ class Answer:
             if self._text.stopped:
                 self.finish_reason = "stop"
 
-    def _is_end(self, token: int) -> bool:
-        return token in self._language.spec.eos_token_ids and not self._request.ignore_eos
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Each ends the answer, and is no part of its text."""
+        own = () if self._request.ignore_eos else self._language.spec.eos_token_ids
+        return frozenset((*own, *self._request.stop_token_ids))
 
     def _spell(self) -> None:
         """Bring the text up to date with the tokens."""
         for position, token in enumerate(self.row.tokens[self._spelled :], self._spelled):
-            if not self._is_end(token):
+            if token not in self.end_tokens:
                 self._offsets[position] = len(self._echo) + len(self._text.text)
-                self._text.extend(self.spelling(token, position))
+                self._text.extend(self.spelling(token, position), hidden=self._is_skipped(token))
         self._spelled = len(self.row.tokens)
         if self.finish_reason:
             self._text.extend(b"", final=True)
 
     def spelling(self, token: int, position: int) -> bytes:
-        """What a generated token adds to the text."""
-        special = token in self._language.tokenizer.special_ids
-        return b"" if special else self._bytes(token, position)
+        """What stop strings see of a generated token. A skipped one counts if they name it."""
+        if self._is_skipped(token):
+            text = self._language.tokenizer.special_texts[token]
+            return text.encode() if any(text in stop for stop in self._request.stop) else b""
+        return self._bytes(token, position)
+
+    def _is_skipped(self, token: int) -> bool:
+        return self._request.skip_special_tokens and token in self._language.tokenizer.special_ids
 
     def _bytes(self, token: int, position: int) -> bytes:
         tokenizer = self._language.tokenizer

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxmill.artifact import ModelSpec
 from onnxmill.engine.answer import Answer
 from onnxmill.engine.prompt import Prompt
 from onnxmill.engine.request import Request
@@ -33,13 +32,11 @@ class BeamSearch:
     When none is pending, the best continuations have been written into `answers`.
     """
 
-    def __init__(
-        self, request: Request, prompt: Prompt, answers: list[Answer], spec: ModelSpec
-    ) -> None:
+    def __init__(self, request: Request, prompt: Prompt, answers: list[Answer]) -> None:
         self._request = request
         self._prompt = prompt
         self._answers = answers
-        self._end_tokens = () if request.ignore_eos else spec.eos_token_ids
+        self._end_tokens = answers[0].end_tokens
         self._stops = [stop.encode() for stop in request.stop]
         # Enough that `num_beams` go on, even if every beam's best tokens are the end tokens.
         self._considered = max(2, 1 + len(self._end_tokens)) * request.num_beams

@@ -1,17 +1,26 @@
 """A model's Jinja chat template, rendered in a sandbox with the helpers that transformers gives."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from onnxmill.engine.disguise import VARIABLE, Disguise, SeeThrough
 from onnxmill.engine.request import RequestError
 from onnxmill.errors import BadInputError
+
+_SAMPLE_CHATS = (
+    ("system", "user"),
+    ("user", "assistant", "user"),
+    ("user", "assistant", "tool"),
+)
 
 
 class ChatTemplate:
@@ -21,6 +30,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "tools": None, "documents": None, **special_tokens}
+        self._source, self._environment, self._names = source, environment, names
         try:
             self._template = environment.from_string(source, globals=names)
         except TemplateError as error:
@@ -28,11 +38,23 @@ class ChatTemplate:
                 f"The model's chat template is not valid Jinja: {error}. Fix it and export again."
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, str]], now: datetime) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, str]], now: datetime, disguise: Disguise | None = None
+    ) -> str:
         """The text up to where the assistant's answer begins."""
+        template = self._template
+        if disguise:
+            template = self._seeing_through
+            messages = [
+                {key: text if key == "role" else disguise.hide(text) for key, text in turn.items()}
+                for turn in messages
+            ]
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, strftime_now=now.strftime
+            return template.render(
+                {VARIABLE: disguise},
+                messages=messages,
+                add_generation_prompt=True,
+                strftime_now=now.strftime,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
@@ -40,6 +62,33 @@ class ChatTemplate:
                 "chat_template_error",
                 "messages",
             ) from None
+
+    def own_texts(self) -> Iterator[str]:
+        """What it can write on any branch, and what it puts together for each role."""
+        yield from self._literals(self._environment.parse(self._source))
+        for roles in _SAMPLE_CHATS:
+            with suppress(RequestError):
+                yield self.render([{"role": role, "content": ""} for role in roles], datetime.now())
+
+    def _literals(self, node: nodes.Node) -> Iterator[str]:
+        match node:
+            case nodes.TemplateData(data=text) | nodes.Const(value=str(text)):
+                yield text
+            case nodes.Name(name=name) if isinstance(token := self._names.get(name), str):
+                yield token
+            case nodes.Compare() | nodes.Call(node=nodes.Name(name="raise_exception")):
+                pass
+            case nodes.Getitem(node=container):
+                yield from self._literals(container)
+            case _:
+                for child in node.iter_child_nodes():
+                    yield from self._literals(child)
+
+    @cached_property
+    def _seeing_through(self) -> Template:
+        tree = SeeThrough().visit(self._environment.parse(self._source))
+        tree.set_environment(self._environment)
+        return self._environment.from_string(tree, globals=self._names)
 
 
 class _GenerationTag(Extension):

@@ -10,7 +10,7 @@ from onnxmill.engine.answer import Answer, Language
 from onnxmill.engine.beam_rows import BeamRows
 from onnxmill.engine.beams import BeamSearch
 from onnxmill.engine.completion import Completion, Usage
-from onnxmill.engine.prompt import encode_prompts
+from onnxmill.engine.prompt import Prompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.request_error import NON_FINITE
 from onnxmill.engine.row import Row
@@ -54,9 +54,10 @@ class Generation(Generic[Key]):
     def busy(self) -> bool:
         return self._scheduler.busy
 
-    def add(self, key: Key, request: Request) -> list[Answer]:
-        job = self._accept(key, request)
-        self._scheduler.add(job.rows)
+    def add(self, key: Key, request: Request, prompts: list[Prompt] | None = None) -> list[Answer]:
+        """It takes turns with the others. `prompts` are its own, if they are encoded already."""
+        job = self._accept(key, request, prompts)
+        self._scheduler.share(job.rows)
         return job.answers
 
     def cancel(self, key: Key) -> None:
@@ -121,16 +122,16 @@ class Generation(Generic[Key]):
         self._scheduler.add(rows)
         return more, refused
 
-    def _accept(self, key: Key, request: Request) -> _Job[Key]:
+    def _accept(self, key: Key, request: Request, prompts: list[Prompt] | None = None) -> _Job[Key]:
         language = self._language
-        prompts = encode_prompts(request, language.tokenizer, language.spec, self._now)
+        prompts = prompts or encode_prompts(request, language.tokenizer, language.spec, self._now)
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
         answers = [Answer(request, prompt, i, language) for i, prompt in enumerate(each_choice)]
         writers: dict[Row, Answer | BeamRows] = {}
         for number, prompt in enumerate(prompts):
             own = answers[number * request.n : (number + 1) * request.n]
             if request.num_beams > 1 and prompt.max_tokens:
-                search = BeamSearch(request, prompt, own, language.spec)
+                search = BeamSearch(request, prompt, own)
                 beams = BeamRows(search, prompt, request.num_beams, self._scheduler)
                 writers |= dict.fromkeys(beams.rows, beams)
             else:

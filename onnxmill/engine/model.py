@@ -16,7 +16,6 @@ from onnxmill.engine import session
 from onnxmill.engine.answer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
-from onnxmill.engine.grammar import Grammars
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.native_runner import NativeRunner, PackingRunner
 from onnxmill.engine.optimum_runner import OptimumRunner
@@ -53,7 +52,7 @@ class Model:
         self.spec = ModelSpec.read(folder)
         check_runnable(self.spec)
         self.tokenizer = Tokenizer(folder)
-        self._language = Language(self.spec, self.tokenizer, Grammars(self.tokenizer, self.spec))
+        self._language = Language(self.spec, self.tokenizer, self.tokenizer.grammars(self.spec))
         options = session.session_options(session_options, threads)
         self.threads: int = options.intra_op_num_threads
         self.limits = choose_limits(

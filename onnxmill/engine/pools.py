@@ -18,6 +18,7 @@ _SPREAD = 4  # A slot is at most this many times as long as its row needs...
 _SHORT = 256  # ...except that rows below this size all count as this size.
 _ROUNDING = 64  # Spare capacity, so that a slightly longer row needs no new pool.
 _FEWEST_SLOTS = 32  # Up to this many always pay.
+_SPARE_SLOTS = 4
 _FRESH_MEMORY_COST = 3  # Touching a page for the first time costs about this many reads of it.
 
 
@@ -80,6 +81,21 @@ class Pools:
         if number is not None:
             self._seat(row, Slot(number, self._pools[number].first_free()))
         return number is not None
+
+    def squeeze_in(self, row: Row) -> bool:
+        """For a row that should not wait: any slot that is long enough, or a small pool's."""
+        if len(self.slots) >= self._max_slots:
+            return False
+        for number, pool in self._pools.items():
+            if len(pool.rows) < pool.slots and row.size <= pool.capacity:
+                self._seat(row, Slot(number, pool.first_free()))
+                return True
+        capacity = slot_capacity(row.size)
+        if slots := min(_SPARE_SLOTS, self._free_tokens() // capacity):
+            number = self._runner.open_pool(slots, capacity)
+            self._pools[number] = _Pool(slots, capacity)
+            self._seat(row, Slot(number, 0))
+        return bool(slots)
 
     def vacate(self, row: Row) -> None:
         slot = self.slots.pop(row)
@@ -144,8 +160,7 @@ class Pools:
         if 2 * len(movers) > paying:
             return None
         wanted = int(min(demand, paying, self._max_slots, self._budget // capacity))
-        free = self._budget - sum(pool.slots * pool.capacity for pool in self._pools.values())
-        slots = min(wanted, free // capacity)
+        slots = min(wanted, self._free_tokens() // capacity)
         if slots <= len(movers) or 2 * slots < wanted:
             return None  # A narrow pool would outlive the shortage, so wait for memory.
 
@@ -156,6 +171,9 @@ class Pools:
         if movers:
             self.release_idle()
         return number
+
+    def _free_tokens(self) -> int:
+        return self._budget - sum(pool.slots * pool.capacity for pool in self._pools.values())
 
     def _paying_slots(self, rows: list[Row]) -> float:
         """More slots mean fewer decoding calls, each of which reads the weights, but more memory

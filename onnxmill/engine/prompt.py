@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.engine.encoder import TooManyTokensError
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.tokenizer import Tokenizer
 
@@ -16,17 +17,33 @@ class Prompt(NamedTuple):
 def encode_prompts(
     request: Request, tokenizer: Tokenizer, spec: ModelSpec, now: datetime | None = None
 ) -> list[Prompt]:
-    """Needs no weights. `now` is the time that a chat template sees."""
-    if request.logit_bias:
-        _check_vocabulary(list(request.logit_bias), spec, "logit_bias")
+    """Finds all that this model cannot answer, and needs no weights.
+
+    `now` is the time that a chat template sees.
+    """
+    for name in ("logit_bias", "stop_token_ids"):
+        if named := getattr(request, name):
+            _check_vocabulary(list(named), spec, name)
+    param = "messages" if request.messages else "prompt"
+    try:
+        encoded = tokenizer.encode_request(request, now, spec)
+    except TooManyTokensError:
+        raise RequestError(
+            f"The prompt has more tokens than the model's context of {spec.context_length:,}. "
+            "Shorten it.",
+            "context_length_exceeded",
+            param,
+        ) from None
     prompts = []
-    for tokens in tokenizer.encode_request(request, now):
+    for tokens in encoded:
         max_tokens = request.max_tokens
         if max_tokens is None:
             # A limit that the caller never asked for gives way to the context.
             max_tokens = max(1, min(request.default_max_tokens, spec.context_length - len(tokens)))
-        check_prompt(tokens, max_tokens, spec, "messages" if request.messages else "prompt")
+        check_prompt(tokens, max_tokens, spec, param)
         prompts.append(Prompt(tokens, max_tokens))
+    if request.json_schema is not None:
+        tokenizer.grammars(spec).check(request.json_schema)
     return prompts
 
 

@@ -24,6 +24,8 @@ class Sampler:
             self._random = np.random.default_rng(seed)
         self._seen = set(prompt) if request.repetition_penalty != 1 else set()
         self._generated: Counter[int] = Counter()
+        self._biased = np.fromiter(request.logit_bias, np.intp)
+        self._biases = np.fromiter(request.logit_bias.values(), np.float64)
         self._adjusts = bool(
             request.logit_bias
             or request.frequency_penalty
@@ -55,7 +57,7 @@ class Sampler:
         logits[list(self._generated)] -= (
             counts * request.frequency_penalty + request.presence_penalty
         )
-        logits[list(request.logit_bias)] += list(request.logit_bias.values())
+        logits[self._biased] += self._biases
         return logits
 
     def _sample(self, logits: Logits, best: int, random: np.random.Generator) -> int:

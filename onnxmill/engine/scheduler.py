@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from onnxmill.engine.fair_share import FairShare
 from onnxmill.engine.limits import MIN_CHUNK, Limits
 from onnxmill.engine.ordering import in_starting_order
 from onnxmill.engine.pools import Pools
@@ -34,6 +35,7 @@ class Scheduler:
         self._runner = runner
         self.limits = limits
         self._pools = Pools(runner, limits)
+        self._shares = FairShare(limits)
         self._prefilling: Row | None = None
         # For `_patience` more steps, no row is admitted while more than `_refill_at` run.
         self._refill_at = self._patience = 0
@@ -41,19 +43,24 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self._pools.slots)
+        return bool(self.waiting or self._pools.slots or self._shares)
 
     def add(self, rows: Iterable[Row]) -> None:
         """Queue rows behind all earlier ones."""
         self.waiting += in_starting_order(rows)
 
+    def share(self, rows: Iterable[Row]) -> None:
+        """Queue one request's rows, to take turns with other requests and leave them room."""
+        self._shares.add(in_starting_order(rows))
+
     def remove(self, row: Row) -> None:
         """Finish or cancel a row, wherever it is."""
         if row is self._prefilling:
             self._prefilling = None
+        held_back = self._shares.remove(row, seated=row in self._pools.slots)
         if row in self._pools.slots:
             self._pools.vacate(row)
-        else:
+        elif not held_back:
             self.waiting.remove(row)
 
     def fork(self, source: Row, target: Row, length: int) -> None:
@@ -65,6 +72,8 @@ class Scheduler:
         target.long_rope = source.long_rope and length > (self.limits.rope_switch or 0)
 
     def close(self) -> None:
+        for row in self._shares.rows():
+            self.remove(row)
         self.waiting.clear()
         for row in list(self._pools.slots):
             self.remove(row)
@@ -72,8 +81,11 @@ class Scheduler:
 
     def step(self) -> list[Scores]:
         """Prefill a chunk's worth if any row needs that and has room; otherwise decode all rows."""
+        self.waiting += self._shares.release()
         if ends := self._fill_call():
+            self._shares.count_prefill(ends)
             return [self._prefill(ends)]
+        self._shares.count_round()
         return [self._decode(pool, rows) for pool, rows in self._pools.packed()]
 
     def _fill_call(self) -> dict[Row, int]:
@@ -115,9 +127,16 @@ class Scheduler:
         holding = running > self._refill_at and len(self.waiting) > 1 and self._patience >= 0
         if holding or not self.waiting:
             return None
-        if self._pools.place(self.waiting[0], self.waiting):
+        row = self._shares.choose(self.waiting) if self._shares else self.waiting[0]
+        if row is None:
+            return None
+        if self._pools.place(row, self.waiting) or (
+            self._shares.is_crowded_out(row) and self._pools.squeeze_in(row)
+        ):
             self._patience = 0
-            return self.waiting.popleft()
+            self._shares.count_seat(row)
+            self.waiting.remove(row)
+            return row
         if self.limits.packs:
             self._refill_at = running - running // _ROWS_PER_IDLE_SLOT
             self._patience = _MOST_IDLE_STEPS

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,6 +11,7 @@ import openai
 import pytest
 
 from onnxmill.api import intake
+from onnxmill.engine.chat_template import ChatTemplate
 from tests.api.helpers import CHAT, JSON, open_requests, post
 from tests.support.prefect_server import wait_until
 
@@ -52,6 +54,49 @@ def test_a_full_queue_says_to_come_back(serve, steps):
         steps.allow()
     assert (caught.value.code, caught.value.response.headers["retry-after"]) == ("queue_full", "1")
     assert admitted[0].result().choices == admitted[1].result().choices
+
+
+def test_a_request_that_is_slow_to_encode_keeps_nobody_waiting(serve, monkeypatch):
+    client, render = serve(), ChatTemplate.render
+    entered, may_go_on = threading.Event(), threading.Event()
+
+    def held(self, messages, *rest):
+        if messages[0]["content"].startswith("slow"):
+            entered.set()
+            may_go_on.wait()
+        return render(self, messages, *rest)
+
+    monkeypatch.setattr(ChatTemplate, "render", held)
+    huge = CHAT | {"messages": [{"role": "user", "content": "slow " * 380_000}]}
+    with ThreadPoolExecutor(1) as pool:
+        refused = pool.submit(post, client, json=huge)
+        try:
+            assert entered.wait(300)
+            assert client.chat.completions.create(**CHAT, timeout=120).usage.completion_tokens
+        finally:
+            may_go_on.set()
+    assert code_of(refused.result()) == (400, "context_length_exceeded")
+
+
+def test_a_small_request_passes_one_with_many_choices(serve, steps):
+    client = serve()
+    alone = client.chat.completions.create(**CHAT)
+    many = CHAT | {"n": 128, "max_tokens": 2000, "ignore_eos": True}
+    steps.allow(steps.made + 100)
+    with connect(client) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(many), JSON)
+        wait_until(lambda: steps.made >= 100, "the large request to run")
+        with ThreadPoolExecutor(1) as pool:
+            small = pool.submit(client.chat.completions.create, **CHAT)
+            wait_until(lambda: open_requests(client) == 2, "the small request")
+            steps.allow(1500)
+            try:
+                wait_until(lambda: small.done() or steps.made == 1500, "its answer")
+                assert small.done()
+            finally:
+                connection.close()
+                steps.allow()
+    assert small.result().choices == alone.choices
 
 
 def test_the_body_is_bounded_with_or_without_a_stated_length(serve):

@@ -19,6 +19,7 @@ from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.errors import BadInputError
+from tests.support.models import BOS
 
 CHAT = {"messages": [{"role": "user", "content": "Héllo"}], "max_tokens": 12}
 SCHEMA = {
@@ -119,6 +120,18 @@ def test_a_stream_is_the_same_text_and_never_shows_a_piece_of_the_stop(model):
     assert "".join(model.stream(request, stop=stop)) == cut.text
 
 
+@pytest.mark.parametrize("search", [{"temperature": 0}, {"seed": 1}, {"num_beams": 3}])
+@pytest.mark.parametrize("stop", [{"stop": "<|im_start|>"}, {"stop_token_ids": [BOS]}])
+def test_a_special_token_stops_every_kind_of_search(model, search, stop):
+    request = CHAT | search | {"logit_bias": {BOS: 100}}
+    [shown] = model.generate([request], skip_special_tokens=False)
+    assert (shown.text, shown.finish_reason) == ("<|im_start|>" * 12, "length")
+    assert "".join(model.stream(request, skip_special_tokens=False)) == shown.text
+    [cut] = model.generate([request | stop])
+    assert (cut.text, cut.token_ids, cut.finish_reason) == ("", [BOS], "stop")
+    assert not list(model.stream(request | stop, skip_special_tokens=False))
+
+
 def test_a_stream_yields_whole_characters(model):
     pieces = list(model.stream("Hi", response_format=schema_format({"const": "é語😀"})))
     assert "".join(pieces) == '"é語😀"'
@@ -148,6 +161,7 @@ def test_a_bad_request_costs_only_itself(model):
         "long answer": {"prompt": [5, 5], "max_tokens": context - 1},
         "token": {"prompt": [model.spec.vocab_size]},
         "bias": CHAT | {"logit_bias": {str(model.spec.vocab_size): 1}},
+        "stop": CHAT | {"stop_token_ids": [model.spec.vocab_size]},
         "schema": CHAT | {"n": 9, "response_format": schema_format({"type": "sonnet"})},
         "keyword": CHAT | {"response_format": schema_format({"uniqueItems": True})},
         "reference": CHAT | {"response_format": schema_format({"$ref": "#/$defs/none"})},
@@ -161,6 +175,7 @@ def test_a_bad_request_costs_only_itself(model):
         "long answer": "context_length_exceeded",
         "token": "invalid_value",
         "bias": "invalid_value",
+        "stop": "invalid_value",
         "schema": "invalid_json_schema",
         "keyword": "invalid_json_schema",
         "reference": "invalid_json_schema",

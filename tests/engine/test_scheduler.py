@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -22,7 +23,7 @@ def expected_cache(tokens, prompt_length, switch):
     return tuple((token, kind, long_rope) for token, kind in zip(tokens, kinds, strict=True))
 
 
-def drive(waves, limits, cancel=0.0, steps_between=3):
+def drive(waves, limits, cancel=0.0, steps_between=3, shared=False):
     """Run waves of (prompt, max_tokens), checking every position. Returns the runner, and the
     rows in the order in which they left."""
     runner, chance = FakeRunner(), random.Random(0)
@@ -39,7 +40,7 @@ def drive(waves, limits, cancel=0.0, steps_between=3):
         if waves and step % steps_between == 0:
             rows = [Row(*request) for request in waves.pop(0)]
             prompt_lengths |= {row: len(row.tokens) for row in rows}
-            scheduler.add(rows)
+            (scheduler.share if shared and rows else scheduler.add)(rows)
         scores = scheduler.step()
         assert scores or not scheduler.busy, "stuck"
         assert sum(len(part.rows) for part in scores) <= limits.max_slots
@@ -81,10 +82,12 @@ waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), ma
     packs=st.booleans(),
     weight_tokens=st.sampled_from([1, float("inf")]),
     cancel=st.sampled_from([0.0, 0.1]),
+    shared=st.booleans(),
 )
-def test_every_row_is_computed_as_it_would_be_alone(waves, spare, cancel, **chosen):
+def test_every_row_is_computed_as_it_would_be_alone(waves, spare, cancel, shared, **chosen):
     sizes = [Row(*request).size for wave in waves for request in wave]
-    _, left = drive(waves, limits(cache_tokens=max(sizes, default=1) + spare, **chosen), cancel)
+    room = limits(cache_tokens=max(sizes, default=1) + spare, **chosen)
+    _, left = drive(waves, room, cancel, shared=shared)
     assert len(left) == len(sizes)
 
 
@@ -177,3 +180,54 @@ def test_a_free_slot_is_not_kept_idle_for_long(queued, most_steps):
     for _ in range(most_steps):
         scheduler.step()
     assert len(scheduler.waiting) == queued - 1
+
+
+def steps_for_a_newcomer(crowd, newcomer, head_start, **chosen):
+    """How many steps a request of one row takes, when it comes after the `crowd`."""
+    scheduler = Scheduler(FakeRunner(), limits(max_slots=96, **chosen))
+    for request in crowd:
+        scheduler.share(Row(*row) for row in request)
+    late, written = Row(*newcomer), Counter()
+    for step in range(-head_start, 200):
+        if step == 0:
+            scheduler.share([late])
+        for part in scheduler.step():
+            for row in part.rows:
+                row.tokens.append(0)
+                written[row] += 1
+                if written[row] == row.max_tokens:
+                    scheduler.remove(row)
+        if written[late] == late.max_tokens:
+            return step + 1
+    raise AssertionError("it starved")
+
+
+MANY_CHOICES = [([1] * 20, 400)] * 128
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("head_start", [0, 5, 100])
+@pytest.mark.parametrize(
+    ("crowd", "chosen"),
+    [
+        ([MANY_CHOICES], {}),
+        ([MANY_CHOICES] * 3, {}),
+        ([MANY_CHOICES], {"cache_tokens": 6000}),
+        ([MANY_CHOICES], {"weight_tokens": 1}),
+        ([[([i] * 100, 1) for i in range(1024)]], {}),
+        ([[([i] * 700, 2) for i in range(200)]], {}),
+    ],
+    ids=["n", "three at once", "little memory", "few slots pay", "scoring", "long prompts"],
+)
+def test_large_requests_do_not_starve_a_small_one(crowd, chosen, head_start, packs):
+    for prompt in ([2, 2], [2] * 600):
+        steps = steps_for_a_newcomer(crowd, (prompt, 10), head_start, packs=packs, **chosen)
+        assert steps <= 15 * (1 + len(crowd))
+
+
+def test_a_lone_request_takes_no_more_rounds_for_leaving_room():
+    rounds = [
+        len(drive([[([1] * 20, 30)] * 128], limits(max_slots=96), shared=shared)[0].decode_widths)
+        for shared in (False, True)
+    ]
+    assert rounds == [58, 58]

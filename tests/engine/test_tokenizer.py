@@ -8,7 +8,6 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.answer import Answer, Language
-from onnxmill.engine.grammar import Grammars
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.engine.tokenizer import Tokenizer
@@ -17,6 +16,10 @@ from onnxmill.errors import BadInputError
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
 BOS, EOS, END_OF_TURN = 0, 1, 2
 SPECIAL = ["<s>", "</s>", "<end>"]
+SIZES = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 16, "context_length": 600}
+SPEC = ModelSpec(
+    model_type="none", precision="fp32", graphs=(), vocab_size=300, **SIZES
+).model_copy(update={"eos_token_ids": (EOS, END_OF_TURN)})
 
 
 def sentencepiece_like():
@@ -53,14 +56,10 @@ def make(folder, build=sentencepiece_like, template=TEMPLATE):
 
 def scripted(tokenizer, source, script):
     """The choice that results when the model's favourite tokens are `script`."""
-    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 16, "context_length": 600}
-    spec = ModelSpec(
-        model_type="none", precision="fp32", graphs=(), vocab_size=300, **sizes
-    ).model_copy(update={"eos_token_ids": (EOS, END_OF_TURN)})
     request = parse_request(source, {"temperature": 0})
-    [prompt] = encode_prompts(request, tokenizer, spec)
-    answer = Answer(request, prompt, 0, Language(spec, tokenizer, Grammars(tokenizer, spec)))
-    for position in range(answer.row.first_scored, spec.context_length):
+    [prompt] = encode_prompts(request, tokenizer, SPEC)
+    answer = Answer(request, prompt, 0, Language(SPEC, tokenizer, tokenizer.grammars(SPEC)))
+    for position in range(answer.row.first_scored, SPEC.context_length):
         token = script[max(position + 1 - len(prompt.tokens), 0)]
         answer.take(position, np.eye(300, dtype=np.float32)[token], token)
         if answer.finish_reason:
@@ -151,3 +150,91 @@ def test_a_damaged_file_is_reported(tmp_path, name):
     (tmp_path / name).write_text("{")
     with pytest.raises(BadInputError, match="Pull the model again"):
         Tokenizer(tmp_path)
+
+
+def spelled(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "length"),
+    [
+        ({}, "ab!c", 7),
+        ({"skip_special_tokens": False}, "a<s>b!<s>c", 7),
+        ({"stop": "<s>"}, "a", 2),
+        ({"stop": "<s>", "skip_special_tokens": False}, "a", 2),
+        ({"stop": "!<s>c"}, "ab", 6),
+        ({"stop": ["s", "<"]}, "ab!c", 7),
+        ({"stop": "</s>", "ignore_eos": True}, "ab!c", 7),
+        ({"stop_token_ids": [BOS]}, "a", 2),
+        ({"stop_token_ids": [3], "ignore_eos": True}, "ab", 4),  # "!"
+    ],
+)
+def test_special_tokens_can_stop_an_answer_or_be_shown(tmp_path, fields, text, length):
+    tokenizer = make(tmp_path, byte_level)
+    script = spelled(tokenizer, "a<s>b!<s>c</s>")
+    choice = scripted(tokenizer, {"prompt": "x", "logprobs": 0} | fields, script)
+    assert (choice.text, choice.finish_reason) == (text, "stop")
+    assert choice.token_ids == script[:length]
+    assert "".join(entry.token for entry in choice.logprobs).replace("<s>", "") == text.replace(
+        "<s>", ""
+    )
+
+
+def test_a_stop_token_ends_json_only_where_it_is_whole(tmp_path):
+    tokenizer = make(tmp_path, byte_level)
+    number = {"name": "n", "schema": {"type": "integer", "minimum": 10}}
+    body = {"prompt": "x", "stop_token_ids": [BOS]}
+    body["response_format"] = {"type": "json_schema", "json_schema": number}
+    assert scripted(tokenizer, body, spelled(tokenizer, "1<s><s>")).text == "10"
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_token_that_the_model_lacks_is_text_and_spoils_no_json(tmp_path, special):
+    def unresized():
+        backend = byte_level()
+        backend.add_tokens([f"<{number}>" for number in range(300 - backend.get_vocab_size())])
+        backend.add_tokens([tokenizers.AddedToken("[PAD]", special=special)])
+        return backend
+
+    tokenizer = make(tmp_path, unresized)
+    assert spelled(tokenizer, "[PAD]") == [SPEC.vocab_size]
+    for source in ("a[PAD]<7>", {"prompt": "a[PAD]<7>"}):
+        [prompt] = encode_prompts(parse_request(source), tokenizer, SPEC)
+        assert prompt.tokens == [BOS, *(spelled(tokenizer, one)[0] for one in [*"a[PAD]", "<7>"])]
+    named = {"name": "x", "schema": {"const": "[PAD]"}}
+    body = {"prompt": "x", "response_format": {"type": "json_schema", "json_schema": named}}
+    assert scripted(tokenizer, body, [EOS] * 9).text == '"[PAD]"'
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_huge_prompt_is_refused_after_reading_little_of_it(tmp_path, raw):
+    tokenizer, read = make(tmp_path, byte_level), []
+
+    class Counter:
+        def normalize(self, text):
+            read.append(len(text.original))
+
+    tokenizer._backend.normalizer = normalizers.Normalizer.custom(Counter())
+    with pytest.raises(RequestError, match="context of 600") as caught:
+        encode_prompts(parse_request("word " * 10**6, raw=raw), tokenizer, SPEC)
+    assert caught.value.code == "context_length_exceeded"
+    assert 0 < sum(read) < 20_000
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x" * 200 * 590, "a<r>" + " " * 200_000 + "b", "a" + "\n" * 200_000 + "<l>b"],
+    ids=["long tokens", "stripped after", "stripped before"],
+)
+def test_a_long_text_of_few_tokens_is_not_refused(tmp_path, text):
+    def generous():
+        backend, added = byte_level(), tokenizers.AddedToken
+        backend.add_tokens(["x" * 200, added("<r>", rstrip=True), added("<l>", lstrip=True)])
+        for length in (100, 50, 20, 10, 5):
+            backend.add_tokens(["x" * length])
+        return backend
+
+    tokenizer = make(tmp_path, generous)
+    [prompt] = encode_prompts(parse_request(text, raw=True), tokenizer, SPEC)
+    assert prompt.tokens == tokenizer.encode(text)

@@ -1,0 +1,111 @@
+"""Whose row starts next, when requests come from clients that each wait for their own.
+
+A row cannot be put aside once it runs, so one request is never given all the room.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from onnxmill.engine.limits import Limits
+from onnxmill.engine.row import Row
+
+# A request may hold this many times the room that it leaves free: alone, two thirds.
+_HELD_PER_FREE = 2
+
+
+@dataclass(eq=False)
+class _Claim:
+    """One request's rows."""
+
+    held_back: deque[Row]
+    released: set[Row] = field(default_factory=set)
+    seated: int = 0
+    load: float = 0.0  # the part of the slots or of the cache that its released rows take
+    # Decoding rounds that the others get before it prefills again.
+    rounds_owed: int = 0
+
+
+class FairShare:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._claims: dict[Row, _Claim] = {}
+        self._requests: list[_Claim] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._claims)
+
+    def add(self, rows: list[Row]) -> None:
+        claim = _Claim(deque(rows))
+        self._claims |= dict.fromkeys(rows, claim)
+        self._requests.append(claim)
+
+    def remove(self, row: Row, seated: bool) -> bool:
+        """Returns whether the row was still held back."""
+        if (claim := self._claims.pop(row, None)) is None:
+            return False
+        if held_back := row not in claim.released:
+            claim.held_back.remove(row)
+        else:
+            claim.released.remove(row)
+            claim.load -= self._load(row)
+            claim.seated -= seated
+        if not (claim.released or claim.held_back):
+            self._requests.remove(claim)
+        return held_back
+
+    def rows(self) -> list[Row]:
+        return list(self._claims)
+
+    def release(self) -> list[Row]:
+        """The rows that may now wait for a slot. Every request always has one out."""
+        rows, free = [], 1 - sum(claim.load for claim in self._requests)
+        while wanting := [claim for claim in self._requests if self._has_room(claim, free)]:
+            claim = min(wanting, key=lambda claim: len(claim.released))
+            rows.append(row := claim.held_back.popleft())
+            claim.released.add(row)
+            claim.load += self._load(row)
+            free -= self._load(row)
+        return rows
+
+    def choose(self, waiting: Iterable[Row]) -> Row | None:
+        """The first row of the request with the fewest running. None if decoding comes first."""
+        row = min(waiting, key=self._rank)
+        claim = self._claims.get(row)
+        if claim is None or not claim.rounds_owed:
+            return row
+        if any(other.seated for other in self._requests if other is not claim):
+            return None
+        self.count_round()
+        return row
+
+    def is_crowded_out(self, row: Row) -> bool:
+        """Whether its request has no slot, while another has most of those in use."""
+        claim, seated = self._claims.get(row), [other.seated for other in self._requests]
+        return claim is not None and not claim.seated and 2 * max(seated) > sum(seated) + 1
+
+    def count_seat(self, row: Row) -> None:
+        if claim := self._claims.get(row):
+            claim.seated += 1
+            claim.rounds_owed = 0
+
+    def count_prefill(self, rows: Iterable[Row]) -> None:
+        for claim in {self._claims[row] for row in rows if row in self._claims}:
+            claim.rounds_owed += 1
+
+    def count_round(self) -> None:
+        for claim in self._requests:
+            claim.rounds_owed = max(claim.rounds_owed - 1, 0)
+
+    def _rank(self, row: Row) -> tuple[int, int]:
+        claim = self._claims.get(row)
+        return (claim.rounds_owed, claim.seated) if claim else (0, 0)
+
+    def _has_room(self, claim: _Claim, free: float) -> bool:
+        if not (claim.held_back and claim.released):
+            return bool(claim.held_back)
+        load = self._load(claim.held_back[0])
+        return round(claim.load + load - _HELD_PER_FREE * (free - load), 9) <= 0
+
+    def _load(self, row: Row) -> float:
+        return max(1 / self._limits.max_slots, row.size / self._limits.cache_tokens)
