@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.paths import is_folder_reference
+from onnxmill.yaml_faults import explain_yaml_fault
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,7 +29,7 @@ class _TextLoader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    problem = f"`{key.value}` is given twice"
+                    problem = f"`{key.value}` is given twice. Remove one"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
@@ -47,10 +48,11 @@ def read_keys(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        raise BadInputError(explain_yaml_fault(path, error)) from None
     except yaml.YAMLError:
         raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise BadInputError(f"{path}: a value does not fit its !! tag ({error}).") from None
     except RecursionError:
         raise BadInputError(f"{path} is nested too deeply to be a settings file.") from None
     if not isinstance(keys, dict):
@@ -121,6 +123,8 @@ def _explain(model: type[BaseModel], details: ErrorDetails) -> str:
             return f"`{key}` cannot be {typed!r}. {did_you_mean(typed, choices)}"
         case "model_type":
             return f"`{key}` must hold keys: {', '.join(_keys_at(model, details['loc']))}."
+        case "string_type" if isinstance(details["input"], dict | list):
+            return f"`{key}` must be text. If it begins with {{ or [, put it in single quotes."
         case "value_error":
             reason = str(details["ctx"]["error"])
             sentence = reason if reason.endswith((".", "?")) else f"{reason}."

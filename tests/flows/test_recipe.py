@@ -55,7 +55,21 @@ def test_paths_are_relative_to_the_recipe(recipe, tmp_path):
         ("schedule: {timezone: UTC}", "either `cron` or `interval`"),
         ("tag: ../up", "`tag`: '../up' is not a tag"),
         ("source: other", "line 2: not valid YAML: `source` is given twice"),
-        ("gate: {max_kl: 1", "not valid YAML"),
+        ("gate: {max_kl: 1", "line 2: not valid YAML: brackets or braces"),
+        ("gate:\n\tmax_kl: 1", "line 3: not valid YAML: it has a tab"),
+        ("description: note: new", "The line is: description: note: new"),
+        ('description: "open\ntag: a', "line 2: not valid YAML: a quote is never closed"),
+        ('description: "C:\\Users"', "backslash begins an escape"),
+        (
+            "schedule:\n  cron: */5 * * * *",
+            "line 3: not valid YAML: the value begins with",
+        ),
+        ("tag:a\nname: b", "line 2: not valid YAML: a key needs a colon and a space"),
+        (
+            "gate:\n    max_kl: 1\n  positions: 2",
+            "line 4: not valid YAML: the line is out of",
+        ),
+        ("tag: !!int a", "does not fit its !! tag"),
         ("tag: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
