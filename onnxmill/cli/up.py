@@ -5,9 +5,10 @@ import shlex
 import shutil
 import sysconfig
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from platformdirs import user_data_path
 from typer import Option
@@ -56,6 +57,15 @@ def up(
     if configs:
         run_environment["ONNXMILL_CONFIGS"] = str(configs.expanduser().absolute())
 
+    from onnxmill.flows import automations
+    from onnxmill.flows.deployments import deploy_to_pool, deployments, require_store
+
+    store = require_store(store) if pool else _absolute(store or default_store())
+    served = deployments(store, configs)
+    if webhook:
+        automations.check_webhook(webhook)
+    _warn_of_storage([deployment.parameters for deployment in served])
+
     with ExitStack() as stack:
         if not url:
             print_note("Starting Prefect's server. The first start takes longest.")
@@ -68,13 +78,6 @@ def up(
 
         from prefect.runner import Runner
 
-        from onnxmill.flows import automations
-        from onnxmill.flows.deployments import deploy_to_pool, deployments, require_store
-
-        store = require_store(store) if pool else _absolute(store or default_store())
-        served = deployments(store, configs)
-        if webhook:
-            automations.check_webhook(webhook)
         require_reachable(url)
         automations.install(webhook)
         names = [deployment.full_name for deployment in served]
@@ -90,6 +93,17 @@ def up(
         print_result(result, _instructions(url, store, names), as_json)
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
+
+
+def _warn_of_storage(parameters: list[dict[str, Any]]) -> None:
+    """Only a warning: storage may come back, and a pool's workers have their own credentials."""
+    from onnxmill.store.probe import storage_fault
+
+    places = {given.get(name) for given in parameters for name in ("store", "inbox", "outbox")}
+    with ThreadPoolExecutor(8) as pool:
+        faults = list(pool.map(storage_fault, sorted(filter(None, places))))
+    for fault in dict.fromkeys(filter(None, faults)):
+        print_note(f"Warning: Runs cannot do their work until this is mended. {fault}")
 
 
 def _instructions(url: str, store: str, names: list[str]) -> str:
