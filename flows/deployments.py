@@ -16,7 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Schedule as PrefectSchedule
 from prefect.types.entrypoint import EntrypointType
 
-from onnxmill.batch.inbox import InboxConfig
+from onnxmill.batch.inbox_config import InboxConfig
 from onnxmill.config_file import read_keys
 from onnxmill.errors import BadInputError
 from onnxmill.flows import automations

@@ -1,10 +1,12 @@
 """plan → run shards → merge"""
 
 from contextlib import closing
+from typing import Any
 
 from prefect import flow
 
-from onnxmill.batch.order import Format, Order
+from onnxmill.batch.attempt import working_on
+from onnxmill.batch.order import Format, Order, with_line_breaks
 from onnxmill.batch.shards import never
 from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.summary import Summary
@@ -37,19 +39,22 @@ def generate(
     seed: int = 0,
     n: int | None = None,
     num_beams: int | None = None,
-    stop: list[str] | None = None,
+    stop: list[str] | str | None = None,
+    stop_token_ids: list[int] | int | None = None,
     frequency_penalty: float | None = None,
     presence_penalty: float | None = None,
     repetition_penalty: float | None = None,
-    logit_bias: str | None = None,
+    logit_bias: str | dict[str, float] | None = None,
     logprobs: int | None = None,
     echo: bool = False,
     ignore_eos: bool = False,
-    response_format: str | None = None,
+    response_format: str | dict[str, Any] | None = None,
+    skip_special_tokens: bool = True,
+    parse_special_tokens: bool = False,
     format: Format = "jsonl",
     max_error_rate: float = 0.05,
     threads: int | None = None,
-    memory: str | None = None,
+    memory: str | int | None = None,
     session_options: SessionSettings | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -60,16 +65,18 @@ def generate(
     """Answer a file or a folder of prompts. Run it again with the same output to resume."""
     require_lasting_paths(store, input=input, output=output)
     store = store or default_store()
+    stop = with_line_breaks(stop) if isinstance(stop, str) else stop  # as in -p stop='\n'
     order = validated(Order, locals(), "generate")
     require_shared(order, input=input, output=output, store=store)
 
     job = plan(order)
-    with closing(Workers()) as staff:
-        if cluster := staff.cluster_for(order, job):
-            cluster.answer(order, job, run_progress(), never)
-        else:
-            answer(order, job)
-    return merge(order, job)
+    with working_on(order, job):
+        with closing(Workers()) as staff:
+            if cluster := staff.cluster_for(order, job):
+                cluster.answer(order, job, run_progress(), never)
+            else:
+                answer(order, job)
+        return merge(order, job)
 
 
 describe_parameters(generate, Order)

@@ -2,7 +2,7 @@
 
 from prefect import flow
 
-from onnxmill.batch.inbox import Inbox
+from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.order import Format, Settings
 from onnxmill.batch.sharing import require_shared
 from onnxmill.config_file import validated
@@ -25,7 +25,7 @@ def inbox(
     format: Format = "jsonl",
     max_error_rate: float = 0.05,
     threads: int | None = None,
-    memory: str | None = None,
+    memory: str | int | None = None,
     session_options: SessionSettings | None = None,
     workers: int | None = None,
     scheduler: str | None = None,

@@ -1,8 +1,10 @@
 """The stages of a batch job. They pass URIs and row numbers; the rows stay in storage."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import httpx
 from prefect import Flow
 from prefect.artifacts import create_table_artifact
 from pydantic import BaseModel
@@ -29,11 +31,10 @@ def answer(order: Order, job: Job) -> None:
 @stage("merge", timedelta(hours=6))
 def merge(order: Order, job: Job) -> Summary:
     summary = merge_job(order, job, run_progress())
-    figures = summary.model_dump(mode="json", exclude={"format_version", "job"})
-    create_table_artifact(
-        [{"figure": name, "value": str(value)} for name, value in figures.items() if value],
-        description="Summary",
-    )
+    figures = summary.model_dump(mode="json", exclude={"format_version", "job", "sha256"})
+    table = [{"figure": name, "value": str(value)} for name, value in figures.items() if value]
+    with suppress(httpx.HTTPError):  # The job is complete, whether or not the UI hears of it.
+        create_table_artifact(table, description="Summary")
     return summary
 
 

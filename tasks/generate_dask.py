@@ -1,6 +1,7 @@
 """Shards on Dask workers: processes on this machine, or those of a running scheduler."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -38,11 +39,7 @@ logger = logging.getLogger(__name__)
 def answer_shard(order: Order, start: int, stop: int, workers_by_host: dict[str, int]) -> None:
     worker = distributed.get_worker()
     state = worker.state.tasks[worker.get_current_task()]
-    workers = workers_by_host.get(worker.ip, 1)
-    # Only our own local workers are numbered, and known to have the machine to themselves.
-    pinned = not (order.scheduler or order.threads or order.session_options)
-    processors = own_processors(worker.name, workers) if pinned else None
-    share = Share(workers, worker.memory_manager.memory_limit, processors)
+    share = share_of(worker, order, workers_by_host.get(worker.ip, 1))
 
     def unwanted() -> bool:
         """Dask cannot interrupt a task, but it marks one whose flow has stopped or died."""
@@ -50,6 +47,16 @@ def answer_shard(order: Order, start: int, stop: int, workers_by_host: dict[str,
 
     if not unwanted():
         run_shard(order, range(start, stop), share=share, stop=unwanted)
+
+
+def share_of(worker: distributed.Worker, order: Order, workers: int) -> Share:
+    """`workers` is how many its machine has."""
+    # Only our own local workers are numbered, and known to have the machine to themselves.
+    pinned = not (order.scheduler or order.threads or order.session_options)
+    processors = own_processors(worker.name, workers) if pinned else None
+    # `dask worker` sets this for the worker under its nanny, whatever the machine's size.
+    set_by_dask = bool(order.scheduler and worker.nanny) and os.getenv("OMP_NUM_THREADS") == "1"
+    return Share(workers, worker.memory_manager.memory_limit, processors, set_by_dask)
 
 
 class Cluster:

@@ -3,7 +3,8 @@
 from contextlib import closing
 from datetime import timedelta
 
-from onnxmill.batch.inbox import Inbox, empty_inbox
+from onnxmill.batch.inbox import empty_inbox
+from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.job import Job
 from onnxmill.batch.order import Order
 from onnxmill.batch.shards import Stop, answer_here

@@ -1,19 +1,24 @@
 """What earlier releases stored still opens. The fixtures are never written again."""
 
+import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import onnxmill
+from onnxmill.batch import blocks, plan
+from onnxmill.batch.job import Terms
+from onnxmill.batch.rows import read_rows
 from onnxmill.batch.status import job_status
 from onnxmill.errors import BadInputError
 from onnxmill.parity.report import PARITY_JSON, Report
 from onnxmill.recipe import load_recipe
 from onnxmill.store.registry import Registry
 from tests.export.running import mean_kl, padded_logits
-from tests.support.jobs import lines_of, order_for, outcomes, run_job
+from tests.support.jobs import changed, lines_of, order_for, outcomes, run_job, write_rows
 from tests.support.prefect_server import run_cli
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -75,3 +80,62 @@ def test_a_finished_job_stays_as_it_is_and_an_interrupted_one_resumes(stored):
     finished, resumed = (outcomes(str(stored / name)) for name in ("finished", "interrupted"))
     assert resumed[:4] == finished[:4]
     assert [id for id, _ in resumed] == [id for id, _ in finished]
+
+
+def test_a_job_keeps_format_1_until_it_is_overwritten(stored):
+    output, store = stored / "finished", str(stored / "store")
+    order = order_for(stored / "prompts.jsonl", "tiny", output, store=store)
+    assert "results.csv" in run_job(changed(order, format="csv")).files
+    assert json.loads((output / "job.json").read_text())["format_version"] == 1
+    run_job(changed(order, overwrite=True))
+    assert json.loads((output / "job.json").read_text())["format_version"] == 3
+
+
+def test_an_overwrite_keeps_a_copy_of_what_format_1_wrote(stored):
+    output = stored / "finished"
+    before = (output / "results.jsonl").read_bytes()
+    store = str(stored / "store")
+    run_job(order_for(stored / "prompts.jsonl", "tiny", output, store=store, overwrite=True))
+    (copy,) = output.glob("kept/*/results.jsonl")
+    assert copy.read_bytes() == before
+
+
+def begin_as_format_1(order, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "Terms", partial(Terms, format_version=1))
+        return plan.plan_job(order)
+
+
+def test_a_job_of_format_1_finishes_as_it_began(stored, tmp_path, monkeypatch):
+    def prompt_tokens(output):
+        return [line["response"]["body"]["usage"]["prompt_tokens"] for line in lines_of(output)]
+
+    input = write_rows(tmp_path / "a.jsonl", [{"prompt": "a<|im_end|>b"}] * 3)
+    order = order_for(input, "tiny", tmp_path / "old", store=str(stored / "store"), stop=["\n"])
+    begin_as_format_1(changed(order, limit=2, stop=["\\n"]), monkeypatch)
+    run_job(changed(order, limit=2))
+    run_job(order)
+    run_job(changed(order, output=str(tmp_path / "parsed"), parse_special_tokens=True))
+    run_job(changed(order, output=str(tmp_path / "new")))
+    old, parsed, new = (prompt_tokens(tmp_path / name) for name in ("old", "parsed", "new"))
+    assert old == parsed and min(new) > max(old)
+
+
+def test_answers_to_rows_that_format_1_misread_go_to_no_other_row(stored, tmp_path, monkeypatch):
+    input = write_rows(tmp_path / "a.jsonl", [{"id": id, "prompt": id} for id in "ab"])
+    order = order_for(input, "tiny", tmp_path / "out", store=str(stored / "store"), limit=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "read_rows", lambda *given: list(read_rows(*given[:2]))[1:])
+        begin_as_format_1(order, monkeypatch)
+    run_job(order)
+    with pytest.raises(BadInputError, match="the rows that this release reads"):
+        run_job(changed(order, limit=None))
+
+
+def test_an_interrupted_replacement_of_format_3_resumes(stored):
+    output = shutil.copytree(FIXTURES / "format-3/job", stored / "job")
+    before, store = outcomes(output), str(stored / "store")
+    assert (job_status(str(output)).state, job_status(str(output)).done) == ("idle", 5)
+    order = order_for(stored / "prompts.jsonl", "tiny", output, store=store, format="csv")
+    assert run_job(order).answered == 7
+    assert outcomes(output)[:2] == before and not (output / "kept").exists()

@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from typing import Any
 
-from onnxmill.batch.lines import LineWriter
+from onnxmill.batch.job import Terms
+from onnxmill.batch.lines import line_writer
 from onnxmill.batch.rows import Fault, Row
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
@@ -25,14 +26,13 @@ def serve(parent: Connection) -> None:
         model = Model(folder, threads=threads, memory=memory, session_options=options)
         while True:
             parent.send("idle")
-            _answer(model, parent, inbox, *inbox.get())
+            _answer(model, parent, inbox, inbox.get())
     except OnnxmillError as error:
         parent.send(error)
 
 
-def _answer(
-    model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], writer: LineWriter, seed: int
-) -> None:
+def _answer(model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job: Terms) -> None:
+    writer = line_writer(job)
     rows: dict[int, Row] = {}
 
     def requests() -> Iterator[tuple[int, Request]]:
@@ -43,7 +43,7 @@ def _answer(
             for index, line in lines:
                 row = rows[index] = Row.model_validate_json(line)
                 assert row.request is not None
-                yield index, row.request.seeded(seed, row.id)
+                yield index, job.request_of(row.request, row.id)
 
     # Some chat templates print the date, and a job that runs past midnight must not notice.
     now = datetime.fromtimestamp(writer.created, UTC)

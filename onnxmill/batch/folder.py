@@ -1,8 +1,13 @@
-"""A job's output folder, which alone says how far the job has come."""
+"""A job's output folder, which alone says how far the job has come.
+
+`job.json` describes the results beside it. A job that is to replace them waits in `parts/next/`
+until its own are ready, so that a run which fails takes nothing away.
+"""
 
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
@@ -14,11 +19,15 @@ from onnxmill.store import MissingObjectError, open_storage
 
 JOB = "job.json"
 SUMMARY = "summary.json"
-OUTPUTS = (RESULTS, ERRORS, "results.csv", "results.parquet", SUMMARY)
+ANSWER_FILES = (RESULTS, ERRORS, "results.csv", "results.parquet")
 
+_NEXT = "parts/next"
 # The output may be a folder where the user has `parts` of their own.
-_OUR_PART = re.compile(r"parts/[0-9a-f]{16}/(rows|answers)/[^/]+")
-_OUR_OUTPUT = re.compile(r"results\.|errors\.|\.[0-9a-f]+\.onnxmill-partial")
+_OUR_PART = re.compile(
+    r"parts/([0-9a-f]{16}/(rows|answers)/[^/]+|next/\d+-[0-9a-f]{16}\.json"
+    r"|runs/[0-9a-f]{16}\.json|written/[a-z.]+\.[0-9a-f]{64}\.[0-9a-f]{16})"
+)
+_OUR_PARTIAL_FILE = re.compile(r"(parts/.*/)?\.[0-9a-f]+\.onnxmill-partial")
 _LONGEST_WRITE = timedelta(hours=1)
 
 Kind = TypeVar("Kind", bound=Stored)
@@ -34,10 +43,28 @@ class JobFolder:
         self.uri = self.storage.uri().rstrip("/")
 
     def job(self) -> Job | None:
-        return self._read(JOB, Job)
+        """The job in force, which is the one planned last."""
+        keys = [entry.key for entry in self.storage.list(_NEXT) if _OUR_PART.fullmatch(entry.key)]
+        # In this order: a job is written to `job.json` before it leaves `parts/next/`.
+        found = [*(self._read(key, Job) for key in keys), self.settled_job()]
+        latest = max(filter(None, found), key=lambda job: job.revision, default=None)
+        return latest or self._read(JOB, Job)  # which says if that file is not ours
+
+    def settled_job(self) -> Job | None:
+        """The job in `job.json`, if that file is ours."""
+        with suppress(JobConflictError):
+            return self._read(JOB, Job)
+        return None
+
+    def is_replacement(self, job: Job) -> bool:
+        settled = self.settled_job()
+        return settled is None or settled.key != job.key
 
     def summary(self) -> Summary | None:
-        return self._read(SUMMARY, Summary)
+        """What `summary.json` says, if that file is ours."""
+        with suppress(JobConflictError):
+            return self._read(SUMMARY, Summary)
+        return None
 
     def parts(self, job: Terms) -> Parts:
         return Parts(self.storage, job.key)
@@ -52,20 +79,27 @@ class JobFolder:
             raise OnnxmillError(f"Another run has replaced or removed the job in {self.uri}.")
         return None
 
-    def replace(self, job: Job) -> None:
-        self.storage.write(JOB, _encoded(job))
-
-    def conclude(self, summary: Summary) -> None:
-        self.storage.write(SUMMARY, _encoded(summary))
-
     def claim(self, job: Job) -> Job:
-        """Write the job, unless another run was first. Returns whichever is there now."""
-        return job if self.storage.create(JOB, _encoded(job)) else self.job() or job
+        """Put the job in force, unless another run was first. Returns whichever is now."""
+        if self.storage.stat(JOB) and (job.revision or not self.settled_job()):
+            self.storage.create(_next_key(job), _encoded(job))
+        else:
+            self.storage.create(JOB, _encoded(job))
+        return self.job() or job
 
-    def remove_outputs(self) -> None:
-        # The summary goes last: while it is there, a later run knows that the others are stale.
-        for name in OUTPUTS:
-            self.storage.delete(name)
+    def amend(self, job: Job) -> None:
+        """Write the job in force again, with a change that leaves its key as it is."""
+        self.storage.write(_next_key(job) if self.is_replacement(job) else JOB, _encoded(job))
+
+    def withdraw(self, job: Job) -> None:
+        """Undo `claim`. The job before it, if any, is in force again."""
+        self.storage.delete(_next_key(job) if self.is_replacement(job) else JOB)
+        self.remove_parts(job)
+
+    def conclude(self, job: Job, summary: Summary) -> None:
+        if self.is_replacement(job):
+            self.storage.write(JOB, _encoded(job))
+        self.storage.write(SUMMARY, _encoded(summary))
 
     def remove_parts(self, job: Terms | None = None) -> None:
         """Remove the parts of one job, or else of all."""
@@ -78,7 +112,8 @@ class JobFolder:
         """Remove what killed runs were writing. A young write may be a live run's."""
         for upload in self.storage.unfinished_uploads():
             stale = upload.started and datetime.now(UTC) - upload.started > _LONGEST_WRITE
-            if _OUR_PART.fullmatch(upload.key) or (stale and _OUR_OUTPUT.match(upload.key)):
+            ours = upload.key in ANSWER_FILES or _OUR_PARTIAL_FILE.fullmatch(upload.key)
+            if _OUR_PART.fullmatch(upload.key) or (stale and ours):
                 self.storage.abort(upload)
 
     def _read(self, name: str, kind: type[Kind]) -> Kind | None:
@@ -95,8 +130,12 @@ class JobFolder:
         except (ValueError, TypeError, KeyError, RecursionError):
             raise JobConflictError(
                 f"{self.storage.uri(name)} is damaged, or is not onnxmill's. "
-                "Choose another --output, or pass --overwrite to replace it."
+                "Move it, choose another --output, or pass --overwrite."
             ) from None
+
+
+def _next_key(job: Job) -> str:
+    return f"{_NEXT}/{job.revision}-{job.key}.json"
 
 
 def _encoded(stored: Stored) -> bytes:

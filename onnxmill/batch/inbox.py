@@ -3,107 +3,104 @@
 import hashlib
 import json
 import logging
+import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from contextlib import suppress
+from typing import Literal, TypeAlias
 
-from pydantic import Field
-
+from onnxmill.batch.attempt import working_on
 from onnxmill.batch.folder import JobConflictError, JobFolder
-from onnxmill.batch.job import FORMAT_VERSION, Job
-from onnxmill.batch.merge import JobFailedError, merge_job
-from onnxmill.batch.order import Handling, Order, Settings
+from onnxmill.batch.inbox_config import Inbox
+from onnxmill.batch.job import Job
+from onnxmill.batch.merge import JobFailedError, merge_job, tidy_up
+from onnxmill.batch.order import Handling, Order
 from onnxmill.batch.pins import unpin
-from onnxmill.batch.plan import lies_within, plan_job
-from onnxmill.batch.requests import RequestMaker
+from onnxmill.batch.plan import plan_job
+from onnxmill.batch.readers.record import quoted
 from onnxmill.batch.shards import Stop, remaining_shards
-from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.source import BadFileError, InputFile, hash_input, is_hidden
-from onnxmill.config_file import beside, model_beside, read_keys, validated
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import parse_size
-from onnxmill.schedule import Schedule
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
 
 # How long a file may keep the engine before we look for smaller ones that have come since.
 TURN_SECONDS = 60.0
 REPORT = "error.json"
+_REJECTED = ".rejected-"
+_KINDS_SHOWN = 10
 
-Outcome: TypeAlias = Literal["answered", "already answered", "bad", "postponed"]
+Outcome: TypeAlias = Literal["answered", "already answered", "postponed"]
 # Runs a planned job's shards, until they are done or it is told to stop.
 AnswerRows: TypeAlias = Callable[[Order, Job, Stop], None]
 
 logger = logging.getLogger(__name__)
 
 
-class Inbox(Handling):
-    inbox: str = Field(min_length=1, description="The folder or s3:// prefix to watch.")
-    outbox: str = Field(min_length=1, description="Where answers go, in KEY/HASH/.")
-    defaults: Settings = Field(Settings(), description="For what a row leaves out.")
-
-    def check(self) -> None:
-        RequestMaker(self.defaults)
-        if self.memory is not None:
-            parse_size(self.memory)
-        require_shared(self, inbox=self.inbox, outbox=self.outbox)
-        if lies_within(self.outbox, self.inbox):
-            raise BadInputError(
-                f"The outbox {self.outbox} is inside its inbox {self.inbox}, so answers would be "
-                "read as prompts. Put them side by side."
-            )
-
-
-class InboxConfig(Inbox):
-    """An inbox's YAML file."""
-
-    name: str
-    schedule: Schedule | None = None
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        config = validated(cls, {"name": path.stem} | read_keys(path), path)
-        places = {name: getattr(config, name) for name in ("inbox", "outbox", "store")}
-        absolute = {name: beside(path, place) for name, place in places.items() if place}
-        config = config.model_copy(update=absolute | {"model": model_beside(path, config.model)})
-        try:
-            config.check()
-        except BadInputError as error:
-            raise BadInputError(f"{path}: {error}") from None
-        return config
-
-    def parameters(self) -> dict[str, Any]:
-        """For the inbox flow."""
-        return self.model_dump(mode="json", exclude={"name", "schedule"}, exclude_defaults=True)
+class RejectedFilesError(BadInputError):
+    """Some files cannot be answered as they are. All the others were."""
 
 
 def empty_inbox(inbox: Inbox, answer: AnswerRows, progress: Progress = silent) -> dict[str, int]:
-    """Handle every waiting file, smallest first, and count how each ended."""
+    """Handle every waiting file, smallest first, and count how each ended.
+
+    If any is left unanswered, the error that says so comes once the others are done.
+    """
     inbox.check()
     queue, outcomes = _Queue(inbox), Counter[str]()
-    failures = []
+    rejected, failed = _Complaints(), _Complaints()
     if queue:
         identify_model(inbox.model, inbox.store)  # one clear error, not one for each file
+    if queue.still_rejected:
+        logger.warning(
+            "Files rejected earlier, which wait for a change in them or in the settings: %d.",
+            queue.still_rejected,
+        )
     while entry := queue.take():
         try:
             outcome = _handle(inbox, entry, answer, queue.turn_is_over, progress)
         except PassingFaultError:
             raise
+        except (BadFileError, JobFailedError) as error:
+            rejected.add(entry.key, error)
         except (OnnxmillError, OSError) as error:
-            # Not the file's fault, so it gets no report, and the next run tries it again.
-            logger.warning("%s is left for the next run: %s", entry.key, error)
-            failures.append(f"{entry.key}: {error}")
-            continue
-        if outcome == "postponed":
-            queue.put_back(entry)
+            failed.add(entry.key, error)  # Not the file's fault, so it gets no report.
         else:
-            outcomes[outcome] += 1
-    if failures:
-        raise OnnxmillError(f"Files left for the next run: {len(failures):,}. {failures[0]}")
+            if outcome == "postponed":
+                queue.put_back(entry)
+            else:
+                outcomes[outcome] += 1
+    lines = [f"Files answered: {outcomes['answered']:,}."]
+    lines += failed.lines("Files left for the next run")
+    lines += rejected.lines(f"Files rejected, until they or the settings change (see {REPORT})")
+    if lines[1:]:
+        raise (OnnxmillError if failed.files else RejectedFilesError)("\n".join(lines))
     return dict(outcomes)
+
+
+class _Complaints:
+    """Files by what is wrong with them, so that one fault in 400 files is told once."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, list[str]] = defaultdict(list)
+        self._first_words: dict[str, str] = {}
+
+    def add(self, key: str, error: Exception) -> None:
+        kind = re.sub(r"[0-9a-f]{16}|\d+", "", str(error).replace(key, ""))
+        if kind not in self.files:
+            self._first_words[kind] = str(error)
+            logger.warning("%s: %s", key, error)
+        self.files[kind].append(key)
+
+    def lines(self, heading: str) -> list[str]:
+        kinds = sorted(self.files.items(), key=lambda pair: -len(pair[1]))
+        shown = [
+            f"  {len(keys):,}, {quoted(keys, most=3)}: {self._first_words[kind]}"
+            for kind, keys in kinds[:_KINDS_SHOWN]
+        ]
+        return [f"{heading}: {sum(len(keys) for _, keys in kinds):,}.", *shown] if kinds else []
 
 
 def _handle(
@@ -122,10 +119,16 @@ def _handle(
     assert file.sha256 is not None
     folder = JobFolder(outbox.uri(f"{entry.key}/{file.sha256[:16]}"))
     outcome: Outcome = "already answered"
-    if not (folder.summary() or folder.storage.stat(REPORT)):
+    earlier, job = folder.summary(), folder.job()
+    if earlier and earlier.status == "completed":
+        if job and job.key == earlier.job:  # Its run may have died before it removed the parts.
+            tidy_up(folder, job, inbox.store)
+    else:
         order = Order(
             input=files.uri(entry.key),
             output=folder.uri,
+            # New settings, such as more memory, may cure the rows that made it fail.
+            retry_errors=bool(earlier and job and job.key == earlier.job),
             **inbox.model_dump(include=set(Handling.model_fields)),
             **dict(inbox.defaults),
         )
@@ -133,22 +136,24 @@ def _handle(
             job = _plan(order, progress)
             if changed():
                 return "postponed"  # what was planned may not be what the folder is named for
-            answer(order, job, stop)
-            if remaining_shards(order, job):
-                return "postponed"
-            summary = merge_job(order, job, progress)
-            logger.info("%s: %d rows answered in %s", entry.key, summary.answered, folder.uri)
-            outcome = "answered"
+            with working_on(order, job):
+                answer(order, job, stop)
+                if remaining_shards(order, job):
+                    return "postponed"
+                summary = merge_job(order, job, progress)
         except (BadFileError, JobFailedError) as error:
             if changed():
                 return "postponed"
             _report(order, folder, error)
-            outcome = "bad"
-    elif (finished := folder.job()) and folder.completion(finished):
-        # The run that completed it may have died before it removed the parts.
-        unpin(finished, inbox.store, folder.uri)
-        folder.remove_parts()
+            folder.storage.write(_rejected_name(entry, inbox), b"")
+            raise
+        logger.info("%s: %d rows answered in %s", entry.key, summary.answered, folder.uri)
+        outcome = "answered"
     folder.storage.write(_seen_name(entry), b"")
+    for stale in folder.storage.list(recursive=False):
+        if stale.key == REPORT or stale.key.startswith(_REJECTED):
+            with suppress(OnnxmillError):  # The file is answered, and the next run tries again.
+                folder.storage.delete(stale.key)
     return outcome
 
 
@@ -156,22 +161,41 @@ def _plan(order: Order, progress: Progress) -> Job:
     try:
         return plan_job(order, progress)
     except JobConflictError:
-        logger.warning("The inbox has changed since %s was begun. It starts again.", order.input)
+        logger.warning("The inbox or its model has changed, so %s starts again.", order.input)
         return plan_job(order.model_copy(update={"overwrite": True}), progress)
 
 
 def _report(order: Order, folder: JobFolder, error: OnnxmillError) -> None:
-    report = {"format_version": FORMAT_VERSION, "input": order.input, "error": str(error)}
+    report = {"format_version": 1, "input": order.input, "error": str(error)}
     text = json.dumps(report, indent=2, ensure_ascii=False) + "\n"
     folder.storage.write(REPORT, text.encode(errors="replace"))
     if job := folder.job():
-        unpin(job, order.store, folder.uri)
-    logger.warning("%s It waits until it changes. See %s", error, folder.storage.uri(REPORT))
+        for model in (*job.replaced_models, job.model):
+            unpin(model, order.store, folder.uri)
 
 
 def _seen_name(entry: Entry) -> str:
     """A marker beside the answers, so that two listings tell what is new, with nothing read."""
     return f".seen-{hashlib.sha256(entry.stamp.encode()).hexdigest()[:16]}"
+
+
+def _rejected_name(entry: Entry, inbox: Inbox) -> str:
+    """The same for a file that these settings have rejected."""
+    tried = entry.stamp + inbox.model_dump_json(exclude_defaults=True)
+    return _REJECTED + hashlib.sha256(tried.encode()).hexdigest()[:16]
+
+
+def _markers(outbox: str) -> set[tuple[str, str]]:
+    """The markers that hold, each with the key of its file."""
+    paths = [entry.key.rsplit("/", 2) for entry in open_storage(outbox).list()]
+    paths = [path for path in paths if len(path) == 3]
+    # Release 0.2.0 marked rejected files as seen, whatever the settings.
+    reported = {(key, digest) for key, digest, name in paths if name == REPORT}
+    return {
+        (key, name)
+        for key, digest, name in paths
+        if name.startswith(_REJECTED) == ((key, digest) in reported) and name.startswith(".")
+    }
 
 
 class _Queue:
@@ -183,6 +207,7 @@ class _Queue:
         self._waiting: list[Entry] = []
         self._current: Entry | None = None
         self._giving_way = False
+        self.still_rejected = 0
         self._list()
 
     def __len__(self) -> int:
@@ -212,18 +237,20 @@ class _Queue:
 
     def _list(self) -> None:
         began = time.monotonic()
-        seen = set()
-        for entry in open_storage(self._inbox.outbox).list():
-            *folder, name = entry.key.rsplit("/", 2)
-            if folder and name.startswith(".seen-"):
-                seen.add((folder[0], name))
-        waiting = [
+        markers = _markers(self._inbox.outbox)
+        unanswered = [
             entry
             for entry in open_storage(self._inbox.inbox).list()
             if not is_hidden(entry.key)
-            and (entry.key, _seen_name(entry)) not in seen
+            and (entry.key, _seen_name(entry)) not in markers
             and (entry.key, entry.stamp) not in self._taken
         ]
+        waiting = [
+            entry
+            for entry in unanswered
+            if (entry.key, _rejected_name(entry, self._inbox)) not in markers
+        ]
+        self.still_rejected = len(unanswered) - len(waiting)
         self._waiting = sorted(waiting, key=lambda entry: entry.size, reverse=True)
         # A long listing is repeated less often, so that it never takes much of the time.
         now = time.monotonic()

@@ -6,11 +6,12 @@ from bisect import bisect_right
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from onnxmill.batch.order import Format, Settings
+from onnxmill.engine.request import Request
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 3
 
 
 ColumnType: TypeAlias = Literal["empty", "bool", "int", "float", "text"]
@@ -49,14 +50,23 @@ class Terms(Stored):
     created: datetime
     # Counts how often the output was planned again, as it is to retry its errors.
     revision: int = 0
+    # Those of the unfinished jobs that it is to replace. They stay pinned until it has.
+    replaced_models: tuple[PinnedModel, ...] = ()
 
     @property
     def key(self) -> str:
         """Names the folder of the parts, so that those of different terms can never mix."""
         settings = self.settings.model_dump(exclude_defaults=True)
         terms = [self.input_sha256, self.model.version, settings, self.limit, self.format]
-        text = json.dumps([*terms, self.revision], sort_keys=True)
+        versioned = [] if self.format_version == 1 else [self.format_version]
+        text = json.dumps([*terms, self.revision, *versioned], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def request_of(self, request: Request, row_id: str) -> Request:
+        """A row's request as this job runs it."""
+        if self.format_version == 1:  # It began by reading special tokens out of messages.
+            request = request.model_copy(update={"parse_special_tokens": True})
+        return request.seeded(self.settings.seed, row_id)
 
 
 class Job(Terms):
@@ -66,6 +76,8 @@ class Job(Terms):
     columns: dict[str, ColumnType]
     most_choices: int
     earlier_seconds: float  # spent generating under earlier revisions
+    # Whether this very run planned it, and so may take it back.
+    just_planned: bool = Field(False, exclude=True)
 
     def block_of(self, row: int) -> int:
         return bisect_right(self.block_starts, row) - 1

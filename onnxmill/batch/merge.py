@@ -1,6 +1,7 @@
 """The last stage: the parts become results, errors and a summary, and are then removed."""
 
 import json
+import logging
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -8,19 +9,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from onnxmill.batch import outputs
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
 from onnxmill.batch.order import Order
 from onnxmill.batch.parts import Ledger, LostPartError, busy_seconds
 from onnxmill.batch.pins import unpin
 from onnxmill.batch.rows import Row
-from onnxmill.batch.summary import ERRORS, RESULTS, Summary
+from onnxmill.batch.summary import ERRORS, Summary
 from onnxmill.batch.tables import open_table
 from onnxmill.batch.verdict import reason_to_fail
-from onnxmill.errors import OnnxmillError
+from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.store.disk import explained
 from onnxmill.store.work import work_folder
+
+logger = logging.getLogger(__name__)
 
 
 class JobFailedError(OnnxmillError):
@@ -37,13 +41,31 @@ def merge_job(order: Order, job: Job, progress: Progress = silent) -> Summary:
             raise
         summary = completed
     if summary.reason:
-        if summary.answered + summary.errors == job.rows:
-            unpin(job, order.store, folder.uri)
-        raise JobFailedError(_explain(folder, summary))
-    unpin(job, order.store, folder.uri)
-    folder.remove_parts()
-    folder.abort_unfinished_writes()
+        if summary.answered + summary.errors == job.rows and not folder.is_replacement(job):
+            unpin(job.model, order.store, folder.uri)
+        raise JobFailedError(_explain(folder, job, summary))
+    tidy_up(folder, job, order.store)
     return summary
+
+
+def tidy_up(folder: JobFolder, job: Job, store: str | None) -> None:
+    """The job is complete whatever happens here, and its next run tidies up again."""
+
+    def remove_parts() -> None:
+        if (current := folder.job()) and current.key == job.key:  # or they are a later job's
+            folder.remove_parts()
+
+    def unpin_all() -> None:
+        for model in (*job.replaced_models, job.model):
+            unpin(model, store, folder.uri)
+
+    for step in (unpin_all, remove_parts, folder.abort_unfinished_writes):
+        try:
+            step()
+        except (OnnxmillError, OSError) as error:
+            logger.warning("The job is complete, but some of its scraps remain. %s", error)
+            if isinstance(error, PassingFaultError):
+                return
 
 
 def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progress) -> Summary:
@@ -54,22 +76,31 @@ def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progres
             f"{job.rows - ledger.done:,} rows in {folder.uri} have no answer yet. "
             "Run the same command again."
         )
-    files = [RESULTS, ERRORS] + ([] if job.format == "jsonl" else [f"results.{job.format}"])
     with work_folder(None) as work:
+        paths = [work / name for name in outputs.files_of(job)]
         with explained(work):
-            tally = _write_files(folder, job, ledger, [work / name for name in files], progress)
+            tally = _write_files(folder, job, ledger, paths, progress)
         if completed := folder.completion(job):
             return completed
-        for name in files:
-            folder.storage.upload(name, work / name)
+        summary = _summary(folder, job, ledger, tally, reason)
+        if reason and folder.is_replacement(job):
+            return summary  # What the folder holds is not given up for a failure.
+        summary = summary.model_copy(update={"sha256": outputs.place(folder, job, paths, work)})
+    folder.conclude(job, summary)
+    return summary
+
+
+def _summary(
+    folder: JobFolder, job: Job, ledger: Ledger, tally: "_Tally", reason: str | None
+) -> Summary:
     seconds = job.earlier_seconds + busy_seconds(ledger.timed_parts())
-    summary = Summary(
+    return Summary(
         job=job.key,
         status="failed" if reason else "completed",
         reason=reason,
         input=job.input,
         output=folder.uri,
-        files=files,
+        files=outputs.files_of(job),
         model=job.model.name,
         model_version=job.model.version,
         rows=job.rows,
@@ -85,8 +116,6 @@ def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progres
         started=job.created,
         finished=datetime.now(UTC),
     )
-    folder.conclude(summary)
-    return summary
 
 
 @dataclass
@@ -131,13 +160,13 @@ def _write_files(
     return tally
 
 
-def _explain(folder: JobFolder, summary: Summary) -> str:
+def _explain(folder: JobFolder, job: Job, summary: Summary) -> str:
     go_on = ""
     if summary.errors < summary.rows:
         go_on = (
             " To go on anyway, run again with a higher --max-error-rate; finished rows are kept."
         )
-    return (
-        f"{summary.reason} The first: {summary.first_error} "
-        f"All are in {folder.storage.uri(ERRORS)}.{go_on}"
-    )
+    where = f"All are in {folder.storage.uri(ERRORS)}."
+    if folder.is_replacement(job):
+        where = f"In all: {summary.error_counts()}. The earlier job in {folder.uri} is untouched."
+    return f"{summary.reason} The first: {summary.first_error} {where}{go_on}"

@@ -1,12 +1,21 @@
 """What a user asks of a job. Each field is a flag and a flow parameter of the same name."""
 
+import json
+import re
 from typing import Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from onnxmill.engine.session_settings import AFFINITIES, SessionSettings
 
 Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
+
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
+
+
+def with_line_breaks(typed: str) -> str:
+    """A shell passes `\\n` on as two characters. Other backslashes stay, as in `\\end`."""
+    return re.sub(r"\\[nrt\\]", lambda found: _ESCAPES[found[0]], typed)
 
 
 class Settings(BaseModel):
@@ -28,7 +37,10 @@ class Settings(BaseModel):
     seed: int = Field(0, description="With a row's id, it seeds each row that has no seed.")
     n: int | None = Field(None, description="Answers per row.")
     num_beams: int | None = Field(None, description="Beam search with this many beams.")
-    stop: list[str] | None = Field(None, description="Text that ends an answer. Repeatable.")
+    stop: list[str] | None = Field(
+        None, description=r"Text that ends an answer, such as \n. Repeatable."
+    )
+    stop_token_ids: list[int] | None = Field(None, description="Tokens that end it. Repeatable.")
     frequency_penalty: float | None = Field(None, description="From -2 to 2.")
     presence_penalty: float | None = Field(None, description="From -2 to 2.")
     repetition_penalty: float | None = Field(None, description="1 is none.")
@@ -37,6 +49,20 @@ class Settings(BaseModel):
     echo: bool = Field(False, description="Repeat each raw prompt before its answer.")
     ignore_eos: bool = Field(False, description="Go on past the model's end token.")
     response_format: str | None = Field(None, description="json_object, or a JSON schema's text.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of answers.")
+    parse_special_tokens: bool = Field(
+        False, description="Read the chat template's own tokens out of messages and cells."
+    )
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _one_as_a_list(cls, given: object) -> object:
+        return [given] if isinstance(given, str | int) else given
+
+    @field_validator("logit_bias", "response_format", mode="before")
+    @classmethod
+    def _object_as_json(cls, given: object) -> object:
+        return json.dumps(given, default=str) if isinstance(given, dict) else given
 
 
 class Handling(BaseModel):
@@ -59,6 +85,11 @@ class Handling(BaseModel):
         None, ge=1, description="Processes on this machine. By default, as its size suggests."
     )
     scheduler: str | None = Field(None, description="The address of a Dask scheduler to run on.")
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _bytes_as_text(cls, given: object) -> object:
+        return str(given) if isinstance(given, int) else given
 
     @model_validator(mode="after")
     def _check_pinning(self) -> Self:

@@ -73,6 +73,11 @@ class Ledger:
             return []
         return [row for row in rows if not done >> (row - rows.start) & 1]
 
+    @property
+    def has_new_answers(self) -> bool:
+        """Whether the engine has answered a row, as opposed to an earlier job."""
+        return any(part.ok for part in self.timed_parts())
+
     def timed_parts(self) -> list[AnswerPart]:
         return [part for parts in self.parts.values() for part in parts if part.until]
 

@@ -1,18 +1,18 @@
 """Holds a job to the version that it began with, through `models prune` and upgrades."""
 
 from onnxmill.batch.folder import JobFolder
-from onnxmill.batch.job import Job
+from onnxmill.batch.job import PinnedModel
 from onnxmill.store.registry import Registry
 
 
-def pin(job: Job, store: str | None, output: str) -> None:
-    if job.model.in_store:
-        Registry(store).pin(job.model.name, job.model.version, output)
+def pin(model: PinnedModel, store: str | None, output: str) -> None:
+    if model.in_store:
+        Registry(store).pin(model.name, model.version, output)
 
 
-def unpin(job: Job, store: str | None, output: str) -> None:
-    if job.model.in_store:
-        Registry(store).unpin(job.model.name, job.model.version, output)
+def unpin(model: PinnedModel, store: str | None, output: str) -> None:
+    if model.in_store:
+        Registry(store).unpin(model.name, model.version, output)
 
 
 def model_for(output: str, exported: str, store: str | None) -> str:

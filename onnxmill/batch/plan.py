@@ -1,26 +1,31 @@
 """The first stage: start a job, or find that the output already holds it."""
 
 import heapq
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
+from pathlib import Path
 
+from onnxmill.batch import outputs
 from onnxmill.batch.blocks import write_blocks
-from onnxmill.batch.folder import OUTPUTS, JobConflictError, JobFolder
+from onnxmill.batch.folder import JobConflictError, JobFolder
+from onnxmill.batch.heartbeat import beating
 from onnxmill.batch.job import Job, PinnedModel, Terms
 from onnxmill.batch.lines import Answer, row_index
-from onnxmill.batch.order import Order, Settings
+from onnxmill.batch.order import Order, Settings, with_line_breaks
 from onnxmill.batch.parts import busy_seconds
-from onnxmill.batch.pins import pin, unpin
+from onnxmill.batch.pins import pin
 from onnxmill.batch.requests import RequestMaker
 from onnxmill.batch.source import InputFile, hash_input, list_input
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import parse_size
-from onnxmill.store import open_storage
+from onnxmill.store import is_remote, open_storage
 from onnxmill.store.cache import identify_model
+from onnxmill.store.registry import Registry
 
 logger = logging.getLogger(__name__)
 
@@ -35,24 +40,44 @@ def check_order(order: Order) -> None:
             f"The output {order.output} is inside the input {order.input}, so answers would be "
             "read as prompts. Choose an --output outside it."
         )
-    if open_storage(order.input).uri() in map(open_storage(order.output).uri, OUTPUTS):
-        raise BadInputError(f"The job would write over {order.input}. Choose another --output.")
 
 
 def lies_within(inner: str, outer: str) -> bool:
-    inner, outer = (open_storage(uri).uri().rstrip("/") + "/" for uri in (inner, outer))
-    return inner.startswith(outer)
+    def real(uri: str) -> str:
+        whole = open_storage(uri).uri()
+        return (whole if is_remote(whole) else str(Path(whole).resolve())).rstrip("/") + "/"
+
+    return real(inner).startswith(real(outer))
 
 
-def plan_job(order: Order, progress: Progress = silent) -> Job:
-    """Safe to repeat at any moment: `job.json` is written last, and names the parts in force."""
+def look_up(order: Order) -> tuple[list[InputFile], Job | None, PinnedModel]:
+    """The input's files, the job that the output holds, and the model. It writes nothing."""
     check_order(order)
     folder = JobFolder(order.output)
     files = list_input(order.input)
-    old = _job_in(folder, order.overwrite)
-    model = _model(order, old)
+    outputs.refuse_to_replace_input(folder, files)
+    try:
+        old = folder.job()
+    except JobConflictError:
+        if not order.overwrite:
+            raise
+        old = None
+    if old and old.model.requested == order.model and old.model.in_store and not order.overwrite:
+        return files, old, old.model  # even if its tag has moved
+    name, version, ref = identify_model(order.model, order.store)
+    return files, old, PinnedModel(requested=order.model, name=name, version=version, ref=ref)
+
+
+def plan_job(order: Order, progress: Progress = silent) -> Job:
+    """Safe to repeat at any moment: the job is written last, and names the parts in force.
+
+    It changes none of the folder's results. Only the merge does.
+    """
+    files, old, model = look_up(order)
+    folder = JobFolder(order.output)
     progress("Reading the input", 0, 0)
     files, input_sha256 = hash_input(files)
+    summary = folder.completion(old) if old else None
     terms = Terms(
         input=open_storage(order.input).uri(),
         input_sha256=input_sha256,
@@ -62,96 +87,89 @@ def plan_job(order: Order, progress: Progress = silent) -> Job:
         format=order.format,
         created=datetime.now(UTC),
         revision=old.revision + 1 if old else 0,
+        replaced_models=tuple({*old.replaced_models, old.model}) if old and not summary else (),
     )
-    if old is None:
-        job = _start(order, folder, files, terms, progress)
+    # The same command must resume an interrupted job, even if it has --overwrite in it.
+    if old and order.overwrite and (summary or _changes(old, terms)):
+        old = None
+    if old and (changes := _changes(old, terms)):
+        raise _conflict(folder, changes)
+    resumes = old is not None and _needs_no_new_plan(order, folder, old, summary)
+    if not (order.overwrite or (resumes and summary)):
+        outputs.refuse_to_replace_theirs(folder, terms)
+
+    if old and resumes:
+        job = _resume(order, folder, old, summary, model)
     else:
-        job = _take_up(order, folder, files, terms, old, progress)
+        with beating(folder.storage):
+            job = _plan_anew(order, folder, files, terms, old, summary, progress)
     if not folder.completion(job):
-        if (summary := folder.summary()) and (summary.job != job.key or summary.reason):
-            folder.remove_outputs()
-        pin(job, order.store, folder.uri)
+        pin(job.model, order.store, folder.uri)
     return job
 
 
-def _job_in(folder: JobFolder, overwrite: bool) -> Job | None:
-    try:
-        folder.summary()
-        # Before the job is read: a run that is racing this one writes its job before these.
-        present = [name for name in OUTPUTS if folder.storage.stat(name)]
-        job = folder.job()
-    except JobConflictError:
-        if overwrite:
-            return None
-        raise
-    if job is None and present and not overwrite:
-        raise JobConflictError(
-            f"{folder.uri} already has a {present[0]}, which no job there made. "
-            "Choose another --output, or pass --overwrite to replace it."
-        )
-    return job
+def _needs_no_new_plan(order: Order, folder: JobFolder, old: Job, summary: Summary | None) -> bool:
+    intact = not summary or all(map(folder.storage.stat, summary.files))
+    return (
+        intact and (order.limit, order.format) == (old.limit, old.format) and not order.retry_errors
+    )
 
 
-def _model(order: Order, old: Job | None) -> PinnedModel:
-    if old and old.model.requested == order.model and old.model.in_store and not order.overwrite:
-        return old.model  # even if its tag has moved
-    name, version, ref = identify_model(order.model, order.store)
-    return PinnedModel(requested=order.model, name=name, version=version, ref=ref)
-
-
-def _start(
-    order: Order, folder: JobFolder, files: list[InputFile], terms: Terms, progress: Progress
+def _resume(
+    order: Order, folder: JobFolder, job: Job, summary: Summary | None, model: PinnedModel
 ) -> Job:
-    job = write_blocks(folder, files, terms, progress)
-    if order.overwrite:
-        folder.remove_outputs()
-        folder.replace(job)
+    if summary:
+        logger.info("%s already holds every answer, so there is nothing to do.", folder.uri)
         return job
-    first = folder.claim(job)
-    if first.key != job.key:
-        folder.remove_parts(job)
-        raise _conflict(folder, _changes(first, job) or ["limit or format"])
-    return first
+    done = _require_model_for_the_rest(order, folder, job)
+    logger.info("Resuming with %s: %d of %d rows are done.", job.model.label, done, job.rows)
+    if job.model.ref != model.ref:  # the same model, in a folder that was moved
+        folder.amend(job := job.model_copy(update={"model": model}))
+    return job
 
 
-def _take_up(
+def _plan_anew(
     order: Order,
     folder: JobFolder,
     files: list[InputFile],
     terms: Terms,
-    old: Job,
+    old: Job | None,
+    summary: Summary | None,
     progress: Progress,
 ) -> Job:
-    changes, summary = _changes(old, terms), folder.completion(old)
-    # The same command must resume an interrupted job, even if it has --overwrite in it.
-    if order.overwrite and (changes or summary):
-        job = write_blocks(folder, files, terms, progress)
-        folder.replace(job)
-        folder.remove_outputs()
-        folder.remove_parts(old)
-        unpin(old, order.store, folder.uri)
-        return job
-    if changes:
-        raise _conflict(folder, changes)
+    """With the answers of `old`, if that is given. The job then goes on as it began."""
+    if old:
+        kept = ("format_version", "settings", "created")
+        terms = terms.model_copy(update={name: getattr(old, name) for name in kept})
+    if (stray := folder.summary()) and stray.job == terms.key and not folder.settled_job():
+        # It outlived its job, and must not pass for this one's.
+        terms = terms.model_copy(update={"revision": terms.revision + 1})
+    job = write_blocks(folder, files, terms, progress)
+    try:
+        if old:
+            job = _carry_over(folder, old, summary, job, keep_errors=not order.retry_errors)
+            _require_model_for_the_rest(order, folder, job)
+        first = folder.claim(job)
+        if first.key != job.key:
+            raise _conflict(folder, _changes(first, job) or ["limit or format"])
+    except BadInputError:
+        folder.remove_parts(job)
+        raise
+    return first.model_copy(update={"just_planned": True})
 
-    intact = not summary or all(map(folder.storage.stat, summary.files))
-    if intact and (terms.limit, terms.format) == (old.limit, old.format) and not order.retry_errors:
-        if summary:
-            logger.info("%s already holds every answer, so there is nothing to do.", folder.uri)
-        else:
-            done = folder.parts(old).ledger().done
-            logger.info(
-                "Resuming with %s: %d of %d rows are done.", old.model.label, done, old.rows
+
+def _require_model_for_the_rest(order: Order, folder: JobFolder, job: Job) -> int:
+    """How many rows are done."""
+    done, model = folder.parts(job).ledger().done, job.model
+    if done < job.rows and model.in_store:
+        registry = Registry(order.store)
+        if not registry.manifest(model.name, model.version):
+            raise JobConflictError(
+                f"The job in {folder.uri} began with {model.label}, which is not in "
+                f"{registry.storage.uri()}. It may have been pruned. Export that version again, "
+                "name the --store that has it, or pass --overwrite to answer every row anew."
             )
-        if old.model.ref != terms.model.ref:  # the same model, in a folder that was moved
-            folder.replace(old := old.model_copy(update={"model": terms.model}))
-        return old
-
-    job = write_blocks(folder, files, terms.model_copy(update={"created": old.created}), progress)
-    job = _carry_over(folder, old, summary, job, keep_errors=not order.retry_errors)
-    folder.replace(job)
-    folder.remove_parts(old)
-    return job
+    return done
 
 
 def _changes(old: Job, new: Terms) -> list[str]:
@@ -161,7 +179,11 @@ def _changes(old: Job, new: Terms) -> list[str]:
     if old.model.version != new.model.version:
         changes.append(f"the model (was {old.model.label})")
     for name in Settings.model_fields:
-        if (before := getattr(old.settings, name)) != getattr(new.settings, name):
+        before, now = getattr(old.settings, name), getattr(new.settings, name)
+        if name == "stop" and before and old.format_version == 1:
+            # It took `--stop '\n'` as two characters, and the same command must resume it.
+            now = before if now == list(map(with_line_breaks, before)) else now
+        if before != now:
             was = "not set" if before is None else repr(before)[:60]
             changes.append(f"--{name.replace('_', '-')} (was {was})")
     if new.limit is not None and new.limit < old.rows:
@@ -191,6 +213,8 @@ def _carry_over(
             for block in sorted(ledger.parts)
             for answer in old_parts.read_answers(ledger, block)
         )
+    if old.format_version == 1:
+        answers = _of_the_same_rows(folder, old, job, answers)
     parts = folder.parts(job)
     kept = (answer for answer in answers if answer.ok or keep_errors)
     for block, group in groupby(kept, key=lambda answer: job.block_of(answer.row)):
@@ -200,11 +224,27 @@ def _carry_over(
     return job.model_copy(update={"earlier_seconds": seconds})
 
 
+def _of_the_same_rows(
+    folder: JobFolder, old: Job, job: Job, answers: Iterable[Answer]
+) -> Iterator[Answer]:
+    """Answers are kept by row number, and format 1 took some files to have other rows."""
+    misread = _conflict(folder, ["the rows that this release reads from the input"])
+    if job.rows < old.rows or (job.rows > old.rows and old.rows != old.limit):
+        raise misread
+    for block, group in groupby(answers, key=lambda answer: job.block_of(answer.row)):
+        rows = dict(zip(job.rows_of(block), folder.parts(job).read_rows(block), strict=True))
+        for answer in group:
+            if json.loads(rows[answer.row])["id"] != json.loads(answer.line)["custom_id"]:
+                raise misread
+            yield answer
+
+
 def _merged_answers(folder: JobFolder, job: Job) -> Iterator[Answer]:
     def read(name: str) -> Iterator[Answer]:
         with folder.storage.open(name) as lines:
             for line in lines:
                 try:
+                    json.loads(line)
                     if not (row := row_index(line)) < job.rows or not line.endswith(b"}\n"):
                         raise ValueError
                 except ValueError:

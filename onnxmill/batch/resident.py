@@ -28,12 +28,14 @@ class Share:
     workers: int = 1  # on the machine
     memory_limit: int | None = None
     processors: frozenset[int] | None = None  # to pin its engine to
+    ignores_omp_threads: bool = False  # where OMP_NUM_THREADS is not the user's choice
 
     def threads(self) -> int | None:
-        return max(1, physical_cores() // self.workers) if self.workers > 1 else None
+        divides = self.workers > 1 or self.ignores_omp_threads
+        return max(1, physical_cores() // self.workers) if divides else None
 
     def memory(self) -> int | None:
-        if self == Share():
+        if self.workers == 1 and not self.memory_limit:
             return None  # alone, so the engine's own choice is right
         share = available_memory() // self.workers
         return int(USABLE_MEMORY * min(share, self.memory_limit or share))

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.lines import Answer, line_writer
+from onnxmill.batch.lines import Answer
 from onnxmill.batch.order import Order
 from onnxmill.batch.parts import Ledger, LostPartError, Parts
 from onnxmill.batch.resident import Share, resident
@@ -83,7 +83,7 @@ def run_shard(
         checkpoint = _Checkpoint(job, parts, ledger, progress)
         rows = _pending_rows(job, parts, ledger, shard)
         try:
-            with closing(engine.answer(rows, line_writer(job), job.settings.seed)) as answers:
+            with closing(engine.answer(rows, job)) as answers:
                 for answer in answers:
                     checkpoint.record(answer)
                     if stop() or checkpoint.has_failed(order.max_error_rate):

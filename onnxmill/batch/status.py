@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.heartbeat import is_attended
 from onnxmill.batch.parts import busy_seconds
 from onnxmill.errors import BadInputError
 
 _RATE_WINDOW_SECONDS = 300
-# Rows are saved every few seconds, but only finished ones, and a long answer takes minutes.
-_QUIET_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -29,18 +28,22 @@ class Status:
 
 def job_status(output: str) -> Status:
     folder = JobFolder(output)
+    # First: a run that ends after this has left its summary by the time that is read.
+    attended = is_attended(folder.storage)
     job = folder.job()
     if job is None:
-        if next(folder.storage.list("parts"), None):
-            return Status(folder.uri, "planning")
+        if attended or next(folder.storage.list("parts"), None):
+            return Status(folder.uri, "planning" if attended else "idle")
         raise BadInputError(f"There is no job in {folder.uri}. Give the --output of one.")
     ledger = folder.parts(job).ledger()
     known = (job.model.label, job.rows)
     if (summary := folder.summary()) and summary.job == job.key:
         done = summary.answered + summary.errors
-        rate = done / summary.seconds if summary.seconds else None
-        counts = (*known, done, summary.errors)
-        return Status(folder.uri, summary.status, *counts, rate, reason=summary.reason)
+        # A failed job keeps its summary while a later run goes on with it.
+        if summary.status == "completed" or not (attended or ledger.done > done):
+            rate = done / summary.seconds if summary.seconds else None
+            counts = (*known, done, summary.errors)
+            return Status(folder.uri, summary.status, *counts, rate, reason=summary.reason)
 
     timed = ledger.timed_parts()
     last_save = max((part.until / 1000 for part in timed), default=job.created.timestamp())
@@ -51,7 +54,7 @@ def job_status(output: str) -> Status:
     left = job.rows - ledger.done
     return Status(
         folder.uri,
-        "idle" if quiet > _QUIET_SECONDS else "running" if left else "merging",
+        "idle" if not attended else "running" if left else "merging",
         *known,
         ledger.done,
         ledger.errors,

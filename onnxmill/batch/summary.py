@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from onnxmill.batch.job import FORMAT_VERSION, Stored
+from onnxmill.batch.job import Stored
 
 RESULTS = "results.jsonl"
 ERRORS = "errors.jsonl"
@@ -12,13 +12,14 @@ ERRORS = "errors.jsonl"
 class Summary(Stored):
     """How a finished job went, as in its `summary.json`."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     job: str
     status: Literal["completed", "failed"]
     reason: str | None
     input: str
     output: str
     files: list[str]
+    sha256: dict[str, str] = {}  # noqa: RUF012 - by file; it tells ours from one that was edited
     model: str
     model_version: str
     rows: int
@@ -44,6 +45,8 @@ class Summary(Stored):
             lines.append(f"Answers cut off by max_tokens: {self.cut_off_by_length:,}.")
         lines += [f"Results: {self.output}/{name}" for name in self.files if name != ERRORS]
         if self.errors:
-            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.errors_by_kind.items())
-            lines.append(f"Errors: {self.output}/{ERRORS} ({kinds})")
+            lines.append(f"Errors: {self.output}/{ERRORS} ({self.error_counts()})")
         return "\n".join(lines)
+
+    def error_counts(self) -> str:
+        return ", ".join(f"{count:,} {kind}" for kind, count in self.errors_by_kind.items())

@@ -18,7 +18,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxmill.batch.lines import Answer, LineWriter
+from onnxmill.batch.job import Terms
+from onnxmill.batch.lines import Answer, line_writer
 from onnxmill.batch.rows import Fault, Row
 from onnxmill.engine.request_error import CRASHED
 from onnxmill.engine.session_settings import SessionSettings
@@ -54,46 +55,44 @@ class Supervisor:
         self._setup = (folder, threads, memory, session_options)
         self._child: _Child | None = None
 
-    def answer(self, rows: Iterator[Pending], writer: LineWriter, seed: int) -> Answers:
+    def answer(self, rows: Iterator[Pending], job: Terms) -> Answers:
         while True:
             taken: dict[int, bytes] = {}
             try:
-                return (yield from self._run(rows, taken, writer, seed))
+                return (yield from self._run(rows, taken, job))
             except _CrashError as crash:
                 logger.warning("The engine %s. Unfinished rows run again: %d.", crash, len(taken))
             # Halving finds a guilty row in a few restarts, and runs the others in batches.
             suspects = list(taken.items())
             if len(suspects) == 1:
-                yield from self._try_alone(suspects[0], writer, seed)
+                yield from self._try_alone(suspects[0], job)
             elif suspects:
                 middle = len(suspects) // 2
-                yield from self.answer(iter(suspects[:middle]), writer, seed)
-                yield from self.answer(iter(suspects[middle:]), writer, seed)
+                yield from self.answer(iter(suspects[:middle]), job)
+                yield from self.answer(iter(suspects[middle:]), job)
 
     def close(self) -> None:
         if self._child:
             self._child.kill()
             self._child = None
 
-    def _try_alone(self, suspect: Pending, writer: LineWriter, seed: int) -> Answers:
+    def _try_alone(self, suspect: Pending, job: Terms) -> Answers:
         for _ in range(_CRASHES_TO_BLAME):
             taken: dict[int, bytes] = {}
             rows = iter([suspect])
             try:
-                return (yield from self._run(rows, taken, writer, seed))
+                return (yield from self._run(rows, taken, job))
             except _CrashError as crash:
                 if not taken and next(rows, None) is None:
                     return  # it was answered first
                 fault = Fault(code=CRASHED, message=f"With this row alone, the engine {crash}.")
-        yield writer.error(suspect[0], Row.model_validate_json(suspect[1]), fault)
+        yield line_writer(job).error(suspect[0], Row.model_validate_json(suspect[1]), fault)
 
-    def _run(
-        self, rows: Iterator[Pending], taken: dict[int, bytes], writer: LineWriter, seed: int
-    ) -> Answers:
+    def _run(self, rows: Iterator[Pending], taken: dict[int, bytes], job: Terms) -> Answers:
         """`taken` holds the rows that the child has been given and has not answered."""
         try:
             child = self._child or (yield from self._start())
-            child.send((writer, seed))
+            child.send(job)
             while (message := child.receive()) != "idle":
                 if message == "more":
                     batch = list(islice(rows, _ROWS_PER_MESSAGE))

@@ -7,6 +7,9 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 from pydantic import BaseModel
 
+from onnxmill.batch.order import with_line_breaks
+from onnxmill.cli.output import print_note
+
 Command = TypeVar("Command", bound=Callable[..., None])
 
 # For the commands that load a model themselves.
@@ -15,6 +18,27 @@ ThreadsOption = Annotated[
 ]
 MemoryOption = Annotated[str | None, typer.Option(help="The model's memory budget, such as 8GB.")]
 SessionOption = Annotated[str | None, typer.Option(help="ONNX Runtime's options.", metavar="JSON")]
+
+
+def _stops(typed: list[str] | None) -> list[str] | None:
+    return list(map(with_line_breaks, typed)) if typed else None
+
+
+def _prompt_text(flag: typer.CallbackParam, typed: str | None) -> str | None:
+    """A prompt may well mean the two characters, as code and JSON do, so it stays as it is."""
+    if typed and "\\n" in typed and "\n" not in typed:
+        print_note(
+            f"Warning: {flag.opts[0]} holds a backslash and an n, and the model gets them as they "
+            "are. For a line break, write $'…\\n…' in the shell."
+        )
+    return typed
+
+
+_AS_TYPED: dict[str, Callable[..., object]] = {
+    "stop": _stops,
+    "template": _prompt_text,
+    "system": _prompt_text,
+}
 
 
 def with_flags(model: type[BaseModel], names: Iterable[str]) -> Callable[[Command], Command]:
@@ -39,7 +63,13 @@ def _flag(model: type[BaseModel], name: str) -> inspect.Parameter:
     metavar = None
     if any(isinstance(part, type) and issubclass(part, BaseModel) for part in get_args(kind)):
         kind, metavar = str | None, "JSON"  # which the nested model reads itself
-    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=metavar)
+    flag = name.replace("_", "-")
+    option = typer.Option(
+        f"--{flag}/--no-{flag}" if field.default is True else f"--{flag}",
+        help=field.description,
+        metavar=metavar,
+        callback=_AS_TYPED.get(name),
+    )
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -33,6 +33,7 @@ def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) ->
 
 def checked_order(fields: dict[str, Any], has_api: bool = False) -> Order:
     """Finds the mistakes that should not have to wait for a server."""
+    from onnxmill.batch.preflight import check_job
     from onnxmill.config_file import validated
 
     order = validated(Order, fields, "generate")
@@ -41,6 +42,7 @@ def checked_order(fields: dict[str, Any], has_api: bool = False) -> Order:
             "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
             "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
         )
+    check_job(order)
     return order
 
 

@@ -1,6 +1,7 @@
 """The `onnxmill` command. Commands import what is heavy inside their functions."""
 
 import json
+import shlex
 import sys
 from typing import Annotated, NoReturn
 
@@ -17,6 +18,8 @@ from onnxmill.cli.output import debugging, print_note, show_logs
 from onnxmill.cli.status import status
 from onnxmill.cli.up import up
 from onnxmill.errors import OnnxmillError
+
+_INTERRUPTED = 130  # what Typer exits with after Ctrl-C
 
 app = typer.Typer(
     name="onnxmill",
@@ -57,10 +60,22 @@ def main() -> None:
     show_logs()
     try:
         app()
+    except SystemExit as ended:
+        if ended.code == _INTERRUPTED:
+            _say_how_to_resume()
+        raise
     except Exception as error:
         if debugging():
             raise
         _fail(error)
+
+
+def _say_how_to_resume() -> None:
+    advice = ""
+    if sys.argv[1:2] in (["generate"], ["export"], ["pull"]):
+        command = shlex.join(["onnxmill", *sys.argv[1:]])
+        advice = f" To resume, run the same command again:\n  {command}"
+    print_note(f"Interrupted.{advice}")
 
 
 def _fail(error: Exception) -> NoReturn:

@@ -32,6 +32,9 @@ def status(
 def _describe(now: "Status") -> str:
     if now.state == "planning":
         return "planning: the input is being read."
+    nobody = "Nobody is working on it. Run the same command again to resume."
+    if now.state == "idle" and not now.rows:
+        return f"idle: it stopped while the input was being read. {nobody}"
     facts = [f"{now.done:,} of {now.rows:,} rows done", f"{now.errors:,} errors"]
     if now.rows_per_second:
         facts.append(f"{now.rows_per_second:,.2f} rows per second")
@@ -39,5 +42,5 @@ def _describe(now: "Status") -> str:
         facts.append(f"{timedelta(seconds=round(now.seconds_left))} left")
     if now.seconds_since_save is not None:
         facts.append(f"last saved {timedelta(seconds=round(now.seconds_since_save))} ago")
-    advice = "If no run is alive, run the same command again." if now.state == "idle" else ""
+    advice = nobody if now.state == "idle" else ""
     return f"{now.state}: {', '.join(facts)}, with {now.model}. {now.reason or advice}".rstrip()

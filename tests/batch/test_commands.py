@@ -3,23 +3,34 @@
 import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import distributed
 import psutil
 import pytest
 
-from onnxmill.batch.inbox import Inbox
+from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.order import Order
+from onnxmill.batch.plan import plan_job
 from onnxmill.batch.resident import Share
 from onnxmill.batch.status import job_status
 from onnxmill.errors import BadInputError
 from onnxmill.resources import available_memory
 from onnxmill.topology import physical_cores
-from tests.support.jobs import is_alive, keys_in, mixed_rows, outcomes, publish, write_rows
+from tests.support.jobs import (
+    is_alive,
+    keys_in,
+    mixed_rows,
+    order_for,
+    outcomes,
+    publish,
+    write_rows,
+)
 from tests.support.models import EOS
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json, wait_until
 
@@ -76,6 +87,9 @@ def test_the_inbox_flow(prefect_api, tmp_path, tiny_int8):
     write_rows(tmp_path / "in/a.txt", ["one"])
     places = str(tmp_path / "in"), str(tmp_path / "out")
     assert inbox(*places, str(tiny_int8), defaults={"max_tokens": 2}) == {"answered": 1}
+    write_rows(tmp_path / "in/b.csv", ["question", "Why?"])
+    state = inbox(*places, str(tiny_int8), return_state=True)
+    assert state.is_failed() and "b.csv" in state.message
 
 
 def test_a_worker_takes_its_share_of_the_machine():
@@ -84,10 +98,58 @@ def test_a_worker_takes_its_share_of_the_machine():
     assert Share(memory_limit=10**6).memory() < 10**6
 
 
+def test_a_dask_worker_uses_its_cores_although_dask_sets_one_thread(monkeypatch):
+    def threads(dask_worker):
+        from onnxmill.batch import resident
+        from onnxmill.tasks.generate_dask import share_of
+
+        resident.physical_cores = lambda: 8
+        order = Order(input="a", model="b", output="c", scheduler="d")
+        return os.environ["OMP_NUM_THREADS"], share_of(dask_worker, order, 1).threads()
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    private = {"host": "127.0.0.1", "dashboard_address": None}
+    private["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with patch.dict(os.environ), distributed.Client(n_workers=1, **private) as client:
+        assert list(client.run(threads).values()) == [("1", 8)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model", "tinny"], "Did you mean tiny"),
+        (["--temperature", 5], "temperature"),
+        (["--memory", "lots"], "not a size"),
+        (["--prompt-column", "txet"], "no column named 'txet'"),
+        (["--output", "."], "job.json is damaged"),
+    ],
+)
+def test_a_typo_is_refused_before_prefect_is_needed(tmp_path, tiny_int8, flags, cause):
+    publish(tmp_path / "store", tiny_int8)
+    write_rows(tmp_path / "a.csv", ["prompt,text", "a,b"])
+    write_rows(tmp_path / "job.json", ["theirs"])
+    command = ["generate", "a.csv", "--model", "tiny", "--store", "store", "--output", "out"]
+    done = run_cli(*command, *flags, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": 1}, expect=2)
+    assert cause in done.stderr and not re.search(r"\| +prefect$", done.stderr, re.MULTILINE)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_backslash_typed_in_a_shell(tmp_path):
+    input = write_rows(tmp_path / "a.csv", ["text", "Hi"])
+    stops = ["--stop", r"\n", "--stop", r"\nQ:\t", "--stop", r"\end", "--stop", r"\\n"]
+    done = run_cli("check", input, "--template", r"{text}\nA:", *stops)
+    body = json.loads(done.stdout)["body"]
+    assert body["stop"] == ["\n", "\nQ:\t", r"\end", r"\n"]
+    assert body["messages"][0]["content"] == r"Hi\nA:"
+    assert "--template holds a backslash and an n" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("workers", "stop"), [(1, signal.SIGTERM), (1, signal.SIGINT), (2, signal.SIGTERM)]
 )
-def test_a_signal_saves_the_finished_rows(prefect_api, tmp_path, tiny_int8, workers, stop):
+def test_a_signal_saves_the_finished_rows(
+    prefect_api, tmp_path, tiny_int8, monkeypatch, workers, stop
+):
     """Short rows finish among rows that would take minutes, and no timer saves them."""
     endless = {"prompt": "b", "max_tokens": 2000, "n": 128, "ignore_eos": True, "temperature": 1}
     # The engine starts the longest rows first, so these must look as long, and end at once.
@@ -97,14 +159,18 @@ def test_a_signal_saves_the_finished_rows(prefect_api, tmp_path, tiny_int8, work
     (hook := tmp_path / "hook").mkdir()
     (hook / "sitecustomize.py").write_text(ANNOUNCE_ANSWERS)
     command = ["generate", input, "--model", tiny_int8, "--output", output, "--workers", workers]
-    env = os.environ | {"ONNXMILL_SAVE_SECONDS": "9999", "PYTHONPATH": str(hook)}
+    monkeypatch.setenv("PYTHONPATH", str(hook), prepend=os.pathsep)
+    env = os.environ | {"ONNXMILL_SAVE_SECONDS": "9999"}
     with running(*ONNXMILL, *command, env=env, stderr=subprocess.PIPE, text=True) as job:
         wait_until(lambda: job.poll() is not None or (hook / "answered").exists(), "an answer")
         family = psutil.Process(job.pid).children(recursive=True)
         job.send_signal(stop)
         log = job.communicate()[1]
     assert job.returncode != 0 and "Traceback" not in log, log
-    assert 0 < job_status(str(output)).done < len(rows), log
+    status = job_status(str(output))
+    assert status.state == "idle" and 0 < status.done < len(rows), log
+    assert "The next run goes on from there" in log
+    assert (f"onnxmill generate {input} --model" in log) == (stop == signal.SIGINT)
     wait_until(lambda: not any(map(is_alive, family)), "its processes to end")
 
 
@@ -118,6 +184,27 @@ def record(self, answer, record=_Checkpoint.record):
         pathlib.Path(__file__).with_name("answered").touch()
 
 _Checkpoint.record = record
+"""
+
+
+def test_a_killed_run_shows_as_idle_at_once(tmp_path, tiny_int8):
+    order = order_for(write_rows(tmp_path / "a.txt", ["one"]), tiny_int8, tmp_path / "out")
+    plan_job(order)
+    with running(sys.executable, "-c", HOLD_A_JOB, order.output) as run:
+        wait_until(lambda: job_status(order.output).state == "running", "the heartbeat")
+        run.kill()
+        run.wait()
+    assert "idle: 0 of 1 rows" in (said := run_cli("status", order.output).stdout)
+    assert "Nobody is working on it" in said
+
+
+HOLD_A_JOB = """
+import sys, time
+from onnxmill.batch.heartbeat import beating
+from onnxmill.store import open_storage
+
+with beating(open_storage(sys.argv[1])):
+    time.sleep(600)
 """
 
 

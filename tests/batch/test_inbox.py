@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from onnxmill.batch import inbox as inbox_module
-from onnxmill.batch.inbox import Inbox, InboxConfig, empty_inbox
+from onnxmill.batch.inbox import RejectedFilesError, empty_inbox
+from onnxmill.batch.inbox_config import Inbox, InboxConfig
 from onnxmill.batch.order import Settings
 from onnxmill.batch.shards import answer_here
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
@@ -54,12 +57,45 @@ def test_a_bad_file_gets_a_report_and_waits_until_it_changes(tmp_path, tiny_int8
     write_rows(f"{inbox.inbox}/a.csv", ["question", "Why?"])
     write_rows(f"{inbox.inbox}/b.jsonl", ["no row is good"])
     write_rows(f"{inbox.inbox}/c.txt", ["a good file, and the largest"])
-    assert empty_inbox(inbox, answer) == {"bad": 2, "answered": 1}
+    with pytest.raises(
+        RejectedFilesError, match=r"(?s)answered: 1.*rejected.*: 2.*a\.csv.*b\.json"
+    ):
+        empty_inbox(inbox, answer)
     for key, cause in (("a.csv", "no column named"), ("b.jsonl", "No row was answered")):
         assert cause in json.loads(open_storage(folder_of(inbox, key)).read("error.json"))["error"]
     assert empty_inbox(inbox, answer) == {}
     write_rows(f"{inbox.inbox}/a.csv", ["prompt", "Why?"])
     assert empty_inbox(inbox, answer) == {"answered": 1}
+
+
+@pytest.mark.parametrize("marked_by_0_2_0", [False, True])
+def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, marked_by_0_2_0):
+    inbox = inbox_at(tmp_path, tiny_int8, max_error_rate=0)
+    write_rows(f"{inbox.inbox}/column.csv", ["question", "Why?"])
+    write_rows(f"{inbox.inbox}/rows.jsonl", [{"question": "Why?"}])
+    write_rows(f"{inbox.inbox}/rate.jsonl", [{"prompt": "a", "question": "Why?"}, "bad"])
+    with pytest.raises(RejectedFilesError):
+        empty_inbox(inbox, answer)
+    for entry in open_storage(inbox.inbox).list() if marked_by_0_2_0 else ():
+        (marker,) = Path(folder_of(inbox, entry.key)).glob(".rejected-*")
+        marker.rename(marker.with_name(inbox_module._seen_name(entry)))
+
+    inbox = inbox.model_copy(update={"defaults": Settings(max_tokens=6, prompt_column="question")})
+    with pytest.raises(RejectedFilesError, match=r"(?s)answered: 2.*rate\.jsonl"):
+        empty_inbox(inbox, answer)
+    inbox = inbox.model_copy(update={"max_error_rate": 0.5})
+    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert empty_inbox(inbox, answer) == {}
+    assert not [key for key in keys_in(inbox.outbox) if re.search(r"error\.|reject|parts", key)]
+
+
+def test_one_fault_in_many_files_is_told_once(tmp_path, tiny_int8, warnings_logged):
+    inbox = inbox_at(tmp_path, tiny_int8)
+    for number in range(40):
+        write_rows(f"{inbox.inbox}/{number}.csv", ["question", f"Why {number}?"])
+    with pytest.raises(RejectedFilesError, match=" 40, ") as rejection:
+        empty_inbox(inbox, answer)
+    assert str(rejection.value).count("no column named") == len(warnings_logged) == 1
 
 
 @pytest.mark.parametrize("fault", [PassingFaultError, OnnxmillError])
@@ -133,6 +169,8 @@ def test_the_yaml_file(tmp_path):
     path.write_text(text.replace("tiny", "./pulled"))
     assert InboxConfig.load(path).model == str(tmp_path / "pulled")
     for mistake, cause in (
+        (text + "defaults: {response_format: {type: object}}", "must be JSON text"),
+        (text + "defaults:\n  template: {text}", "put it in single quotes"),
         (text + "memory: lots", "not a size"),
         (text + "scheduler: tcp://127.0.0.1:1", "cannot see the inbox"),
         (text + "defaults: {max_token: 5}", "Did you mean `max_tokens`"),

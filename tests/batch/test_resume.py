@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from onnxmill.batch import shards
+from onnxmill.batch import heartbeat, shards
+from onnxmill.batch.attempt import working_on
 from onnxmill.batch.folder import JobConflictError
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.parts import LostPartError
@@ -17,8 +18,10 @@ from onnxmill.batch.status import job_status
 from onnxmill.batch.supervisor import Supervisor
 from onnxmill.engine.model import Model
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.store import open_storage
 from onnxmill.store.registry import Registry
 from tests.support.jobs import (
+    changed,
     keys_in,
     lines_of,
     mixed_rows,
@@ -28,6 +31,7 @@ from tests.support.jobs import (
     run_job,
     write_rows,
 )
+from tests.support.prefect_server import wait_until
 
 
 @pytest.fixture
@@ -52,10 +56,6 @@ def rows_run(monkeypatch):
     return seen
 
 
-def changed(order, **fields):
-    return order.model_copy(update=fields)
-
-
 def test_ctrl_c_saves_finished_rows_and_only_the_rest_is_run(order, undisturbed, rows_run):
     job, answers = plan_job(order), iter(range(10**9))
 
@@ -66,7 +66,7 @@ def test_ctrl_c_saves_finished_rows_and_only_the_rest_is_run(order, undisturbed,
     with pytest.raises(KeyboardInterrupt):
         run_shard(order, range(job.rows), stop=interrupt)
     status = job_status(order.output)
-    assert status.state == "running" and job.unreadable < status.done < 600
+    assert status.state == "idle" and job.unreadable < status.done < 600
     assert status.errors == job.unreadable and status.seconds_left > 0
 
     rows_run.clear()
@@ -78,6 +78,40 @@ def test_ctrl_c_saves_finished_rows_and_only_the_rest_is_run(order, undisturbed,
     written = Path(order.output, "summary.json").read_bytes()
     run_job(order)
     assert not rows_run and Path(order.output, "summary.json").read_bytes() == written
+
+
+def test_status_tells_whether_anybody_is_working(small, monkeypatch):
+    states = {}
+    run_job(small, lambda activity, *_: states.update({activity: job_status(small.output).state}))
+    assert states["Merging rows"] == "merging"
+
+    def interrupt(activity, *_):
+        if activity == "Reading rows":
+            assert job_status(other.output).state == "planning"
+            raise KeyboardInterrupt
+
+    other = changed(small, output=f"{small.output}-2")
+    with pytest.raises(KeyboardInterrupt):
+        plan_job(other, interrupt)
+    assert job_status(other.output).state == "idle"
+
+    with working_on(other, plan_job(other)):
+        assert job_status(other.output).state == "running"
+        # From another machine, only its age tells that a heartbeat has stopped.
+        monkeypatch.setattr(heartbeat, "_machine", lambda: "elsewhere")
+        assert job_status(other.output).state == "running"
+        (beat,) = Path(other.output).glob("parts/runs/*")
+        os.utime(beat, (0, 0))
+        assert job_status(other.output).state == "idle"
+
+
+def test_a_heartbeat_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
+    with heartbeat.beating(output := open_storage(tmp_path)):
+        (beat,) = output.list()
+        os.utime(tmp_path / beat.key, (0, 0))
+        wait_until(lambda: heartbeat.is_attended(output), "the next beat")
+    assert keys_in(tmp_path) == []
 
 
 def test_rows_are_saved_while_the_engine_runs_on(order, monkeypatch):
@@ -133,9 +167,10 @@ def test_a_change_is_refused_unless_overwrite(small, finished):
 
 def test_an_interrupted_overwrite_resumes(small, rows_run):
     run_job(small)
+    before = lines_of(small.output)
     plan_job(again := changed(small, overwrite=True))
-    assert "results.jsonl" not in keys_in(small.output)
     run_shard(again, range(5))
+    assert lines_of(small.output) == before and job_status(small.output).done == 5
     rows_run.clear()
     run_job(again)
     assert rows_run == [5, 6, 7]
@@ -186,7 +221,7 @@ def test_deleted_results_are_made_again_and_a_newer_format_is_refused(small):
     Path(small.output, "results.jsonl").unlink()
     run_job(small)
     assert len(lines_of(small.output)) == 8
-    Path(small.output, "job.json").write_text(json.dumps({"format_version": 2}))
+    Path(small.output, "job.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(BadInputError, match="Upgrade"):
         run_job(changed(small, overwrite=True))
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 from datetime import date
 from pathlib import Path
@@ -15,9 +16,9 @@ from onnxmill.cli.server import QUICK_START
 from onnxmill.errors import BadInputError
 from onnxmill.flows.deployments import deployments
 from onnxmill.store.registry import Registry
-from tests.flows.helpers import Api, StallingModel, background, is_gone, write_recipe
+from tests.flows.helpers import PREFECT, Api, StallingModel, background, is_gone, write_recipe
 from tests.support.models import tiny_model
-from tests.support.prefect_server import ONNXMILL, wait_until
+from tests.support.prefect_server import ONNXMILL, run_cli, wait_until
 
 # Not due during the test, and yet within the 100 days for which Prefect schedules runs.
 MONTHLY = {"cron": f"0 3 {(date.today().day + 13) % 28 + 1} * *", "timezone": "Europe/Paris"}
@@ -78,6 +79,33 @@ def test_the_printed_lines_export_and_generate(team, published):
     answer = json.loads((team.folder / "answers/results.jsonl").read_text())
     assert answer["response"]["status_code"] == 200
     assert published.provenance.source == "s3://fine-tunes/bot"
+
+
+def test_parameters_are_taken_as_people_type_them(team, published):
+    # As pydantic writes it. Prefect has a meaning of its own for `$ref`.
+    schema = {"$defs": {"Flag": {"type": "boolean"}}, "type": "object", "required": ["ok"]}
+    schema |= {"properties": {"ok": {"$ref": "#/$defs/Flag"}}, "additionalProperties": False}
+    typed = {"input": team.folder / "in", "output": team.folder / "typed", "model": "bot"}
+    typed |= {"stop": r"END\n", "response_format": json.dumps(schema), "logit_bias": '{"42": -100}'}
+    typed |= {"memory": 10**9, "max_tokens": 4}
+    command = [*PREFECT, "deployment", "run", "generate/batch", "--watch", "--watch-interval", "1"]
+    command += [word for name, value in typed.items() for word in ("-p", f"{name}={value}")]
+    env = {"HOME": str(team.folder), "DO_NOT_TRACK": "1", "PREFECT_API_URL": team.api.url}
+    subprocess.run(command, env=env, check=True, timeout=900)
+    settings = json.loads((team.folder / "typed/job.json").read_text())["settings"]
+    assert settings["stop"] == ["END\n"] and json.loads(settings["logit_bias"]) == {"42": -100}
+    assert json.loads(settings["response_format"]) == schema
+
+
+def test_up_warns_of_a_missing_bucket_and_refuses_a_typo_before_it_serves(tmp_path, s3_server):
+    env = s3_server.environment | {"PREFECT_API_URL": "", "PREFECT_HOME": tmp_path / "prefect"}
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # so that it ends there
+        command = ["up", "--store", "s3://no-such-bucket/x", "--port", taken.getsockname()[1]]
+        said = run_cli(*command, env=env, expect=2).stderr
+        assert re.search("Warning: Runs cannot .*no-such-bucket", said)
+        (tmp_path / "a.yaml").write_text("sorce: team/a")
+        said = run_cli(*command, "--configs", tmp_path, env=env, expect=2).stderr
+        assert "Did you mean `source`" in said and "Starting" not in said
 
 
 def test_the_ui_calls_this_server_on_any_port(team):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from onnxmill.batch.attempt import working_on
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.order import Order
 from onnxmill.batch.plan import plan_job
@@ -20,13 +21,18 @@ from tests.support.registry import VALIDATION, provenance
 def run_job(order, progress=silent):
     """The generate flow's stages, without Prefect."""
     job = plan_job(order)
-    answer_here(order, job, progress)
-    return merge_job(order, job)
+    with working_on(order, job):
+        answer_here(order, job, progress)
+        return merge_job(order, job, progress)
 
 
 def order_for(input, model, output, **fields):
     fields = {"threads": 1, "max_tokens": 6} | fields
     return Order(input=str(input), model=str(model), output=str(output), **fields)
+
+
+def changed(order, **fields):
+    return order.model_copy(update=fields)
 
 
 def publish(store, artifact, name="tiny"):

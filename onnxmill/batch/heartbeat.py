@@ -1,0 +1,79 @@
+"""Who is working on a job: each run keeps an object in `parts/runs/` fresh while it lives."""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+import psutil
+from pydantic import ValidationError
+
+from onnxmill.batch.job import Stored
+from onnxmill.errors import OnnxmillError
+from onnxmill.store import MissingObjectError, Storage
+
+BEAT_SECONDS = 20.0
+_SILENCE = timedelta(seconds=90)
+_RUNS = "parts/runs"
+# An outage must not hold up a run that is ending. Its heartbeat then goes stale instead.
+_FAREWELL_SECONDS = 10
+
+
+class _Heartbeat(Stored):
+    format_version: int = 1
+    machine: str
+    pid: int
+
+
+@contextmanager
+def beating(output: Storage) -> Iterator[None]:
+    """Shows that a run is alive for the block. Where it cannot, the run goes on all the same."""
+    key, ended = f"{_RUNS}/{secrets.token_hex(8)}.json", threading.Event()
+    data = _Heartbeat(machine=_machine(), pid=os.getpid()).model_dump_json().encode()
+
+    def beat() -> None:
+        with suppress(OnnxmillError):
+            output.write(key, data)
+
+    def keep_beating() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            beat()
+        with suppress(OnnxmillError):
+            output.delete(key)
+
+    thread = threading.Thread(target=keep_beating, name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        beat()
+        yield
+    finally:
+        ended.set()
+        thread.join(_FAREWELL_SECONDS)
+
+
+def is_attended(output: Storage) -> bool:
+    """Whether any run is alive. One that was killed shows at once on its own machine."""
+    for entry in output.list(_RUNS):
+        if datetime.now(UTC) - entry.modified < _SILENCE:
+            with suppress(MissingObjectError, ValidationError):
+                run = _Heartbeat.model_validate_json(output.read(entry.key))
+                if run.machine != _machine() or _is_running(run.pid):
+                    return True
+    return False
+
+
+def _machine() -> str:
+    """Containers may share a host's name and not its processes, but each has its own first one."""
+    with suppress(psutil.Error):
+        return f"{socket.gethostname()} {psutil.Process(1).create_time():.0f}"
+    return socket.gethostname()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
