@@ -11,8 +11,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.engine.dead_ends import remove_dead_ends
 from onnxmill.engine.grammar_vocabulary import grammar_vocabulary
-from onnxmill.engine.narrowing import Narrowing, close_spent_patterns
+from onnxmill.engine.narrowing import Narrowing
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.schema_reading import Schema, UnenforceableError
 
@@ -26,7 +27,9 @@ _REASONS = {
     "circular": "a `$ref` that leads back to itself has other rules beside it. Move them inside",
     "disjoint": "a key can match two of its `patternProperties`. Make them exclusive",
     "properties only": "it counts properties that are optional. Require them, or drop the count",
-    **dict.fromkeys(("too ", "fuel", "limit", "exceed", "unable to determine"), _TOO_COMPLEX),
+    **dict.fromkeys(
+        ("too ", "fuel", "limit", "exceed", "max is", "unable to determine"), _TOO_COMPLEX
+    ),
 }
 
 
@@ -83,7 +86,7 @@ class Grammars:
         """A matcher, or why there is none: the cache then holds refusals too."""
         schema = json.loads(text)
         try:
-            close_spent_patterns(schema, self._is_answerable)
+            remove_dead_ends(schema, self._is_answerable)
             if isinstance(matcher := self._tried(schema), str):
                 matcher = self._tried_narrowed(schema)
             elif '"discriminator"' in text:  # pydantic needs a tag that the schema leaves optional.
@@ -100,7 +103,7 @@ class Grammars:
 
     def _tried_narrowed(self, schema: Schema) -> LLMatcher | str:
         narrowed = Narrowing(schema, self._is_answerable).narrowed()
-        close_spent_patterns(narrowed, self._is_answerable)
+        remove_dead_ends(narrowed, self._is_answerable)
         return self._tried(narrowed)
 
     def _is_answerable(self, schema: Schema) -> bool:

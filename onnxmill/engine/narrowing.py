@@ -2,16 +2,17 @@
 
 import logging
 import math
-from collections.abc import Callable
 from itertools import combinations, islice, permutations
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxmill.engine.schema_reading import (
     NOTES,
     Distinction,
+    Probe,
     Schema,
     SchemaReader,
     UnenforceableError,
+    identity,
 )
 from onnxmill.engine.schema_strings import (
     DECIMAL_LOOKAHEAD,
@@ -19,9 +20,6 @@ from onnxmill.engine.schema_strings import (
     KNOWN_FORMATS,
     bounded_forms,
 )
-
-# Whether llguidance can begin an answer to a small schema.
-Probe: TypeAlias = Callable[[Schema], bool]
 
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_A_LIST = ("allOf", "prefixItems", "items")
@@ -34,27 +32,6 @@ _MOST_MEMBERS = 256
 _MOST_LISTED_SETS = 400
 
 logger = logging.getLogger(__name__)
-
-
-def close_spent_patterns(node: Any, probe: Probe) -> None:
-    """In place. llguidance writes a comma for one more key that matches a pattern, and is then
-    stuck if every such key is a listed property."""
-    if isinstance(node, list | dict):
-        for child in node.values() if isinstance(node, dict) else node:
-            close_spent_patterns(child, probe)
-    if not (isinstance(node, dict) and isinstance(node.get("patternProperties"), dict)):
-        return
-    names = [*node.get("properties", ()), *node.get("required", ())]
-    for pattern, value in list(node["patternProperties"].items()):
-        text = {"type": "string", "pattern": pattern}
-        one_key = {"type": "object", "minProperties": 1, "additionalProperties": False}
-        one_key |= {"patternProperties": {pattern: {}}, "properties": dict.fromkeys(names, False)}
-        if names and probe(text) and not probe(one_key):
-            del node["patternProperties"][pattern]
-            properties = node.setdefault("properties", {})
-            for name in dict.fromkeys(names):
-                if probe(text | {"const": name}):
-                    properties[name] = {"allOf": [properties.get(name, {}), value]}
 
 
 class Narrowing:
@@ -149,20 +126,28 @@ class Narrowing:
     def _without_repeats(self, node: Schema, at: str) -> None:
         """A grammar cannot compare items, so it lists the possible sets, or allows one item."""
         least, most = node.get("minItems", 0), node.get("maxItems", math.inf)
-        items = node.get("items", {})
-        values = None if "prefixItems" in node else self._reader.values(items)
-        if values is not None:
-            distinct = [one for i, one in enumerate(values) if one not in values[:i]]
-            _add(node, "enum", _sets(distinct, least, min(most, len(distinct))))
+        listed = None if "prefixItems" in node else self._reader.values(node.get("items", {}))
+        if listed is not None and len(listed) <= _MOST_LISTED_SETS:
+            values = self._valid_values(node["items"])
+            most = min(most, len(values))
+            sets = _sets(values, least, most)
+            del node["items"]
+            _add(node, "enum", sets)
+            if sets and len(sets[-1]) < most:
+                _warn_of_set(at, len(sets[-1]))
         elif least > 1 or "items" not in node:
             raise _refusal(
                 "uniqueItems", at, "needs an array whose items are an `enum`. Use a plain list"
             )
         elif most > 1:
             node["maxItems"] = 1
-            logger.warning(
-                "The schema's set at %s gets one item at most. For more, use a list.", at
-            )
+            _warn_of_set(at, 1)
+
+    def _valid_values(self, node: Any) -> list[Any]:
+        """Those of a schema that has few, each once."""
+        rules = {k: rule for k, rule in self._reader.resolved(node).items() if k != "enum"}
+        distinct = {identity(one): one for one in self._reader.values(node) or ()}
+        return [one for one in distinct.values() if self._probe(rules | {"const": one})]
 
     def _with_key_rules(self, node: Schema, at: str) -> None:
         """`propertyNames` becomes listed properties, or a pattern."""
@@ -182,11 +167,9 @@ class Narrowing:
         node["properties"] = {name: listed[name] if fits(name) else False for name in listed}
         node["properties"] |= {name: value for name in required if name not in listed}
         node["additionalProperties"] = False
-        names = self._reader.values(keys)
-        if names is not None and not patterns:
-            # pydantic lists an IntEnum's keys as numbers, which no key can equal.
-            unlisted = (name for name in names if name not in listed and fits(name))
-            node["properties"] |= dict.fromkeys(unlisted, value)
+        if self._reader.values(rules) is not None and not patterns:
+            names = self._valid_values(rules)
+            node["properties"] |= {name: value for name in names if name not in listed}
         else:
             [(pattern, value)] = patterns.items() or [(None, value)]
             node["patternProperties"] = {self._key_pattern(keys, pattern, at): value}
@@ -246,6 +229,12 @@ def _sets(values: list[Any], least: int, most: int) -> list[list[Any]]:
         if next(every, None) is None:
             break
     return sets
+
+
+def _warn_of_set(at: str, most: int) -> None:
+    logger.warning(
+        "The schema's set at %s is held to a size of %d. A list can hold more.", at, most
+    )
 
 
 def _add(node: Schema, keyword: str, value: object) -> None:

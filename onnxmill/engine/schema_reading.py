@@ -1,10 +1,12 @@
 """What a JSON schema says about its values, as far as a glance can prove."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 Schema: TypeAlias = dict[str, Any]
+# Whether llguidance can begin an answer to a small schema.
+Probe: TypeAlias = Callable[[Schema], bool]
 
 # These constrain nothing.
 NOTES = frozenset(
@@ -15,6 +17,8 @@ NOTES = frozenset(
     }
 )
 _MOST_LISTED_INTEGERS = 400
+_ANYTHING: Schema = {}
+_NOTHING: Schema = {"enum": []}
 _TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
@@ -29,9 +33,19 @@ class Distinction(NamedTuple):
     closed: bool = False  # have only the properties that its own schema lists
 
 
+def identity(value: object) -> object:
+    """The same for values that JSON Schema holds equal, such as 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(one)) for key, one in value.items())
+    if isinstance(value, list):
+        return (list, *map(identity, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
 class SchemaReader:
     def __init__(self, root: Schema) -> None:
         self._root = root
+        self._constants: dict[int, frozenset[object] | None] = {}  # by the id of a part of the root
 
     def target(self, reference: str) -> Any:
         start, *steps = unquote(reference).split("/")
@@ -49,7 +63,7 @@ class SchemaReader:
     def resolved(self, node: Any) -> Schema:
         """What a bare reference stands for."""
         if not isinstance(node, dict):
-            return {} if node else {"enum": []}
+            return _ANYTHING if node else _NOTHING
         return self.resolved(self.target(node["$ref"])) if node.keys() - NOTES == {"$ref"} else node
 
     def members(self, union: list[Any]) -> Iterator[Schema]:
@@ -91,8 +105,14 @@ class SchemaReader:
         return bool(types and others and not types & others) or self._share_no_constant(one, other)
 
     def _share_no_constant(self, one: Any, other: Any) -> bool:
-        values, others = self.values(one), self.values(other)
-        return values is not None and others is not None and not any(v in others for v in values)
+        values, others = self._constants_of(one), self._constants_of(other)
+        return values is not None and others is not None and values.isdisjoint(others)
+
+    def _constants_of(self, node: Any) -> frozenset[object] | None:
+        if id(node) not in self._constants:
+            values = self.values(node)
+            self._constants[id(node)] = None if values is None else frozenset(map(identity, values))
+        return self._constants[id(node)]
 
     def _types(self, node: Schema) -> set[str]:
         """Empty if it does not say."""

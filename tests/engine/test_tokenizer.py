@@ -189,6 +189,13 @@ def test_a_stop_token_ends_json_only_where_it_is_whole(tmp_path):
     assert scripted(tokenizer, body, spelled(tokenizer, "1<s><s>")).text == "10"
 
 
+@pytest.mark.parametrize("build", [sentencepiece_like, byte_level])
+def test_json_spells_a_special_token_as_text(tmp_path, build):
+    named = {"name": "x", "schema": {"const": "a <s>"}}
+    body = {"prompt": "x", "response_format": {"type": "json_schema", "json_schema": named}}
+    assert scripted(make(tmp_path, build), body, [BOS] * 9).text == '"a <s>"'
+
+
 @pytest.mark.parametrize("special", [True, False])
 def test_a_token_that_the_model_lacks_is_text_and_spoils_no_json(tmp_path, special):
     def unresized():
