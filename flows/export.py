@@ -8,6 +8,7 @@ from prefect import flow
 from onnxmill import paths
 from onnxmill.artifact import Exporter, KvCache, Precision, Provider
 from onnxmill.calibration.settings import Method
+from onnxmill.exporting.advice import has_own_recipe
 from onnxmill.exporting.builds import Build, held_build
 from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
@@ -74,25 +75,23 @@ def export(
     )
     parent = Path(work_dir).expanduser().absolute() if work_dir else paths.work_dir()
     with work_folder(parent) as scratch:
-        job = Job(recipe, store, scratch)
+        job = Job(recipe, store, scratch, has_own_recipe(source))
         model, plan = tasks.inspect(job, force)
         if plan.published and plan.work == "nothing":
             return tasks.tag(job, plan, plan.published)
         with held_build(parent, plan.provenance.build_fingerprint) as build:
-            if force:
-                build.discard()
-            return tasks.tag(job, plan, _prove_and_publish(job, model, plan, build))
+            return tasks.tag(job, plan, _prove_and_publish(job, model, plan, build, force))
 
 
-def _prove_and_publish(job: Job, source: Source, plan: Plan, build: Build) -> Manifest:
-    if report := earlier_refusal(plan, build):
+def _prove_and_publish(job: Job, source: Source, plan: Plan, build: Build, force: bool) -> Manifest:
+    if not force and (report := earlier_refusal(plan, build)):
         tasks.refuse(job, plan, report, repeated=True)
     tasks.download(job, source)
     patches = tasks.patch(job)
-    if build.artifact.exists():
+    if build.artifact.exists() and not force:
         logger.info("Using the artifact that an earlier run built.")
     elif plan.work == "build":
-        tasks.quantize(job, source, tasks.export(job, patches.folder, build), build)
+        tasks.quantize(job, source, tasks.export(job, patches.folder, build), build, force)
     report = tasks.validate(job, source, plan, build, patches.folder)
     if not report.passed:
         tasks.refuse(job, plan, report)

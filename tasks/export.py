@@ -50,9 +50,9 @@ def export(job: Job, model: Path, build: Build) -> Writer:
 
 
 @stage("quantize", timedelta(hours=12))
-def quantize(job: Job, source: Source, write: Writer, build: Build) -> None:
+def quantize(job: Job, source: Source, write: Writer, build: Build, afresh: bool = False) -> None:
     logger.info("Writing the %s artifact for %s.", job.recipe.precision, job.recipe.provider)
-    stages.quantize(source, write, build, run_progress())
+    stages.quantize(source, write, build, run_progress(), afresh)
 
 
 @stage("validate", timedelta(hours=12))

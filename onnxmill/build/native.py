@@ -18,7 +18,7 @@ from onnxmill.build.weights_file import Rounded, WeightsWriter
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
-from onnxmill.families.weights import Weight, bind
+from onnxmill.families.weights import Shapes, Weight, bind
 from onnxmill.graph.index import StoredTensor, WeightIndex
 from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
 from onnxmill.graph.providers import check_provider
@@ -41,6 +41,10 @@ class Exported:
     folder: Path
     architecture: Architecture
     weights: dict[str, Weight]
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: weight.shape for name, weight in self.weights.items()}
 
     @property
     def parameters(self) -> int:

@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 from onnxmill.artifact import Precision
-from onnxmill.build.schemes import TOKEN_TABLES, choose_scheme, stored_bytes
+from onnxmill.build.schemes import choose_scheme, stored_bytes
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
-from onnxmill.families.weights import stacked_shape
+from onnxmill.families.weights import weight_shapes
 from onnxmill.resources import available_memory, format_size
 from onnxmill.source.checkpoint import Checkpoint
 
@@ -21,11 +21,7 @@ _GATE_BASE_MEMORY = 500_000_000
 def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
     """Stop if the artifact and its gate run cannot fit, judging from `config.json` alone."""
     architecture, layout = describe(Config.read(folder))
-    table = (architecture.vocab_size, architecture.hidden_size)
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
-        TOKEN_TABLES[: 1 if architecture.tied_head else 2], table
-    )
-    shapes |= {name: s for name, pieces in layout.items() if len(s := stacked_shape(pieces)) == 2}
+    shapes = {name: s for name, s in weight_shapes(architecture, layout).items() if len(s) == 2}
     stored = sum(
         stored_bytes(shape, choose_scheme(name, shape[1], precision))
         for name, shape in shapes.items()
@@ -36,7 +32,7 @@ def check_room(folder: Path, precision: Precision, work_dir: Path) -> None:
         disk=stored + 4 * _GATE_LOGIT_ROWS * architecture.vocab_size,
         # The gate holds the artifact, and its largest matrix as float32.
         memory=stored + 4 * max(map(math.prod, shapes.values())) + _GATE_BASE_MEMORY,
-        remedy="a smaller precision",
+        remedy="a smaller --precision",
     )
 
 
@@ -48,7 +44,7 @@ def check_room_to_trace(folder: Path, precision: Precision, work_dir: Path) -> N
         return  # transformers reads some old files that we do not.
     parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
     traced, stored = 4 * parameters, parameters * (4 if precision == "fp32" else 1)
-    require_room("Tracing this model", work_dir, traced + stored, traced, "the native exporter")
+    require_room("Tracing this model", work_dir, traced + stored, traced, "--exporter native")
 
 
 def require_room(work: str, work_dir: Path, disk: int, memory: int, remedy: str) -> None:

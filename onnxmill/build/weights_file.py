@@ -97,6 +97,7 @@ class WeightsWriter:
 def _halve(name: str, block: NDArray[np.float32]) -> NDArray[np.float16]:
     if (largest := np.abs(block).max()) > np.finfo(np.float16).max:
         raise UnsupportedModelError(
-            f"{name} holds {largest:.3g}, beyond fp16's range. Export for the cpu provider."
+            f"{name} holds {largest:.3g}, beyond fp16's range. "
+            "Export it with --provider cpu --precision int8."
         )
     return block.astype(np.float16)

@@ -6,13 +6,34 @@ from functools import cache
 
 import numpy as np
 
+from onnxmill.artifact import Provider
 from onnxmill.build.native import Exported
+from onnxmill.build.overhead import overhead_bytes
 from onnxmill.build.schemes import BLOCK_SIZES, stored_bytes
 from onnxmill.errors import BadInputError
+from onnxmill.families.architecture import Architecture
+from onnxmill.families.weights import Shapes
+from onnxmill.graph.stages import stages
 from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.rotation import rotate
+
+
+def least_size(
+    architecture: Architecture, shapes: Shapes, provider: Provider, int8_cache: bool
+) -> int:
+    """The bytes of the smallest int4 artifact, less its tokenizer."""
+    overhead = overhead_bytes(architecture, shapes, provider, int8_cache)
+    matrices = (shapes[name] for stage in stages(architecture) for name in stage.matrices)
+    return overhead + sum(min(_sizes(shape).values()) for shape in matrices)
+
+
+def too_small(size: int, least: int, caveat: str = "") -> BadInputError:
+    return BadInputError(
+        f"This model does not fit in {size:,} bytes at int4. The smallest possible "
+        f"max_size is {math.ceil(least / 1e5) / 10:.1f}MB{caveat}."
+    )
 
 
 class Budget:
@@ -22,18 +43,11 @@ class Budget:
         """`usual` has the layers' matrices, and `overhead` the bytes of all else. Refuses a size
         that they cannot be brought to."""
         self._usual = usual
-        self._sizes = {
-            name: {scheme: stored_bytes(shape, scheme) for scheme in _schemes(shape[1])}
-            for name in usual
-            for shape in [exported.weights[name].shape]
-        }
+        self._sizes = {name: _sizes(exported.weights[name].shape) for name in usual}
         self._bytes = size - overhead
-        lacking = sum(min(sizes.values()) for sizes in self._sizes.values()) - self._bytes
-        if lacking > 0:
-            raise BadInputError(
-                f"This model does not fit in {size:,} bytes at int4. The smallest possible "
-                f"max_size is {math.ceil((size + lacking) / 1e5) / 10:.1f}MB."
-            )
+        least = overhead + sum(min(sizes.values()) for sizes in self._sizes.values())
+        if size < least:
+            raise too_small(size, least)
 
     def spend(self, losses: Mapping[str, float]) -> dict[str, BlockScheme]:
         """`losses` has the KL that each matrix causes alone, in its usual scheme."""
@@ -48,9 +62,11 @@ class Budget:
         return {name: list(self._sizes[name])[index] for name, index in chosen.items()}
 
 
-def _schemes(width: int) -> list[BlockScheme]:
-    sizes = [size for size in BLOCK_SIZES if width % size == 0]
-    return [*(BlockScheme(4, size) for size in sizes), BlockScheme(8, max(sizes))]
+def _sizes(shape: tuple[int, ...]) -> dict[BlockScheme, int]:
+    """A matrix's bytes in each scheme that it can have."""
+    blocks = [size for size in BLOCK_SIZES if shape[1] % size == 0]
+    schemes = [*(BlockScheme(4, size) for size in blocks), BlockScheme(8, max(blocks))]
+    return {scheme: stored_bytes(shape, scheme) for scheme in schemes}
 
 
 @cache

@@ -27,6 +27,7 @@ from onnxmill.graph.stages import stages
 from onnxmill.isolation import run_isolated
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
+from onnxmill.source.tokenizer_files import convert_tokenizer
 
 _ROW_LENGTH = 512
 _FEWEST_ROWS = 2  # one to fit on, and one to probe with
@@ -59,7 +60,7 @@ class Int4Build:
         # The int8 build that writes the text, and later the saved codes, take a byte a weight.
         parameters = self.exported.parameters
         disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
-        remedy = "`method: rtn` with no max_size" if self.max_size else "`method: rtn`"
+        remedy = "--method rtn with no --max-size" if self.max_size else "--method rtn"
         room.require_room("Calibration", work_dir, disk, memory, remedy)
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
@@ -101,8 +102,10 @@ class Int4Build:
     def _budget(self) -> Budget | None:
         if self.max_size is None:
             return None
-        overhead = overhead_bytes(self.exported, self.provider, self.fit_cache is not None)
-        return Budget(self.exported, layer_schemes(self.exported), self.max_size, overhead)
+        exported, int8_cache = self.exported, self.fit_cache is not None
+        overhead = overhead_bytes(exported.architecture, exported.shapes, self.provider, int8_cache)
+        overhead += convert_tokenizer(exported.folder).size
+        return Budget(exported, layer_schemes(exported), self.max_size, overhead)
 
     @property
     def _widest_input(self) -> int:

@@ -49,6 +49,7 @@ def export(
 
     Options override the recipe.
     """
+    from onnxmill.exporting.preflight import check_export
     from onnxmill.recipe import resolve_recipe
 
     overrides: dict[str, Any] = {
@@ -63,7 +64,8 @@ def export(
         "trust_remote_code": trust_remote_code,
         "tag": tag,
     }
-    resolve_recipe(source, **overrides)  # A mistake should not have to wait for a server.
+    # A mistake should not have to wait for a server.
+    check_export(resolve_recipe(source, **overrides), store)
     with show_progress(), prefect_api():
         from onnxmill.flows.export import export as export_flow
 

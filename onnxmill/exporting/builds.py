@@ -20,6 +20,8 @@ _PREFIX = "onnxmill-build-"
 # Each can be as large as a model.
 _MOST_KEPT = 2
 _LONGEST_KEPT = timedelta(days=7)
+# Raise it when the gate comes to judge or advise otherwise, so that no old refusal is repeated.
+_GATE_RULES = 2
 
 logger = logging.getLogger(__name__)
 
@@ -44,20 +46,40 @@ class Build:
 
     def refusal(self, gate_fingerprint: str) -> Path:
         """Where the report goes if that gate refuses this build."""
-        return self.folder / f"refused-{gate_fingerprint[:16]}"
+        return self.folder / f"refused-{_GATE_RULES}-{gate_fingerprint[:16]}"
 
     @contextmanager
-    def writing(self) -> Iterator[Path]:
-        """Yields an empty folder, which becomes the artifact if the block ends well."""
-        for stale in {*self.folder.glob("*")} - {self.checkpoints}:
-            shutil.rmtree(stale)
+    def writing(self, afresh: bool = False) -> Iterator[Path]:
+        """Yields an empty folder, which becomes the artifact if the block ends well.
+
+        Until then an earlier artifact and its verdicts stay. `afresh` hides earlier checkpoints.
+        """
+        old_artifact, old_checkpoints = (
+            self.folder / "old-artifact",
+            self.folder / "old-checkpoints",
+        )
+        _remove(self.partial, old_artifact)
         self.partial.mkdir(parents=True)
-        yield self.partial
+        if afresh and self.checkpoints.exists():
+            _remove(old_checkpoints)
+            self.checkpoints.rename(old_checkpoints)
+        try:
+            yield self.partial
+        except BaseException:
+            if old_checkpoints.exists() and not any(self.checkpoints.glob("*")):
+                old_checkpoints.replace(self.checkpoints)
+            raise
+        _remove(*self.folder.glob("refused-*"))
+        if self.artifact.exists():
+            self.artifact.rename(old_artifact)
         self.partial.rename(self.artifact)
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        _remove(old_artifact, old_checkpoints, self.checkpoints)
+
+    def discard_checkpoints(self) -> None:
+        _remove(self.checkpoints)
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove(self.folder)
 
 
 @contextmanager
@@ -70,26 +92,34 @@ def held_build(parent: Path, fingerprint: str) -> Iterator[Build]:
             logger.info("Waiting for another export of the same model on this machine.")
             stack.enter_context(locked(lock))
         try:
-            _sweep(parent, spare=build.folder)
+            _sweep(parent, build, others=_MOST_KEPT)
             yield build
         finally:
-            shutil.rmtree(build.partial, ignore_errors=True)
+            _remove(build.partial)
             with suppress(OSError):
                 build.folder.rmdir()  # which fails if something is kept
-            if not build.folder.exists():
+            if build.folder.exists():
+                # Only a build that is itself kept takes an older one's place.
+                _sweep(parent, build, others=_MOST_KEPT - 1)
+            else:
                 lock.unlink(missing_ok=True)
 
 
-def _sweep(parent: Path, spare: Path) -> None:
+def _sweep(parent: Path, held: Build, others: int) -> None:
     ages = {}
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(FileNotFoundError):  # another process is sweeping too
-            if folder.is_dir() and folder != spare:
+            # Every build of ours has its lock file, and a user's folder of such a name has none.
+            if folder.is_dir() and folder != held.folder and lock_of(folder).exists():
                 ages[folder] = timedelta(seconds=time.time() - folder.stat().st_mtime)
-    for newer, folder in enumerate(sorted(ages, key=ages.__getitem__), start=1):
+    for newer, folder in enumerate(sorted(ages, key=ages.__getitem__)):
         # In a shared folder, some belong to other users.
-        with suppress(AccessError, PermissionError):
-            wanted = newer < _MOST_KEPT and ages[folder] < _LONGEST_KEPT
-            build = Build(folder)
-            if not wanted or (build.partial.exists() and not build.checkpoints.exists()):
+        with suppress(AccessError, PermissionError, FileNotFoundError):
+            wanted = newer < others and ages[folder] < _LONGEST_KEPT
+            if not wanted or list(folder.iterdir()) == [Build(folder).partial]:
                 remove_if_unused(folder)
+
+
+def _remove(*folders: Path) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

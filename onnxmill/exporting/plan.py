@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from onnxmill.calibration.settings import CalibrationSettings
 from onnxmill.calibration.text import starting_prompts
 from onnxmill.engine.request import Request
+from onnxmill.exporting.advice import without_reader_flags
 from onnxmill.parity.prompts import Prompt, choose_prompts, shipped_prompts
 from onnxmill.recipe import Recipe
 from onnxmill.resources import parse_size
@@ -22,6 +23,7 @@ _BUILDERS = {
     "optimum": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers", "optimum-onnx", "torch"),
 }
 _JUDGES = ("onnxruntime", "torch", "transformers")
+_REPAIRS = "tokenizer repairs:"
 _SHORTEST_PIN = 7
 _NO_CODE = json.dumps({"format_version": FORMAT_VERSION, "files": {}}).encode()
 
@@ -41,6 +43,7 @@ class Prompts(NamedTuple):
     calibration: list[Request]
 
 
+@without_reader_flags()
 def read_prompts(recipe: Recipe) -> Prompts:
     gate = choose_prompts(recipe.gate)
     if not (recipe.calibrates or recipe.fits_cache):
@@ -59,13 +62,15 @@ def plan_export(
     patches: PatchRecord,
     registry: Registry,
     force: bool,
+    repairs: tuple[str, ...] = (),
 ) -> Plan:
+    """`repairs` are those that the model's tokenizer needs."""
     last = registry.latest_published(recipe.name)
     if last and patches.sources and not is_pinned(recipe, revision):
         trusted = registry.published_code(last).get(REMOTE_CODE, _NO_CODE)
         check_code_unchanged(patches, trusted, revision)
 
-    provenance = _provenance(recipe, prompts, origin, revision, patches)
+    provenance = _provenance(recipe, prompts, origin, revision, patches, repairs)
     gate = _gate_fingerprint(recipe, prompts)
     if force:
         return Plan("build", "it was forced", provenance, gate)
@@ -88,9 +93,18 @@ def is_pinned(recipe: Recipe, revision: str) -> bool:
 
 
 def _provenance(
-    recipe: Recipe, prompts: Prompts, origin: str, revision: str, patches: PatchRecord
+    recipe: Recipe,
+    prompts: Prompts,
+    origin: str,
+    revision: str,
+    patches: PatchRecord,
+    repairs: tuple[str, ...],
 ) -> Provenance:
     builders = library_versions(*_BUILDERS[recipe.exporter])
+    # A repair counts as a newer library, for this model alone: it is built again, and a job that
+    # began with the version before goes on with that.
+    if repairs:
+        builders[_REPAIRS] = "; ".join(repairs)
     return Provenance(
         source=origin,
         revision=revision,
@@ -151,6 +165,8 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
     changes = [
         f"{name} is now {new}, not {old}" for name, (old, new) in pairs.items() if old != new
     ]
+    if _REPAIRS in now.libraries.keys() - then.libraries.keys():
+        changes.append(f"its tokenizer is repaired ({now.libraries[_REPAIRS]})")
     return f"since {last.ref}, " + (
         "; ".join(changes)
         or "the patches, or the settings of the exporter, the cache or calibration, changed"

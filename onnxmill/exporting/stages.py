@@ -11,7 +11,9 @@ from typing import TypeAlias
 from onnxmill.build import native, room
 from onnxmill.calibration.cache import CacheFitter
 from onnxmill.calibration.int4 import Int4Build
-from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
+from onnxmill.errors import GateRefusalError, OnnxmillError
+from onnxmill.exporting import preflight
+from onnxmill.exporting.advice import how_to_get_a_recipe
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.plan import Plan, Prompts, plan_export, read_prompts
 from onnxmill.exporting.result import ExportResult
@@ -19,10 +21,11 @@ from onnxmill.optimum import export as optimum
 from onnxmill.parity import gate
 from onnxmill.parity.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
-from onnxmill.recipe import Recipe, recipe_hint
+from onnxmill.recipe import Recipe
 from onnxmill.resources import parse_size
-from onnxmill.source.download import Source, resolve_source
+from onnxmill.source.download import Source
 from onnxmill.source.patches import DIFF, PatchRecord, apply_patches
+from onnxmill.source.tokenizer_files import convert_tokenizer
 from onnxmill.store.cache import open_model
 from onnxmill.store.manifest import Manifest, Validation
 from onnxmill.store.registry import Registry
@@ -36,6 +39,8 @@ class Job:
     recipe: Recipe
     store: str | None
     scratch: Path
+    # False where there is no file in which the user could set a key.
+    has_own_recipe: bool = True
 
     @property
     def registry(self) -> Registry:
@@ -56,20 +61,17 @@ class RefusedError(GateRefusalError):
 def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
     """Everything that can be refused, or skipped, without fetching any weights."""
     recipe = job.recipe
-    try:
-        source = resolve_source(recipe.source, recipe.revision)
-    except BadInputError as error:
-        raise type(error)(f"{error}{recipe_hint(recipe.source)}") from None
+    source = preflight.find_source(recipe)
     source.fetch_metadata(_original(job))
     patches = patch(job)
-    if recipe.exporter == "optimum":
-        optimum.check_support(patches.folder, recipe.precision, recipe.provider)
-    else:
-        native.check_support(patches.folder, recipe.precision, recipe.provider)
+    preflight.check_support(recipe, patches.folder)
+    tokenizer = convert_tokenizer(patches.folder)
     plan = plan_export(
-        recipe, job.prompts, source.origin, source.revision, patches, job.registry, force
+        *(recipe, job.prompts, source.origin, source.revision, patches, job.registry, force),
+        repairs=tokenizer.repairs,
     )
     if plan.work == "build" and recipe.exporter == "native":
+        preflight.check_size(recipe, patches.folder, tokenizer.size)
         room.check_room(patches.folder, recipe.precision, job.scratch)
     return source, plan
 
@@ -127,14 +129,16 @@ def int4_build(recipe: Recipe, exported: native.Exported, prompts: Prompts) -> I
     )
 
 
-def quantize(source: Source, write: Writer, build: Build, progress: Progress) -> None:
-    with build.writing() as folder:
+def quantize(
+    source: Source, write: Writer, build: Build, progress: Progress, afresh: bool = False
+) -> None:
+    with build.writing(afresh) as folder:
         write(folder, progress=progress)
         # A build from files that changed as they were read must not be kept for the next run.
         try:
             source.check_unchanged()
         except OnnxmillError:
-            build.discard()
+            build.discard_checkpoints()
             raise
 
 
@@ -181,9 +185,11 @@ def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedErro
         report.summary(),
         f"{plan.published.ref} stays published." if plan.published else "Nothing was published.",
         "Nothing has changed since this verdict; --force starts afresh." if repeated else "",
-        f"Report: {uri}",
     ]
-    return RefusedError(" ".join(filter(None, sentences)), uri)
+    message = " ".join(filter(None, sentences)) + " "
+    if not job.has_own_recipe and any("recipe" in sentence for sentence in report.advice):
+        message += how_to_get_a_recipe(job.recipe, plan.provenance.source, job.store)
+    return RefusedError(f"{message}Report: {uri}", uri)
 
 
 def publish(

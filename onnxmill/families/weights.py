@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.families.architecture import Architecture
 from onnxmill.source.checkpoint import Checkpoint
+from onnxmill.source.tensor_names import is_value_head, warn_of_value_heads
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
@@ -46,6 +47,7 @@ class Rows:
 
 # canonical name -> the rows to stack
 Layout: TypeAlias = dict[str, tuple[Rows, ...]]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,15 @@ def stacked_shape(pieces: tuple[Rows, ...]) -> tuple[int, ...]:
     return (sum(len(piece.indices) for piece in pieces), *pieces[0].shape[1:])
 
 
+def weight_shapes(architecture: Architecture, layout: Layout) -> Shapes:
+    """Those of the weights that `bind` will give, known from the config alone."""
+    tables = ("embedding",) if architecture.tied_head else ("embedding", "head")
+    table = (architecture.vocab_size, architecture.hidden_size)
+    return dict.fromkeys(tables, table) | {
+        name: stacked_shape(pieces) for name, pieces in layout.items()
+    }
+
+
 def linear(name: str, *pieces: Rows, bias: bool = False) -> Layout:
     """A matrix or norm from rows of `*.weight` tensors, with the same rows of their biases."""
     if not bias:
@@ -96,6 +107,7 @@ def bind(layout: Layout, architecture: Architecture, checkpoint: Checkpoint) -> 
     wanted = {piece.tensor: piece.shape for pieces in layout.values() for piece in pieces}
     _check_nothing_unused(wanted, checkpoint)
     _check_shapes(wanted, checkpoint)
+    warn_of_value_heads(checkpoint.names)
     return {name: Weight(checkpoint, pieces) for name, pieces in layout.items()}
 
 
@@ -120,12 +132,13 @@ def _token_tables(architecture: Architecture, checkpoint: Checkpoint) -> Layout:
 
 def _check_nothing_unused(wanted: Mapping[str, object], checkpoint: Checkpoint) -> None:
     # A head that is not wanted has been compared with the embedding.
-    known = {*wanted, HEAD_TENSOR}
+    known = {*wanted, HEAD_TENSOR, *filter(is_value_head, checkpoint.names)}
     unused = [n for n in checkpoint.names if n not in known and not _IGNORABLE.fullmatch(n)]
     if unused:
         raise UnsupportedModelError(
             f"The checkpoint has tensors that its config gives no use for: {_some(unused)}. "
-            "Merge any adapter into the model, or correct config.json."
+            "Merge any adapter into the model, with PEFT's `merge_and_unload()`, and save the "
+            "result; or correct config.json."
         )
 
 

@@ -40,7 +40,8 @@ def check_provider(architecture: Architecture, provider: Provider) -> None:
         able = [name for name, k in KERNELS.items() if not _missing_features(architecture, k)]
         raise UnsupportedModelError(
             f"This model needs {' and '.join(missing)}, which attention on the {provider} provider "
-            f"does not honour. Export it for {' or '.join(able)}."
+            f"does not honour. Export it for {' or '.join(able)}, with --provider {able[0]} "
+            "and no --precision."
         )
 
 

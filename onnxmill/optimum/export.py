@@ -18,6 +18,7 @@ from onnxmill.optimum.settings import OptimumSettings
 from onnxmill.optimum.tracing import trace
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_code import needs_remote_code
+from onnxmill.source.tensor_names import warn_of_value_heads
 from onnxmill.source.tokenizer_files import write_tokenizer
 from onnxmill.source.tokenizer_settings import read_json
 
@@ -67,6 +68,7 @@ def write_artifact(
         remote = trust_remote_code and needs_remote_code(model)
         traced = run_isolated(trace, model.resolve(), Path(scratch).resolve(), dynamic_int8, remote)
         progress(_EXPORTING, 1, 1)
+        warn_of_value_heads(traced.value_heads)
 
         graph = ir.load(traced.graph)
         layers, kv_heads, head_size = _cache_layout(graph, traced.model_type)

@@ -9,6 +9,8 @@ import onnx
 
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.optimum.settings import OptimumSettings
+from onnxmill.optimum.unwrapping import loadable_model
+from onnxmill.source.tensor_names import is_value_head
 
 _GRAPH = "model.onnx"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -21,7 +23,7 @@ _GEMM_SUFFIX = "_MatMul"
 
 @dataclass(frozen=True)
 class Traced:
-    """The graph's file, and what only the loaded config can tell."""
+    """The graph's file, and what only the loaded model can tell."""
 
     graph: Path
     model_type: str
@@ -29,6 +31,7 @@ class Traced:
     heads: int
     context_length: int
     sliding_window: int | None
+    value_heads: list[str]
 
 
 def trace(
@@ -39,6 +42,7 @@ def trace(
 
     tempfile.tempdir = str(scratch)  # optimum's own copy can outgrow the system's folder
     try:
+        model, names = loadable_model(model, scratch / "plain", trust_remote_code)
         exported = ORTModelForCausalLM.from_pretrained(
             model, export=True, use_cache=True, trust_remote_code=trust_remote_code
         )
@@ -61,6 +65,7 @@ def trace(
         heads=config.num_attention_heads,
         context_length=_context_length(config),
         sliding_window=_sliding_window(config),
+        value_heads=list(filter(is_value_head, names)),
     )
 
 

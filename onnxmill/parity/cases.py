@@ -58,7 +58,8 @@ def probe_cases(
             continue
         if boundary + 2 > longest:
             notes.append(
-                f"The {name} at {boundary:,} tokens was not probed: raise gate.max_length."
+                f"The {name} at {boundary:,} tokens was not probed. To probe it, put "
+                f"`gate: {{max_length: {boundary + _WINDOW_MARGIN + _PROBE_TOKENS}}}` in a recipe."
             )
             continue
         if name == "RoPE switch":

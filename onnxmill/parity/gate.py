@@ -4,6 +4,7 @@ Each graph, and then PyTorch, runs alone in a child process, so that peak memory
 them rather than their sum.
 """
 
+import logging
 import shutil
 import tempfile
 from functools import partial
@@ -40,6 +41,8 @@ from onnxmill.parity.traces import PROBE, TEXT, Case, Trace
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import format_size
 from onnxmill.store.manifest import MANIFEST
+
+logger = logging.getLogger(__name__)
 
 
 class _GraphRunner(Protocol):
@@ -106,6 +109,8 @@ def validate(
         scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
         layers, unmeasured = _measure_layers(artifact, spec, short, plan, progress)
 
+    for warning in findings.warnings:
+        logger.warning("%s", warning)
     figures = {graph: metrics.summarize(of_graph) for graph, of_graph in scores.items()}
     breaches = {graph: verdict.breaches(graph, figures[graph], limits) for graph in figures}
     too_far = {graph: figures[graph] for graph in figures if breaches[graph]}
@@ -134,7 +139,7 @@ def validate(
         reasons=reasons,
         advice=advice,
         loosened=settings.model_copy(update=scored).loosened(spec.precision),
-        notes=notes + unmeasured,
+        notes=notes + unmeasured + findings.warnings,
         figures=figures.get(generator),
         graphs=figures,
         kinds=metrics.summarize_by_kind(scores.get(generator, [])),

@@ -55,7 +55,8 @@ def choose_prompts(settings: GateSettings) -> list[Prompt]:
         if settings.prompt_count > len(shipped_prompts()):
             raise BadInputError(
                 f"gate.prompt_count is {settings.prompt_count}, and {len(shipped_prompts())} "
-                "prompts are shipped. Name a file with more in gate.prompts."
+                "prompts are shipped. Name a file with more in the recipe: "
+                f"`gate: {{prompt_count: {settings.prompt_count}, prompts: FILE}}`."
             )
         return shipped_prompts()[: settings.prompt_count]
 

@@ -43,7 +43,7 @@ def overflow(peak: float, module: str) -> list[str]:
         return []
     return [
         f"Activations reach {peak:,.0f} at {module}, and fp16 holds only {_FP16_MAX:,}, "
-        "so they would overflow on a GPU. Export this model for the cpu provider."
+        "so they would overflow on a GPU. Export this model with --provider cpu --precision int8."
     ]
 
 
@@ -61,7 +61,7 @@ def advice(
             + (
                 ", and try --exporter optimum."
                 if spec.precision == "fp32"
-                else ", and see whether --precision fp32 passes."
+                else f", and see whether it passes with {_other_precision(spec, 'fp32')}."
             )
         )
     # The other graphs have no int8 cache.
@@ -94,18 +94,25 @@ def _remedy(spec: ModelSpec) -> str:
     if spec.exporter == "optimum" and not spec.batchable:
         return (
             "ORTQuantizer gives each tensor of activations one scale, which outliers ruin. "
-            "Remove optimum.quantizer from the recipe to use the default int8, or keep the worst "
-            "products in fp32 by naming them in optimum.exclude_nodes."
+            "Remove `quantizer` from the recipe's `optimum` key to use the default int8, or keep "
+            "the worst products in fp32 with `optimum: {exclude_nodes: [PATTERN]}`."
         )
     if spec.precision == "int4":
         higher = "int8" if spec.provider == "cpu" else "fp16"
         return (
-            "To lose less: if the recipe says `method: rtn`, use `method: gptq`; allow a larger "
-            "--max-size, which buys 8 bits where they help most; calibrate on text like yours "
-            f"with `calibration: {{prompts: FILE}}`; or use --precision {higher}."
+            "To lose less: if this was rtn, use --method gptq or `method: gptq`; allow a larger "
+            "--max-size, which buys 8 bits where they help most; calibrate gptq on text like yours "
+            "with `calibration: {prompts: FILE}` in the recipe; "
+            f"or use {_other_precision(spec, higher)}."
         )
-    cpu = "" if spec.provider == "cpu" else " --provider cpu"
-    return f"Try --precision fp32{cpu}: if that passes, rounding is the cause."
+    return f"Try {_other_precision(spec, 'fp32')}: if that passes, rounding is the cause."
+
+
+def _other_precision(spec: ModelSpec, precision: str) -> str:
+    """The flags to give, and those that would then be refused."""
+    cpu = " --provider cpu" if precision == "fp32" and spec.provider != "cpu" else ""
+    clashing = " (and no --method or --max-size)" if spec.precision == "int4" else ""
+    return f"--precision {precision}{cpu}{clashing}"
 
 
 def _looser(figures: list[Figures], limits: Limits) -> str:

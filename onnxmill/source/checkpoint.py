@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.source import torch_archive
 from onnxmill.source.tensor_file import FLOAT_TYPES, TensorInFile, contiguous_strides
+from onnxmill.source.tensor_names import by_plain_name
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _COPY_AGAIN = "Copy or download the model again."
@@ -19,10 +20,10 @@ _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, EOFError)
 
 
 class Checkpoint:
-    """Single or sharded; safetensors where there are any, else `.bin`."""
+    """Single or sharded; safetensors if there are any, else `.bin`. Names lose their wrappers."""
 
     def __init__(self, folder: Path) -> None:
-        self._tensors = _find_tensors(folder)
+        self._tensors = by_plain_name(_find_tensors(folder))
 
     @property
     def names(self) -> KeysView[str]:

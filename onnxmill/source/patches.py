@@ -5,9 +5,10 @@ import difflib
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.source import patch_phi3small
@@ -67,13 +68,8 @@ def apply_patches(
         raise BadInputError(f"The patched copy {dest} overlaps {folder}. Use another work folder.")
     files = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
     python = [name for name in files if name.endswith(".py")]
+    require_trust(folder, files, trust_remote_code)
     if needs_remote_code(folder):
-        if not trust_remote_code:
-            raise BadInputError(
-                "This model can only be checked by running the Python code that comes with it "
-                f"({', '.join(python) or 'named in its config'}). Read that code, then pass "
-                "--trust-remote-code or set `trust_remote_code: true` in the recipe."
-            )
         model_type = str(read_json(folder / "config.json").get("model_type"))
         automatic = (*_local_class_patches(folder), *_BY_MODEL_TYPE.get(model_type, ()))
     else:
@@ -88,13 +84,23 @@ def apply_patches(
         for edit in patch.edits:
             after[edit.file] = _apply(patch.name, edit, after.get(edit.file))
 
-    _write_copy(folder, dest, files, after)
+    _replace_copy(folder, dest, files, after)
     return PatchRecord(
         folder=dest,
         names=tuple(patch.name for patch in chosen),
         diff=_diff(before, after),
         sources={name: before[name] for name in python},
     )
+
+
+def require_trust(folder: Path, files: Iterable[str], trust_remote_code: bool) -> None:
+    if needs_remote_code(folder) and not trust_remote_code:
+        python = sorted(name for name in files if name.endswith(".py"))
+        raise BadInputError(
+            "This model can only be checked by running the Python code that comes with it "
+            f"({', '.join(python) or 'named in its config'}). Read that code, then pass "
+            "--trust-remote-code or set `trust_remote_code: true` in the recipe."
+        )
 
 
 def check_code_unchanged(record: PatchRecord, published: bytes, revision: str) -> None:
@@ -194,10 +200,24 @@ def _read(path: Path) -> str:
     raise BadInputError(f"{path.name} is not UTF-8 text, so it cannot be patched or reviewed.")
 
 
+def _replace_copy(folder: Path, dest: Path, files: list[str], texts: dict[str, str]) -> None:
+    """A note beside the copy lists its files, so that nothing else is ever taken for one."""
+    note = dest.with_name(f".{dest.name}.onnxmill")
+    ours = note.read_text(encoding="utf-8").splitlines() if note.exists() else []
+    held = (path.relative_to(dest).as_posix() for path in dest.rglob("*") if not path.is_dir())
+    if dest.is_file() or set(held) - set(ours):
+        raise BadInputError(f"{dest} holds files that onnxmill did not write. Name a new folder.")
+    dest.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{dest.name}-", dir=dest.parent) as scratch:
+        _write_copy(folder, Path(scratch, "new"), files, texts)
+        if dest.exists():
+            dest.rename(Path(scratch, "old"))
+        note.write_text("\n".join(sorted({*files, *texts})), encoding="utf-8")
+        Path(scratch, "new").rename(dest)
+
+
 def _write_copy(folder: Path, dest: Path, files: list[str], texts: dict[str, str]) -> None:
-    if dest.exists():
-        shutil.rmtree(dest)
-    dest.mkdir(parents=True)
+    dest.mkdir()
     for name in {*files, *texts}:
         target = dest / name
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,11 +16,12 @@ FILE = "cl100k_base.tiktoken"
 END_OF_TEXT = "<|endoftext|>"
 END_OF_TURN = "<|end|>"
 
-# tiktoken's cl100k pattern, respelled for Oniguruma. There `{1,3}+` repeats the group instead
-# of making it possessive, and `$` matches at the end of every line.
+# cl100k's pattern as first published, and as Llama 3 has it: onnxruntime-genai knows its branches
+# by their spelling, and loads no other. tiktoken's later one keeps a text's trailing white space
+# whole, which changes no id, since no token of this vocabulary has a space after its last line end.
 _SPLIT = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s+\z|\s*[\r\n]|\s+(?!\S)|\s"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 # In id order, starting right after the file's last rank: 100256 to 100351 in the real model.

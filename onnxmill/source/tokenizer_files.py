@@ -5,6 +5,7 @@ the chat template and names the special tokens, as plain strings.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from tokenizers import AddedToken, Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.isolation import run_isolated
 from onnxmill.source import tiktoken_vocabulary
+from onnxmill.source.prompt_marks import unnamed_turn_end, without_appended_end
 from onnxmill.source.tokenizer_settings import ROLES, read_json, read_settings
 
 TOKENIZER = "tokenizer.json"
@@ -32,36 +34,75 @@ class SpecialTokens:
     pad_token_id: int | None
 
 
+@dataclass(frozen=True)
+class ConvertedTokenizer:
+    files: dict[str, bytes]
+    special: SpecialTokens
+    # Where this departs from the model's files as they read. Each is part of the build's
+    # fingerprint, so that a new kind of repair rebuilds just the models that need it.
+    repairs: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.files.values()))
+
+
 def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
     """Write the tokenizer files for the Hugging Face folder `model` into `out`."""
+    converted = convert_tokenizer(model)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, content in converted.files.items():
+        (out / name).write_bytes(content)
+    return converted.special
+
+
+def convert_tokenizer(model: Path) -> ConvertedTokenizer:
     settings = read_settings(model)
     configs = [read_json(model / name) for name in ("config.json", "generation_config.json")]
-    stops = [token_id for config in configs for token_id in _ids(config, "eos_token_id")]
+    ends: set[int] = set()
+    repairs = []
 
     if (model / tiktoken_vocabulary.FILE).exists():
         tokenizer = tiktoken_vocabulary.convert(model / tiktoken_vocabulary.FILE)
         settings = tiktoken_vocabulary.complete_settings(settings)
-        stops += _named(tokenizer, tiktoken_vocabulary.END_OF_TURN)
+        ends.update(_named(tokenizer, tiktoken_vocabulary.END_OF_TURN))
+        repairs.append("split as onnxruntime-genai can")
     else:
-        tokenizer = _load(model)
+        tokenizer, overruled = _load(model)
         _add_tokens(tokenizer, settings)
+        if overruled:
+            repairs.append("tokenizer.json over transformers' class")
     # A fine-tuning script often leaves these switched on, and they would cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    settings |= _marks_added(tokenizer)
-
-    out.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(out / TOKENIZER), pretty=False)
-    (out / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
     def ids_of(role: str) -> list[int]:
         named = _named(tokenizer, settings[role]) if role in settings else []
         return named + [token_id for config in configs for token_id in _ids(config, f"{role}_id")]
 
-    return SpecialTokens(
-        bos_token_id=next(iter(ids_of("bos_token")), None),
-        eos_token_ids=tuple(sorted({*stops, *ids_of("eos_token")})),
-        pad_token_id=next(iter(ids_of("pad_token")), None),
+    rows = next(iter(_ids(configs[0], "vocab_size")), math.inf)
+    ends.update(ids_of("eos_token"))
+    if (turn_end := unnamed_turn_end(tokenizer, settings, ends)) is not None and turn_end < rows:
+        ends.add(turn_end)
+        repairs.append(f"answers end at {tokenizer.id_to_token(turn_end)}")
+    if (for_prompts := without_appended_end(tokenizer, ends)) is not None:
+        tokenizer = for_prompts
+        repairs.append("prompts get no EOS")
+    pad = next(iter(ids_of("pad_token")), None)
+    # onnxruntime-genai pads a batch with it, and the embedding has no such row.
+    if pad is not None and pad >= rows:
+        pad = None
+        repairs.append("no padding beyond the embedding")
+
+    settings |= _marks_added(tokenizer)
+    files = {
+        TOKENIZER: tokenizer.to_str(pretty=False),
+        TOKENIZER_CONFIG: json.dumps(settings, indent=2, sort_keys=True) + "\n",
+    }
+    return ConvertedTokenizer(
+        files={name: text.encode() for name, text in files.items()},
+        special=SpecialTokens(next(iter(ids_of("bos_token")), None), tuple(sorted(ends)), pad),
+        repairs=tuple(repairs),
     )
 
 
@@ -77,25 +118,32 @@ def _ids(config: dict[str, Any], key: str) -> list[int]:
     return [token_id for token_id in listed if isinstance(token_id, int) and token_id >= 0]
 
 
-def _load(model: Path) -> Tokenizer:
+def _load(model: Path) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether what transformers makes of it had to be overruled."""
     path = model / TOKENIZER
-    if path.exists():
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
+    if not path.exists():
+        if not any((model / name).exists() for name in _OLDER_VOCABULARIES):
             raise BadInputError(
-                f"{path} is not a readable tokenizer ({error}). {_REMEDY}"
-            ) from None
-        # transformers rebuilds one that stems from SentencePiece as it loads it: the settings
-        # decide where a space and a BOS go. For the others the file is the whole truth.
-        if not getattr(tokenizer.model, "byte_fallback", False):
-            return tokenizer
-    elif not any((model / name).exists() for name in _OLDER_VOCABULARIES):
-        raise BadInputError(
-            f"The model has no tokenizer: none of {TOKENIZER}, {', '.join(_OLDER_VOCABULARIES)} "
-            "is there. Call the tokenizer's `save_pretrained` on the model's folder."
-        )
-    return Tokenizer.from_str(run_isolated(_convert_with_transformers, model))
+                f"The model has no tokenizer: none of {TOKENIZER}, "
+                f"{', '.join(_OLDER_VOCABULARIES)} is there. Call the tokenizer's "
+                "`save_pretrained` on the model's folder."
+            )
+        return Tokenizer.from_str(run_isolated(_convert_with_transformers, model)), False
+    try:
+        saved = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise BadInputError(f"{path} is not a readable tokenizer ({error}). {_REMEDY}") from None
+    # transformers rebuilds one that stems from SentencePiece as it loads it: the settings
+    # decide where a space and a BOS go. For the others the file is the whole truth.
+    if not _is_sentencepiece(saved):
+        return saved, False
+    rebuilt = Tokenizer.from_str(run_isolated(_convert_with_transformers, model))
+    # For some model types, version 5 pours any vocabulary into a byte-level class.
+    return (rebuilt, False) if _is_sentencepiece(rebuilt) else (saved, True)
+
+
+def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
+    return bool(getattr(tokenizer.model, "byte_fallback", False))
 
 
 def _convert_with_transformers(model: Path) -> str:

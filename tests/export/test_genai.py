@@ -7,8 +7,11 @@ import pytest
 
 import onnxmill
 from onnxmill.artifact import GENAI_CONFIG
+from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.source import tokenizer_files
 from tests.export.running import random_rows, source_model
 from tests.support.models import build
+from tests.support.tokenizer_kinds import save_tokenizer
 
 genai = pytest.importorskip("onnxruntime_genai")
 
@@ -37,23 +40,40 @@ def engine_answers(artifact, prompts):
     return [list(c.token_ids) for c in model.generate(bodies, temperature=0, max_tokens=NEW_TOKENS)]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "SmolLM2-135M-Instruct",
-        "Llama-3.2-1B-Instruct",
-        "Mistral-7B-v0.1",
-        "Phi-3-mini-4k-instruct",
-        "Phi-3-small-8k-instruct",
-        "Phi-4-mini-instruct",
-        "Qwen2.5-0.5B",
-        "Qwen3-4B",
-        "gemma-7b",
-        "gemma-2-2b-it",
-    ],
-)
-def test_answers_alone_and_in_a_padded_batch(tmp_path, name):
-    artifact = build(source_model(tmp_path / "source", name), tmp_path / "out", "fp32")
+# Each family, with the kind of tokenizer that it really has.
+FAMILIES = {
+    "SmolLM2-135M-Instruct": "smollm2",
+    "Llama-3.2-1B-Instruct": "llama3",
+    "Mistral-7B-v0.1": "llama2",
+    "Phi-3-mini-4k-instruct": "llama2",
+    "Phi-3-small-8k-instruct": None,  # tiktoken, which its tiny model has already
+    "Phi-4-mini-instruct": "o200k",
+    "Qwen2.5-0.5B": "qwen",
+    "Qwen3-4B": "qwen",
+    "gemma-7b": "gemma",
+    "gemma-2-2b-it": "gemma",
+}
+TEXTS = [
+    "The target is assigned to the list.",
+    "WE'RE sure it's 12345, or 2024...",
+    "one line\nand\tanother (é, 日本, 🙂)",
+]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_token_ids_and_answers_alone_and_in_a_padded_batch(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(tokenizer_files, "run_isolated", lambda job, *args: job(*args))
+    source = source_model(tmp_path / "source", name)
+    if FAMILIES[name]:
+        save_tokenizer(source, FAMILIES[name], add_eos_token=name.startswith(("Llama", "Mis")))
+    artifact = build(source, tmp_path / "out", "fp32")
+
+    ours, theirs = Tokenizer(artifact), genai.Tokenizer(genai.Model(str(artifact)))
+    theirs.update_options(add_special_tokens="true")  # the BOS, for the families that have one
+    for text in TEXTS:
+        assert theirs.encode(text).tolist() == ours.encode(text)
+        assert theirs.decode(theirs.encode(text)) == text
+
     prompts = random_rows(35, 28)
     expected = engine_answers(artifact, prompts)
     assert genai_answers(artifact, prompts[:1]) == expected[:1]

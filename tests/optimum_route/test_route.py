@@ -1,4 +1,5 @@
 import json
+import shutil
 from importlib.util import find_spec
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnxmill.optimum.settings import OptimumSettings
 from onnxmill.parity.gate import validate
 from onnxmill.parity.settings import GateSettings
 from onnxmill.source.patches import apply_patches
+from tests.support.fine_tunes import VALUE_HEAD, WRAPPINGS, head_alone, resave
 from tests.support.models import tiny_model
 from tests.support.prefect_server import run_json
 
@@ -95,6 +97,16 @@ def test_ort_quantizer_runs_single_rows_and_its_refusal_says_what_to_do(gpt2, tm
     assert 1e-4 < report.figures.mean_kl < 0.5
     assert "optimum.exclude_nodes" in report.summary()
     assert "gate.max_kl" in report.summary()
+
+
+@pytest.mark.parametrize("rename", [WRAPPINGS["stacked"], head_alone])
+def test_a_trainers_names_and_value_head(gpt2, tmp_path, rename, caplog):
+    source = shutil.copytree(gpt2, tmp_path / "source")
+    resave(source, rename, VALUE_HEAD, shards=2)
+    patched = export(source, tmp_path / "out")
+    assert "v_head.summary.weight" in caplog.text
+    assert_like_pytorch(gpt2, tmp_path / "out")
+    assert validate(tmp_path / "out", patched, QUICK_GATE, tmp_path).passed
 
 
 def test_an_architecture_that_optimum_lacks_is_refused(tmp_path):

@@ -28,9 +28,12 @@ PIECES = [
 
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
-    """Trained with no splitting, so that a wrong split changes the ids."""
+    """Trained with no splitting, so that a wrong split changes the ids.
+
+    As in the real vocabulary, no token of white space goes on past its last line end.
+    """
     corpus = "".join(a + b for a in PIECES for b in PIECES[::2]).replace("<|end", "")
-    ranks = bpe_train(corpus, 500, r"[\s\S]{1,12}", visualise=None)
+    ranks = bpe_train(corpus, 500, r"[^\r\n]{0,11}[\r\n]+|[^\r\n]{1,12}", visualise=None)
     path = tmp_path_factory.mktemp("vocabulary") / "cl100k_base.tiktoken"
     path.write_bytes(b"".join(b"%s %d\r\n" % (base64.b64encode(t), r) for t, r in ranks.items()))
     with mock.patch.object(openai_public, "load_tiktoken_bpe", return_value=ranks):

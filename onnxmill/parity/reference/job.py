@@ -22,6 +22,7 @@ class Findings:
     checkpoint_size: int
     tokenizer_cases: int
     tokenizer_faults: list[str]
+    warnings: list[str]
     # The largest magnitude, and the module that saw it. Only fp16 artifacts need it.
     peak_activation: tuple[float, str] | None
 
@@ -47,7 +48,7 @@ def run_reference(
     from onnxmill.parity.reference.weights import checkpoint_size
 
     torch.set_num_threads(choose_threads())
-    cases, faults = compare_tokenizers(artifact, model, prompts, trust_remote_code)
+    cases, faults, warnings = compare_tokenizers(artifact, model, prompts, trust_remote_code)
     reference = load_reference(model, trust_remote_code)
     progress("Loading PyTorch", 1, 1)
 
@@ -72,5 +73,6 @@ def run_reference(
         checkpoint_size=checkpoint_size(model),
         tokenizer_cases=cases,
         tokenizer_faults=faults,
+        warnings=warnings,
         peak_activation=watcher.peak if watcher else None,
     )

@@ -194,11 +194,14 @@ def _stored_names(module: Any, files: WeightFiles) -> dict[tuple[Any, str], str]
             found[part, name] = bare if bare in stored else full
 
     head, table = module.get_output_embeddings(), module.get_input_embeddings()
-    if found[head, "weight"] not in stored and getattr(module.config, "tie_word_embeddings", False):
-        found[head, "weight"] = found[table, "weight"]
+    if getattr(module.config, "tie_word_embeddings", False):
+        for absent, other in ((head, table), (table, head)):
+            if found[absent, "weight"] not in stored:
+                found[absent, "weight"] = found[other, "weight"]
 
     buffers = {name for name, _ in module.named_buffers()}
-    unused = {name for name in stored - set(found.values()) - buffers if ".rotary_emb." not in name}
+    spare = stored - set(found.values()) - buffers - files.value_heads
+    unused = {name for name in spare if ".rotary_emb." not in name}
     for problem, names in (("lacks", set(found.values()) - stored), ("has an unused", unused)):
         if names:
             raise BadInputError(

@@ -1,13 +1,14 @@
 """Compares an artifact's tokenizer and chat template with transformers'."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.tokenizer import Tokenizer
 from onnxmill.parity.prompts import Prompt, shipped_prompts
@@ -23,10 +24,15 @@ _AWKWARD_TEXTS = (
 _SYSTEM_CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Hi! \n"}]
 
 
+class TokenizerComparison(NamedTuple):
+    cases: int  # texts and chats
+    faults: list[str]  # a sentence on each kind of difference
+    warnings: list[str]
+
+
 def compare_tokenizers(
     artifact: Path, model: Path, prompts: list[Prompt], trust_remote_code: bool
-) -> tuple[int, list[str]]:
-    """How many texts and chats were compared, and a sentence on each kind of difference."""
+) -> TokenizerComparison:
     ours = Tokenizer(artifact)
     remote = runs_remote_code(model, trust_remote_code)
     theirs = AutoTokenizer.from_pretrained(model, trust_remote_code=remote)
@@ -39,26 +45,57 @@ def compare_tokenizers(
         for prompt in every
         if prompt.request.messages
     ]
+    warnings = []
+    if not remote and (saved := _overruled_file(model, theirs, texts)) is not None:
+        warnings.append(
+            f"transformers would load this model's tokenizer as {type(theirs).__name__}, which "
+            "gives other ids than the model's own tokenizer.json. The artifact follows the file."
+        )
+        theirs = saved
+    ends = {theirs.eos_token_id, *ModelSpec.read(artifact).eos_token_ids}
     differences = {
-        "texts get other token ids": [t for t in texts if ours.encode(t) != _encode(theirs, t)],
+        "texts get other token ids": [
+            text for text in texts if ours.encode(text) != _encode(theirs, text, ends)
+        ],
         "chats get other token ids": [
             chat[-1]["content"] for chat in chats if _our_chat(ours, chat) != _chat(theirs, chat)
         ],
         "tokens have another id": list(_moved_tokens(ours, theirs)),
     }
-    return len(texts) + len(chats), [
+    faults = [
         f"The tokenizer differs from transformers': {len(found)} {what}, such as {found[0][:60]!r}."
         for what, found in differences.items()
         if found
     ]
+    return TokenizerComparison(len(texts) + len(chats), faults, warnings)
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def _overruled_file(model: Path, loaded: Any, texts: list[str]) -> Any:
+    """The tokenizer as it was saved, if the class that transformers chose splits text its own way.
+
+    transformers 5 picks a class by the model's type, and keeps only the file's vocabulary. The
+    artifact has no say in this choice, so a damaged one differs from whichever is chosen.
+    """
+    if not (model / "tokenizer.json").exists() or type(loaded) is PreTrainedTokenizerFast:
+        return None
+    saved = PreTrainedTokenizerFast.from_pretrained(model)
+    # A SentencePiece class is right to rebuild one of its own kind from the settings.
+    if not getattr(loaded, "is_fast", False) or all(map(_is_sentencepiece, (saved, loaded))):
+        return None
+    ids = [one(texts, add_special_tokens=False).input_ids for one in (saved, loaded)]
+    return saved if ids[0] != ids[1] else None
+
+
+def _is_sentencepiece(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False))
+
+
+def _encode(tokenizer: Any, text: str, ends: Collection[int]) -> list[int]:
     """transformers' ids, less an appended EOS or a second BOS, which no prompt should have."""
     ids: list[int] = tokenizer.encode(text)
     bare: list[int] = tokenizer.encode(text, add_special_tokens=False)
-    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-    if ids[-len(bare) - 1 :] == [*bare, eos]:
+    bos = tokenizer.bos_token_id
+    if len(ids) > len(bare) and ids[-len(bare) - 1 : -1] == bare and ids[-1] in ends:
         ids = ids[:-1]
     return bare if bare[:1] == [bos] and ids == [bos, *bare] else ids
 

@@ -1,33 +1,63 @@
 """A checkpoint's tensors, read by PyTorch's own means and only when they are asked for."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from onnxmill.errors import BadInputError
 
+# Spelled apart from the builder's rules, so that a mistake in those shows as a difference.
+_WRAPPER = re.compile(r"\b(module|_orig_mod|_(fsdp_wrapped|checkpoint_wrapped|forward)_module)\.")
+_HOLDERS = re.compile(r"^(pretrained_model\.)?(base_model\.model\.)?")
+_VALUE_HEAD = re.compile(r"(v_head|value_head|score)\.")
+
 
 class WeightFiles:
-    """Files are mapped anew for each read, so that what has been read does not stay resident."""
+    """Files are mapped anew for each read, so that what has been read does not stay resident.
+
+    Tensors go by the names that they had before a trainer wrapped the model.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._files = {name: file for file in _weight_files(folder) for name in _names(file)}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for file in _weight_files(folder):
+            for stored in _names(file):
+                name = _HOLDERS.sub("", _WRAPPER.sub("", stored))
+                if self._places.get(name, (file, stored))[1] != stored:
+                    raise BadInputError(f"The checkpoint has {name} twice. Save one model alone.")
+                self._places[name] = file, stored
 
     @property
     def names(self) -> set[str]:
-        return set(self._files)
+        return set(self._places)
+
+    @property
+    def wrapped(self) -> bool:
+        return any(name != stored for name, (_, stored) in self._places.items())
+
+    @property
+    def value_heads(self) -> set[str]:
+        return set(filter(_VALUE_HEAD.match, self._places))
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        file = self._files[name]
+        file, name = self._places[name]
         if file.suffix == ".safetensors":
             with safe_open(file, framework="pt") as tensors:
                 stored = tensors.get_slice(name)[rows]
         else:
             stored = _unpickle(file)[name][rows]
         return stored.to(torch.float32, copy=True)
+
+    def read_all(self) -> dict[str, torch.Tensor]:
+        """As they are stored, scalars and integers too."""
+        files = {file for file, _ in self._places.values()}
+        stored = {f: load_file(f) if f.suffix == ".safetensors" else _unpickle(f) for f in files}
+        return {name: stored[file][key] for name, (file, key) in self._places.items()}
 
 
 def checkpoint_size(folder: Path) -> int:
