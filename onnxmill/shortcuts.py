@@ -26,20 +26,23 @@ def export(source: str | Path, **options: Any) -> "ExportResult":
 
     `options` are the flags of `onnxmill export`, with underscores.
     """
+    from inspect import signature
+
+    from onnxmill.cli.export import export as command
     from onnxmill.config_file import did_you_mean
     from onnxmill.exporting.preflight import check_export
     from onnxmill.recipe import Recipe, resolve_recipe
 
     parameters = _with_plain_paths(source=source, **options)
+    known = [name for name in signature(command).parameters if name != "as_json"]
+    if unknown := next((name for name in options if name not in known), None):
+        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
     # A mistake should not have to wait for Prefect to load, or for a server.
     overrides = {name: parameters[name] for name in options if name in Recipe.model_fields}
     check_export(resolve_recipe(parameters["source"], **overrides), parameters.get("store"))
 
     from onnxmill.flows.export import export as export_flow
 
-    known = list(export_flow.parameters.properties)
-    if unknown := next((name for name in options if name not in known), None):
-        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
     with _api():
         result: ExportResult = export_flow(**parameters)
     return result

@@ -5,6 +5,8 @@ from pathlib import Path
 from onnxmill.source.files import is_index, shards_in, weight_entry
 from onnxmill.source.tensor_names import by_plain_name
 
+_HEAD = "lm_head.weight"
+
 
 def loadable_model(model: Path, copy: Path, trust_remote_code: bool) -> tuple[Path, list[str]]:
     """`model` if transformers finds every weight in it, or else `copy`, with the names mended.
@@ -29,12 +31,13 @@ def loadable_model(model: Path, copy: Path, trust_remote_code: bool) -> tuple[Pa
 
     # Of two tied tables, either may be the one that was saved.
     config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    table = outline.get_input_embeddings().weight
-    tied = [name for name, p in outline.named_parameters(remove_duplicate=False) if p is table]
-    if tied[-1] in tensors:
-        tensors.setdefault(tied[0], tensors[tied[-1]])
+    if getattr(config, "tie_word_embeddings", False) and _HEAD in tensors:
+        with torch.device("meta"):
+            outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        embedding = outline.get_input_embeddings().weight
+        table = next(name for name, weight in outline.named_parameters() if weight is embedding)
+        if not any(table.endswith(name) for name in tensors):
+            tensors[table] = tensors[_HEAD]
 
     if tensors.keys() == stored.keys():
         return model, list(tensors)

@@ -15,6 +15,7 @@ from onnxmill.parity.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_weights import check_weights
 
+_HEAD = "lm_head.weight"
 # Masks and tables that older releases of transformers saved, and that the config determines.
 _SAVED_BUFFER = re.compile(r".*\.(rotary_emb\.\w+|masked_bias|(attn|attention)\.bias)")
 
@@ -56,21 +57,20 @@ def _load(folder: Path, files: WeightFiles, trust_remote_code: bool) -> Any:
     """The model, and transformers' account of the names that it missed or did not expect."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(
-            config, attn_implementation="eager", trust_remote_code=trust_remote_code
-        )
-    paths = {part: path for path, part in outline.named_modules()}
-    table = f"{paths[outline.get_input_embeddings()]}.weight"
-    head = f"{paths.get(outline.get_output_embeddings())}.weight"
-    head_alone = getattr(config, "tie_word_embeddings", False) and (
-        files.names & {table, head} == {head}
+    tied_head = getattr(config, "tie_word_embeddings", False) and _HEAD in files.names
+    if files.wrapped or tied_head:
+        with torch.device("meta"):
+            outline = AutoModelForCausalLM.from_config(
+                config, attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
+        paths = {part: path for path, part in outline.named_modules()}
+        table = f"{paths[outline.get_input_embeddings()]}.weight"
+        # A bare decoder's names lack the causal LM's prefix.
+        head_alone = tied_head and not any(table.endswith(name) for name in files.names)
+        if files.wrapped or head_alone:
+            tensors = files.read_all()
+            tensors |= {table: tensors[_HEAD]} if head_alone else {}
+            return type(outline).from_pretrained(None, config=config, state_dict=tensors, **options)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, **options
     )
-    if not (files.wrapped or head_alone):
-        return AutoModelForCausalLM.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, **options
-        )
-    tensors = files.read_all()
-    if head_alone:
-        tensors[table] = tensors[head]
-    return type(outline).from_pretrained(None, config=config, state_dict=tensors, **options)
