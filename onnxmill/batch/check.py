@@ -1,6 +1,7 @@
 """What a job would make of an input, without answering it."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +10,11 @@ from onnxmill.batch.order import Settings
 from onnxmill.batch.rows import Fault, Row, read_rows
 from onnxmill.batch.source import list_input
 from onnxmill.engine.request import RequestError
+
+_PLACES_SHOWN = 5
+_MOST_GROUPS = 200
+# What differs between rows that have one and the same thing wrong.
+_PARTICULARS = re.compile(r"\d[\d,.]*|(?<!\w)'[^']*'")
 
 
 class CountedRow(Row):
@@ -41,6 +47,47 @@ def batch_line(row: Row) -> str:
     assert row.request is not None
     line = {"custom_id": row.id, "method": "POST", "url": row.request.url}
     return json.dumps(line | {"body": row.request.body()})
+
+
+@dataclass
+class _ErrorGroup:
+    message: str
+    places: list[tuple[str, str]] = field(default_factory=list)
+    count: int = 0
+    identical: bool = True
+
+    def describe(self) -> str:
+        (file, place), *rest = self.places
+        first = f"{file}, {place}"
+        others = [at if name == file else f"{name}, {at}" for name, at in rest]
+        if not others:
+            return f"{first}: {self.message}"
+        which = "this error" if self.identical else "an error like this"
+        more = "; …" if self.count > len(self.places) else "."
+        return (
+            f"{first}: {self.message}\n"
+            f"  {self.count:,} rows have {which}. The next: {'; '.join(others)}{more}"
+        )
+
+
+class ErrorTally:
+    """Each error once, with its count and its first places."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], _ErrorGroup] = {}
+
+    def add(self, row: Row, fault: Fault) -> None:
+        key = (fault.code, _PARTICULARS.sub("", fault.message))
+        if key not in self._groups and len(self._groups) >= _MOST_GROUPS:
+            key = (fault.code, "")
+        group = self._groups.setdefault(key, _ErrorGroup(fault.message))
+        group.count += 1
+        group.identical &= fault.message == group.message
+        if len(group.places) < _PLACES_SHOWN:
+            group.places.append((row.file, row.place))
+
+    def describe(self) -> list[str]:
+        return [group.describe() for group in self._groups.values()]
 
 
 @dataclass

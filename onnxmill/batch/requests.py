@@ -3,31 +3,27 @@
 import codecs
 import json
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from onnxmill.batch.order import Settings
-from onnxmill.batch.readers.delimited import Wanted
-from onnxmill.batch.readers.detect import PROMPT_COLUMNS
-from onnxmill.batch.readers.record import Record, column_key, quoted
+from onnxmill.batch.readers.columns import PROMPT_COLUMNS, Wanted
+from onnxmill.batch.readers.record import Note, Record, column_key, quoted
+from onnxmill.batch.row_input import chosen_input, is_empty, own_input
 from onnxmill.batch.template import Template, as_text
 from onnxmill.engine import request as engine
-from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 
 # In a simple JSON row, these keys belong to the request, and all others are the user's own.
-_REQUEST_KEYS = frozenset(engine.Settings.model_fields) | {
+REQUEST_KEYS = frozenset(engine.Settings.model_fields) | {
     *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
-    *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call"),
+    *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call", "system"),
 }
 # A table may well have a column `n` or `stop` that means something else, so it sets only these.
 TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
-_PLAIN_DEFAULTS = {
-    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop", "ignore_eos"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "num_beams"),
-}
-
-_key = lru_cache(maxsize=4096)(column_key)
+# Flags that mean what the request field of their name does. --seed only seeds each row's own
+# seed, --echo is for raw prompts alone, and --logit-bias is JSON text.
+_PLAIN_DEFAULTS = {*engine.Settings.model_fields, "stop"} - {"seed", "echo", "logit_bias"}
 
 
 class RequestMaker:
@@ -42,35 +38,32 @@ class RequestMaker:
             _check_encoding(settings.encoding)
         self._settings = settings
         self._template = None if settings.template is None else Template(settings.template)
-        self._column = None if settings.prompt_column is None else _key(settings.prompt_column)
+        self._column = settings.prompt_column
+        # The columns that make a prompt.
+        self.wanted = self._template.wanted if self._template else PROMPT_COLUMNS
+        if self._column is not None:
+            self.wanted = Wanted(((column_key(self._column),),))
         self._defaults = _defaults(settings)
         self._parse({"prompt": "?"}, simple=True, system=settings.system)
-
-    @property
-    def wanted(self) -> Wanted:
-        """The columns that make a prompt."""
-        if self._template:
-            return (self._template.columns,)
-        return PROMPT_COLUMNS if self._column is None else (frozenset({self._column}),)
 
     @property
     def chooses_columns(self) -> bool:
         """Whether flags say what the prompt is. Every other column is then only data."""
         return self._template is not None or self._column is not None
 
-    def make(self, record: Record) -> Request:
+    def make(self, record: Record, note: Note = lambda text: None) -> Request:
         fields, system = record.fields, self._settings.system
         if self.is_openai_line(record):
-            if fields.get("method", "POST") != "POST":
-                raise RequestError("`method` must be POST.", param="method")
-            if not isinstance(fields.get("body"), dict):
-                raise RequestError("`body` must be an object that holds the request.", param="body")
+            _check_envelope(fields)
             return self._parse(fields["body"], simple=False, system=system, url=fields.get("url"))
 
-        cells = {_key(name): value for name, value in fields.items()}
-        body = self._chosen_body(cells) if self.chooses_columns else _simple_body(record, cells)
+        cells = {column_key(name): value for name, value in fields.items()}
+        if self.chooses_columns:
+            body = self._chosen_body(cells, note)
+        else:
+            body = _row_settings(record, cells) | own_input(record, cells, self._settings.raw, note)
         if len(cells) < len(fields):
-            _refuse_twins(fields, set(body).union(*self.wanted))
+            _refuse_twins(fields, body.keys() | self.wanted.keys)
         if isinstance(prompt := body.get("prompt"), str) and not prompt.strip():
             raise RequestError("The prompt is empty.", "empty_prompt", "prompt")
         return self._parse(body, simple=True, system=body.pop("system", system))
@@ -83,13 +76,14 @@ class RequestMaker:
             and not ("prompt" in fields or "messages" in fields)
         )
 
-    def _chosen_body(self, cells: dict[str, Any]) -> dict[str, Any]:
-        if absent := self.wanted[0] - cells.keys():
-            message = f"The row has no {quoted(sorted(absent))}. It has {quoted(cells)}."
+    def _chosen_body(self, cells: dict[str, Any], note: Note) -> dict[str, Any]:
+        if absent := self.wanted.absent_from(cells):
+            message = f"The row has no {quoted(absent)}. It has {quoted(cells)}."
             raise RequestError(message, "missing_column")
         if self._template:
             return {"prompt": self._template.render(cells)}
-        return {"prompt": as_text(cells[self._column or ""])}
+        column = self._column or ""
+        return chosen_input(column, cells[column_key(column)], self._settings.raw, note)
 
     def _parse(
         self, body: dict[str, Any], *, simple: bool, system: str | None, url: str | None = None
@@ -107,33 +101,41 @@ class RequestMaker:
 
 def row_id(record: Record) -> str | None:
     """The id that the user gave the row, as it was typed."""
-    ids = {key: value for name, value in record.fields.items() if (key := _key(name))[-2:] == "id"}
+    ids = {column_key(name): value for name, value in record.fields.items()}
     return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
 
 
-def _simple_body(record: Record, cells: dict[str, Any]) -> dict[str, Any]:
-    if "prompt" not in cells and "messages" not in cells:
+def row_setting(key: str, value: Any, tabular: bool) -> Any:
+    return _whole(_from_cell(key, value) if tabular else value)
+
+
+def _check_envelope(line: dict[str, Any]) -> None:
+    if line.get("method", "POST") != "POST":
+        raise RequestError("`method` must be POST.", param="method")
+    if line.get("url") not in (None, CHAT_URL, COMPLETIONS_URL):
         raise RequestError(
-            f"The row has no `prompt` or `messages`, but {quoted(cells) or 'nothing'}. "
-            "Choose a key with --prompt-column or --template.",
-            "missing_column",
+            f"The route {quoted([as_text(line['url'])])} is not served. Write the request for "
+            f"{CHAT_URL}, with `messages`, or for {COMPLETIONS_URL}, with `prompt`.",
+            "invalid_url",
+            "url",
         )
-    settings = TABLE_SETTINGS if record.tabular else _REQUEST_KEYS | {"system"}
-    body = {
-        key: _whole(_from_cell(key, value) if record.tabular else value)
+    if not isinstance(line.get("body"), dict):
+        raise RequestError("`body` must be an object that holds the request.", param="body")
+
+
+def _row_settings(record: Record, cells: dict[str, Any]) -> dict[str, Any]:
+    keys = TABLE_SETTINGS if record.tabular else REQUEST_KEYS
+    return {
+        key: row_setting(key, value, record.tabular)
         for key, value in cells.items()
-        if (key in settings or key in ("prompt", "messages"))
-        and not (value is None or (isinstance(value, str) and not value.strip() and key != "stop"))
+        if key in keys and (value is not None if key == "stop" else not is_empty(value))
     }
-    return body if "messages" in body else {"prompt": ""} | body
 
 
 def _from_cell(key: str, cell: Any) -> Any:
     """A table's text as the type that its column needs. What cannot be is left to be refused."""
     if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            if key == "messages":
-                return json.loads(cell)
+        with suppress(ValueError):
             if key in ("temperature", "top_p"):
                 return float(cell.replace(",", "."))
             if key in ("max_tokens", "seed"):
@@ -147,7 +149,7 @@ def _whole(value: Any) -> Any:
 
 
 def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:
-    keys = [_key(name) for name in fields]
+    keys = [column_key(name) for name in fields]
     if twins := sorted(key for key in used if keys.count(key) > 1):
         message = f"Two columns are named {quoted(twins)}. Rename the one that is not meant."
         raise RequestError(message, "ambiguous_column")

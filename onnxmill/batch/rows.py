@@ -4,16 +4,17 @@ import json
 import logging
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
 
+from onnxmill.batch.misspellings import Misspellings
 from onnxmill.batch.order import Settings
 from onnxmill.batch.readers.detect import read_records
-from onnxmill.batch.readers.record import Record, column_key, quoted
+from onnxmill.batch.readers.record import Note, Record, column_key, quoted
 from onnxmill.batch.requests import TABLE_SETTINGS, RequestMaker, row_id
 from onnxmill.batch.source import BadFileError, InputFile, list_input
 from onnxmill.engine.request import Request, RequestError
@@ -64,13 +65,17 @@ def read_rows(
                     noted.add(text)
                     logger.warning("%s: %s", name, text)
 
+            number, misspellings = 0, Misspellings()
             with file.open() as stream:
                 records = read_records(name, stream, maker.wanted, settings.encoding, note)
-                number = 0
                 for number, record in enumerate(islice(records, limit), start=1):
-                    if number == 1 and record.tabular and not maker.chooses_columns:
-                        _note_settings(record, note)
-                    yield _row(name, number, record, maker, ids)
+                    if not maker.chooses_columns:
+                        misspellings.observe(record)
+                        if number == 1 and record.tabular:
+                            _note_settings(record, note)
+                    yield _row(name, number, record, maker, ids, note)
+            if warning := misspellings.warning():
+                logger.warning("%s: %s", name, warning)
             if limit is not None and (limit := limit - number) == 0:
                 return
 
@@ -86,7 +91,9 @@ def read_requests(uri: str, limit: int | None = None) -> list[Request]:
     return requests
 
 
-def _row(file: str, number: int, record: Record, maker: RequestMaker, ids: "_Ids") -> Row:
+def _row(
+    file: str, number: int, record: Record, maker: RequestMaker, ids: "_Ids", note: Note
+) -> Row:
     # By the row's number, not its line's: a title or a blank row then changes no id or seed.
     typed_id = row_id(record) or f"{file}#{number}"
     columns = record.fields
@@ -105,13 +112,13 @@ def _row(file: str, number: int, record: Record, maker: RequestMaker, ids: "_Ids
         if first:
             message = f"The id {quoted([row.id])} was already used in {first}. Give each its own."
             raise RequestError(message, "duplicate_custom_id", "custom_id")
-        row.request = maker.make(record)
+        row.request = maker.make(record, note)
     except RequestError as error:
         row.fault = Fault.of(error)
     return row
 
 
-def _note_settings(record: Record, note: Callable[[str], None]) -> None:
+def _note_settings(record: Record, note: Note) -> None:
     names = [name for name in record.fields if column_key(name) in TABLE_SETTINGS]
     if names:
         note(

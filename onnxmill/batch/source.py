@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
+from onnxmill.batch.linked_folders import keys_through_links
 from onnxmill.batch.readers.detect import has_known_suffix
 from onnxmill.batch.readers.record import quoted
 from onnxmill.errors import BadInputError, PassingFaultError
-from onnxmill.store import Storage, open_storage, split_uri
+from onnxmill.store import Entry, Storage, open_storage, split_uri
+from onnxmill.store.folder import FolderStorage
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,14 @@ def list_input(uri: str) -> list[InputFile]:
     if key and storage.stat(key):
         return [InputFile(storage, key)]
     storage = open_storage(uri)
-    names = [entry.key for entry in storage.list() if not is_hidden(entry.key)]
+    entries, links = visible_files(storage)
+    if links:
+        logger.warning(
+            "Skipped, as these links are broken, lead back up, or lead to a folder that is read "
+            "already: %s.",
+            quoted(links),
+        )
+    names = [entry.key for entry in entries]
     files = [InputFile(storage, name) for name in names if has_known_suffix(name)]
     others = [name for name in names if not has_known_suffix(name)]
     if not files:
@@ -63,6 +72,14 @@ def list_input(uri: str) -> list[InputFile]:
     if others:
         logger.warning("Skipped, as their suffixes are not a prompt file's: %s.", quoted(others))
     return files
+
+
+def visible_files(storage: Storage) -> tuple[list[Entry], list[str]]:
+    """A folder's files that are not hidden, and the keys of the links that were not followed."""
+    if not isinstance(storage, FolderStorage):
+        return [entry for entry in storage.list() if not is_hidden(entry.key)], []
+    keys, links = keys_through_links(storage.root, is_hidden)
+    return list(filter(None, map(storage.stat, keys))), links
 
 
 def is_hidden(key: str) -> bool:

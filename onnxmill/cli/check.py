@@ -25,25 +25,28 @@ def check(
     as_json: JsonOption = False,
     **flags: Any,
 ) -> None:
-    """Print each request as an OpenAI batch line, and each bad row on stderr."""
-    from onnxmill.batch.check import Findings, batch_line, check_rows
+    """Print each request as an OpenAI batch line, and each error once on stderr."""
+    from onnxmill.batch.check import ErrorTally, Findings, batch_line, check_rows
     from onnxmill.config_file import validated
 
     limit = flags.pop("limit")
     if limit is not None and limit < 1:
         raise BadInputError("--limit must be at least 1.")
-    findings = Findings()
+    findings, errors = Findings(), ErrorTally()
     try:
         for row in check_rows(input, validated(Settings, flags, "check"), limit, model, store):
             findings.add(row)
             if row.fault:
-                print_note(f"{row.where}: {row.fault.message}")
+                errors.add(row, row.fault)
             elif not as_json:
                 print(batch_line(row))
         sys.stdout.flush()
     except BrokenPipeError:  # as in `check … | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
+    finally:
+        for error in errors.describe():
+            print_note(error)
     if not findings.rows:
         raise BadInputError(f"{input} has no rows. Check that it is the file you meant.")
     print_note(findings.describe())

@@ -2,11 +2,9 @@
 
 import csv
 import gzip
-import io
 import json
+from functools import partial
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +15,7 @@ from onnxmill.batch.rows import read_requests, read_rows
 from onnxmill.batch.source import BadFileError, list_input
 from onnxmill.errors import BadInputError
 from onnxmill.store import open_storage
+from tests.support.prompt_files import parquet, rows_when_saved, texts
 
 EXPECTED = [("007", "Où est le café, José?"), ("8", 'Say "hi"\non two lines – 5 €')]
 CSV = 'id,prompt\n007,"Où est le café, José?"\n8,"Say ""hi""\non two lines – 5 €"\n'
@@ -24,22 +23,9 @@ OBJECTS = [{"id": id, "prompt": prompt} for id, prompt in EXPECTED]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
 
 
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows(list_input(str(tmp_path / name)), Settings(**options)))
-
-    return read
-
-
-def texts(rows):
-    return [(r.id, r.fault.code if r.fault else r.request.messages[-1].content) for r in rows]
+    return partial(rows_when_saved, tmp_path)
 
 
 SAME_ROWS = {
@@ -57,6 +43,13 @@ SAME_ROWS = {
     "sep.csv": "sep=,\n" + CSV,
     "blank-rows.csv": CSV.replace("\n8", "\n,\n\n8") + ",,\n",
     "joined.csv": CSV.replace("\n8", "\n\ufeffid,prompt\n8"),
+    "title-touching.csv": "Prompts for May, draft 2\n" + CSV,
+    "reordered.csv": CSV.replace("\n8,", "\nPrompt,ID\n").replace('€"', '€",8'),
+    "trailing-commas.csv": CSV.replace("\n8", ",\n8").rstrip() + ",\n",
+    "double-spaced.csv": CSV.replace("\n0", "\r\r\n0").replace("\n8", "\r\r\n8"),
+    "utf32.csv": CSV.encode("utf-32"),
+    "commas.txt": CSV,
+    "wrapped.json": json.dumps({"version": 2, "rows": OBJECTS}),
     "table.tsv": 'id\tprompt\n007\tOù est le café, José?\n8\t"Say ""hi""\non two lines – 5 €"\n',
     "excel.txt": CSV.replace("d,", "d\t").replace(',"', '\t"').encode("utf-16"),
     "packed.CSV.gz": gzip.compress(CSV.encode()),
@@ -147,7 +140,6 @@ def test_a_bad_table_row_costs_only_itself(read):
     [
         ("a.csv", "id,question\n1,Why?\n", "no column named 'prompt'.*'question'.*--prompt-column"),
         ("a.csv", 'id,prompt\n1,"never closed\n2,b\n', "quote that opens on line 2"),
-        ("a.csv", "prompt\nПривет, как дела?\n".encode("cp1251"), "--encoding"),
         ("a.csv", b"PK\x03\x04 a workbook", "Excel"),
         ("a.csv", bytes(100), "binary"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', "cut short"),

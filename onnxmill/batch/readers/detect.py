@@ -2,23 +2,30 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import PurePosixPath
 from typing import Any
 
-from onnxmill.batch.readers.delimited import Wanted, read_plain_text, read_table
-from onnxmill.batch.readers.json_text import read_json_document, read_json_lines
+from onnxmill.batch.readers.columns import Wanted
+from onnxmill.batch.readers.decoding import decoded
+from onnxmill.batch.readers.delimited import read_table
+from onnxmill.batch.readers.header import is_header
+from onnxmill.batch.readers.json_text import is_json_object, read_json
 from onnxmill.batch.readers.parquet import read_parquet
-from onnxmill.batch.readers.record import Record, column_key
-from onnxmill.batch.readers.text import TextFile
+from onnxmill.batch.readers.record import (
+    BAD_BYTES,
+    EXPANSION_ALLOWANCE,
+    Note,
+    Record,
+    check_expansion,
+    has_bad_bytes,
+    too_long,
+)
+from onnxmill.batch.readers.text import read_pieces, whole_lines
 from onnxmill.errors import BadInputError
-
-MAX_GZIP_RATIO = 500
-_GZIP_ALLOWANCE = 32 * 2**20  # bytes that may expand at any ratio
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLE = (".csv", ".tsv", ".tab")
@@ -34,55 +41,43 @@ _FOREIGN = {
 _FENCE = re.compile(r"```\w*\s*")
 _REMEDY = "Save it as .jsonl, .json, .csv, .tsv, .parquet or .txt, with or without gzip."
 
-PROMPT_COLUMNS: Wanted = (frozenset({"prompt"}), frozenset({"messages"}))
-
 
 def has_known_suffix(name: str) -> bool:
     return _suffix(name) in _KNOWN
 
 
 def read_records(
-    name: str,
-    raw: io.RawIOBase,
-    wanted: Wanted,
-    encoding: str | None,
-    note: Callable[[str], None],
+    name: str, raw: io.RawIOBase, wanted: Wanted, encoding: str | None, note: Note
 ) -> Iterator[Record]:
     stream: io.BufferedReader[Any] = io.BufferedReader(raw, 2**16)
     if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = io.BufferedReader(_Gunzipped(stream), 2**16)
+        # Its first read goes past the allowance, so a bomb is refused before any row is parsed.
+        stream = io.BufferedReader(_Gunzipped(stream), EXPANSION_ALLOWANCE + 1)
     head = stream.peek(8)
     if head.startswith(b"PAR1"):
         return read_parquet(stream, wanted)
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise BadInputError(f"It is {kind}. {_REMEDY}")
-    return _read_text(_suffix(name), TextFile(stream, encoding, note).pieces(), wanted)
+    return _read_text(_suffix(name), read_pieces(decoded(stream, encoding, note)), wanted, note)
 
 
-def _read_text(suffix: str, pieces: Iterator[str], wanted: Wanted) -> Iterator[Record]:
+def _read_text(suffix: str, pieces: Iterator[str], wanted: Wanted, note: Note) -> Iterator[Record]:
     if suffix in _JSON:  # JSON that was copied from a chat comes in a fence
         pieces = ("\n" if _FENCE.fullmatch(piece) else piece for piece in pieces)
     first, second, pieces = _first_two_lines(pieces)
     if not first:
         return iter(())
     if suffix in _TABLE:
-        return read_table(pieces, wanted)
-    opens_document = first in ("[", "{") or (
-        first.startswith("[") and (not second or first.endswith((",", "{")))
-    )
-    if suffix in _JSON:
-        is_document = opens_document or (suffix == ".json" and first.startswith("["))
-        return read_json_document(pieces) if is_document else read_json_lines(pieces)
-    if isinstance(_parsed(first), dict):
-        return read_json_lines(pieces)
+        return read_table(pieces, wanted, note)
+    if suffix in _JSON or is_json_object(first):
+        return read_json(pieces, (first, second), suffix == ".json", wanted, note)
     if suffix not in (*_TEXT, ""):
         raise BadInputError(f"Its content and its name do not tell us how to read it. {_REMEDY}")
     # Excel's "Unicode Text" is a table with the suffix .txt.
-    has_header = "\t" in first and "prompt" in map(column_key, first.split("\t"))
-    if has_header or wanted not in (PROMPT_COLUMNS, PROMPT_COLUMNS[:1]):
-        return read_table(pieces, wanted)
-    return read_plain_text(pieces)
+    if is_header(first) or not wanted.is_among(["prompt"]):
+        return read_table(pieces, wanted, note)
+    return _read_plain_text(pieces)
 
 
 def _first_two_lines(pieces: Iterator[str]) -> tuple[str, str, Iterator[str]]:
@@ -90,22 +85,19 @@ def _first_two_lines(pieces: Iterator[str]) -> tuple[str, str, Iterator[str]]:
     seen: list[Iterator[str]] = []
     found = []
     for _ in range(2):
-        blank, line = 0, ""
-        for piece in pieces:
-            if piece.strip():
-                line = piece
-                break
-            blank += 1
-        seen += [("\n" for _ in range(blank)), iter([line] if line else [])]
+        blank, line = next((each for each in enumerate(pieces) if each[1].strip()), (0, ""))
+        seen += [repeat("\n", blank), iter([line] if line else [])]
         found.append(line.strip())
     return found[0], found[1], chain(*seen, pieces)
 
 
-def _parsed(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
+def _read_plain_text(pieces: Iterator[str]) -> Iterator[Record]:
+    for number, line in whole_lines(pieces):
+        place = f"line {number}"
+        if line is None:
+            yield too_long(place)
+        elif prompt := line.strip().rstrip("\x1a"):
+            yield Record(place, {"prompt": prompt}, BAD_BYTES if has_bad_bytes(prompt) else None)
 
 
 def _suffix(name: str) -> str:
@@ -127,9 +119,5 @@ class _Gunzipped(io.RawIOBase):
             size = self._content.readinto(buffer)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise BadInputError(f"It is damaged gzip ({error}). Compress it again.") from None
-        if self._content.tell() > max(_GZIP_ALLOWANCE, MAX_GZIP_RATIO * self._packed.tell()):
-            raise BadInputError(
-                f"It expands to over {MAX_GZIP_RATIO} times its size. If that is meant, "
-                "decompress it first."
-            )
+        check_expansion(self._content.tell(), self._packed.tell(), "Decompress it first.")
         return size

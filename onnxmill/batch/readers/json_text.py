@@ -3,27 +3,70 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any
 
-from onnxmill.batch.readers.record import MAX_NESTING, MAX_RECORD_CHARACTERS, Record, too_long
-from onnxmill.batch.readers.text import BAD_BYTES, has_bad_bytes, whole_lines
+from onnxmill.batch.readers.chats import as_chat
+from onnxmill.batch.readers.columns import Wanted
+from onnxmill.batch.readers.json_layouts import rows_within
+from onnxmill.batch.readers.record import (
+    BAD_BYTES,
+    MAX_NESTING,
+    MAX_RECORD_CHARACTERS,
+    Note,
+    Record,
+    has_bad_bytes,
+    too_long,
+)
+from onnxmill.batch.readers.text import whole_lines
 from onnxmill.errors import BadInputError
 
+_AS_RECORDS = 'From pandas, save it with to_json(orient="records", lines=True).'
 _TOO_DEEP = ("nested_too_deeply", f"The row nests over {MAX_NESTING} levels deep. Flatten it.")
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read_json_lines(pieces: Iterator[str]) -> Iterator[Record]:
+def is_json_object(line: str) -> bool:
+    try:
+        return line.startswith("{") and isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def read_json(
+    pieces: Iterator[str], opening: tuple[str, str], named_json: bool, wanted: Wanted, note: Note
+) -> Iterator[Record]:
+    """`opening` is the first two lines that are not blank. Either suffix may hide either form."""
+    first, second = opening
+    is_document = (
+        first in ("[", "{")
+        or (first.startswith("[") and (named_json or not second or first.endswith((",", "{"))))
+        or (first.startswith("{") and named_json and first.endswith((",", "{", "[")))
+    )
+    records = _read_document(pieces) if is_document else _read_lines(pieces)
+    if first.startswith("{") and (is_document or not second):
+        ahead = list(islice(records, 2))
+        rows = rows_within(ahead[0].fields, wanted, named_json, note) if len(ahead) == 1 else None
+        if rows is not None:
+            line = ahead[0].place.partition(",")[0]
+            return (
+                _checked(f"{line}, item {item}", row, json.dumps(row, ensure_ascii=False))
+                for item, row in enumerate(rows, start=1)
+            )
+        return chain(ahead, records)
+    return records
+
+
+def _read_lines(pieces: Iterator[str]) -> Iterator[Record]:
     for number, line in whole_lines(pieces):
         place = f"line {number}"
         if line is None:
-            yield too_long(place)
+            yield too_long(place, f"Shorten or split it. {_AS_RECORDS}")
         elif line.strip(" \t\n\x1a"):
             yield _parse_line(place, line)
 
 
-def read_json_document(pieces: Iterator[str]) -> Iterator[Record]:
+def _read_document(pieces: Iterator[str]) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over several lines each."""
     cursor = _Cursor(pieces)
     in_array = cursor.take("[")
@@ -36,6 +79,8 @@ def read_json_document(pieces: Iterator[str]) -> Iterator[Record]:
             break
         place = f"line {cursor.line}, item {item}"
         value, source = cursor.value()
+        if len(source) > MAX_RECORD_CHARACTERS:
+            raise cursor.refusal(f"an item has over {MAX_RECORD_CHARACTERS:,} characters")
         yield _checked(place, {"prompt": value} if isinstance(value, str) else value, source)
         if in_array and not cursor.take(",") and cursor.peek() not in ("]", ""):
             raise cursor.refusal("a comma is missing")
@@ -57,7 +102,12 @@ def _parse_line(place: str, line: str) -> Record:
 
 
 def _checked(place: str, value: Any, source: str) -> Record:
-    if not isinstance(value, dict):
+    if isinstance(value, list) and as_chat(value):
+        value = {"messages": value}
+    elif isinstance(value, list):
+        message = 'The row is a list with no column names, as in pandas\' "values" layout.'
+        return Record(place, fault=("invalid_json_line", f"{message} {_AS_RECORDS}"))
+    elif not isinstance(value, dict):
         message = 'The row is not a JSON object. Write it as {"prompt": "…"}.'
         return Record(place, fault=("invalid_json_line", message))
     if source.count("{") + source.count("[") > MAX_NESTING and _nests_too_deeply(value):
@@ -130,7 +180,7 @@ class _Cursor:
     def refusal(self, reason: str) -> BadInputError:
         return BadInputError(
             f"It is not valid JSON at line {self.line}: {reason}. Correct it, or use JSONL, "
-            "where a bad line costs only itself."
+            "where each row has a line of its own and a bad line costs only itself."
         )
 
     def _advance(self, to: int) -> None:
