@@ -5,6 +5,7 @@ import hashlib
 import io
 import math
 import secrets
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +18,7 @@ from botocore.exceptions import ClientError
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.store.disk import BLOCK_BYTES, atomic_file, copy_stream, explained
-from onnxmill.store.s3_connection import connection
+from onnxmill.store.s3_connection import connection, is_directory_bucket
 from onnxmill.store.s3_errors import status_of
 from onnxmill.store.s3_reader import CHECKSUM_FIELD, ObjectReader
 from onnxmill.store.storage import (
@@ -133,9 +134,12 @@ class S3Storage(Storage):
         return iter(sorted(entries, key=lambda entry: entry.key))
 
     def folders(self, prefix: str = "") -> Iterator[str]:
-        for page in self._object_pages(prefix, recursive=False):
-            for item in page.get("CommonPrefixes", ()):
-                yield item["Prefix"].removeprefix(self._folder(prefix)).removesuffix("/")
+        pages = self._object_pages(prefix, recursive=False)
+        # A directory bucket lists in no order at all.
+        found = sorted(
+            {item["Prefix"] for page in pages for item in page.get("CommonPrefixes", ())}
+        )
+        return (folder.removeprefix(self._folder(prefix)).removesuffix("/") for folder in found)
 
     def unfinished_uploads(self, prefix: str = "") -> Iterator[Upload]:
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
@@ -157,16 +161,22 @@ class S3Storage(Storage):
         """boto3's transfer manager sends no MD5 and cannot wait out an outage between parts."""
         part_size = max(PART_BYTES, math.ceil(size / _MOST_PARTS))
         address = self._address(key)
-        begun = self._call(key, lambda s3: s3.create_multipart_upload(**address, Metadata=metadata))
+        opening = {**address, "Metadata": metadata}
+        if is_directory_bucket(self.bucket):
+            opening["ChecksumAlgorithm"] = "CRC32"
+        begun = self._call(key, lambda s3: s3.create_multipart_upload(**opening))
         upload = {**address, "UploadId": begun["UploadId"]}
 
         def send(number: int) -> "CompletedPartTypeDef":
             with path.open("rb") as file:
                 file.seek((number - 1) * part_size)
                 data = file.read(part_size)
-            part = {**upload, "PartNumber": number, "Body": data, "ContentMD5": _md5(data)}
+            part = {**upload, "PartNumber": number, "Body": data, **self._checksum(data)}
             reply = self._call(key, lambda s3: s3.upload_part(**part))
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+            sent: CompletedPartTypeDef = {"PartNumber": number, "ETag": reply["ETag"]}
+            if "ChecksumCRC32" in part:
+                sent["ChecksumCRC32"] = part["ChecksumCRC32"]
+            return sent
 
         pool = ThreadPoolExecutor(_PARALLEL_PARTS)
         try:
@@ -203,7 +213,7 @@ class S3Storage(Storage):
             yield page
             if not page.get("IsTruncated"):
                 return
-            arguments |= {name: page[field] for name, field in markers.items() if field in page}
+            arguments |= {name: page[field] for name, field in markers.items() if page.get(field)}
 
     def _head(self, key: str) -> "HeadObjectOutputTypeDef | None":
         try:
@@ -217,7 +227,14 @@ class S3Storage(Storage):
 
     def _put_arguments(self, key: str, data: bytes) -> dict[str, Any]:
         metadata = _metadata(hashlib.sha256(data).hexdigest())
-        return {**self._address(key), "Body": data, "ContentMD5": _md5(data), "Metadata": metadata}
+        return {**self._address(key), "Body": data, "Metadata": metadata, **self._checksum(data)}
+
+    def _checksum(self, data: bytes) -> dict[str, str]:
+        """MD5 is the one that every S3 server verifies, except for AWS's directory buckets."""
+        if is_directory_bucket(self.bucket):
+            return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+        md5 = hashlib.md5(data, usedforsecurity=False)
+        return {"ContentMD5": base64.b64encode(md5.digest()).decode()}
 
     def _call(self, key: str, request: Callable[["S3Client"], T]) -> T:
         return connection().call(self.uri(key), request)
@@ -239,8 +256,3 @@ def _invoke(operation: str, arguments: dict[str, str], s3: "S3Client") -> dict[s
 
 def _metadata(sha256: str) -> dict[str, str]:
     return {CHECKSUM_FIELD: sha256, _WRITER_FIELD: secrets.token_hex(16)}
-
-
-def _md5(data: bytes) -> str:
-    """For `Content-MD5`, the one checksum that every S3 server verifies."""
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()

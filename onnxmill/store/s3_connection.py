@@ -42,6 +42,11 @@ _KEY_FILES = {
 }
 
 
+def is_directory_bucket(bucket: str) -> bool:
+    """AWS reserves these endings for S3 Express One Zone's buckets and their access points."""
+    return bucket.endswith(("--x-s3", "--xa-s3"))
+
+
 def new_client(connect_timeout: float = 10, read_timeout: float = 60) -> "S3Client":
     """A client that tries each request once, with the settings and keys that are in force now."""
     config = Config(

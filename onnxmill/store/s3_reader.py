@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from botocore.exceptions import IncompleteReadError
 
 from onnxmill.store.disk import BLOCK_BYTES
-from onnxmill.store.s3_connection import connection
+from onnxmill.store.s3_connection import connection, is_directory_bucket
 from onnxmill.store.storage import DamagedObjectError, ObjectChangedError, TransitDamageError
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class ObjectReader(io.RawIOBase):
         self._new_digest: Callable[[], Digest] | None = None
         if self._sha256:
             self._new_digest = hashlib.sha256
-        elif "kms" not in head.get("ServerSideEncryption", ""):
+        elif "kms" not in head.get("ServerSideEncryption", "") and not is_directory_bucket(bucket):
             self._new_digest = _digest_for(self._etag, self._size)
         self._digest: Digest | None = None
         self._digested = 0
