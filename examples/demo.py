@@ -4,7 +4,6 @@ Everything is written under ./demo/. `make demo` runs it.
 """
 
 import json
-import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -23,8 +22,6 @@ ANSWERS_SHOWN = 3
 
 def main() -> None:
     show_logs()
-    # A finished job would only be reported again, and the demo is there to be seen running.
-    shutil.rmtree(OUTPUT, ignore_errors=True)
     with show_progress(), prefect_api():
         from onnxmill.flows.export import export
         from onnxmill.flows.generate import generate
@@ -36,6 +33,8 @@ def main() -> None:
             output=str(OUTPUT),
             store=str(STORE),
             max_tokens=MAX_TOKENS,
+            # A finished job would only be reported again, and the demo is there to be seen running.
+            overwrite=True,
         )
 
     print(f"\n{model.text()}\n\n{job.text()}")

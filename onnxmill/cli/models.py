@@ -39,6 +39,11 @@ def pull(
     if not isinstance(target, FolderStorage):
         raise BadInputError("A model is pulled into a local folder, not into a bucket.")
     registry = Registry(store)
+    published = registry.storage.child("models")
+    if isinstance(published, FolderStorage) and target.root.resolve().is_relative_to(
+        published.root.resolve()
+    ):
+        raise BadInputError(f"{target.root} is part of the store. Pull into a folder outside it.")
     manifest = registry.resolve(ref)
     with show_progress() as progress:
         transfer.pull(registry.folder(manifest), manifest, target.root, progress)
@@ -109,10 +114,10 @@ def tag(
     registry = Registry(store)
     moved = (wanted.tag or DEFAULT_TAG) if tag is None else check_tag(tag)
     tags = registry.tags_of(wanted.name)
+    if tag is None:
+        registry.require_tag(wanted.name, moved, even_removed=rollback)
     before = tags.version(moved)
     if remove:
-        if before is None:
-            raise BadInputError(f"{wanted.name} has no tag {moved}. See `onnxmill models list`.")
         tags.move(moved, None, "hand")
         version, text = None, f"Removed {wanted.name}:{moved}"
     else:

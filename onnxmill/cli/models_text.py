@@ -8,7 +8,7 @@ from onnxmill.store.manifest import Manifest
 from onnxmill.store.overview import Overview
 from onnxmill.store.prune import Outcome
 from onnxmill.store.tags import Move
-from onnxmill.store.transfer import REPAIR
+from onnxmill.store.verifying import REPAIR
 
 
 def list_text(found: Sequence[Overview], store: str) -> str:

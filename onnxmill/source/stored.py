@@ -14,7 +14,7 @@ from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, Storag
 from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import FileRecord, fingerprint
-from onnxmill.store.transfer import with_progress
+from onnxmill.store.verifying import with_progress
 
 _REVISION_LENGTH = 40
 

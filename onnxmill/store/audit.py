@@ -11,7 +11,7 @@ from onnxmill.store.manifest import MANIFEST
 from onnxmill.store.names import is_name
 from onnxmill.store.registry import Registry
 from onnxmill.store.storage import DamagedObjectError
-from onnxmill.store.transfer import verify
+from onnxmill.store.verifying import verify
 
 
 def audit(ref: str | None, store: str | None, progress: Progress = silent) -> dict[str, list[str]]:

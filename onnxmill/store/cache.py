@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxmill.artifact import SPEC, ModelSpec
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.paths import cache_dir, is_folder_reference
 from onnxmill.progress import Progress, silent
 from onnxmill.resources import parse_size
@@ -16,10 +16,12 @@ from onnxmill.store import is_remote
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.locks import locked
 from onnxmill.store.manifest import MANIFEST, Manifest, artifact_files, content_id
-from onnxmill.store.names import default_name
+from onnxmill.store.names import default_name, is_version
 from onnxmill.store.registry import Registry
 from onnxmill.store.storage import DamagedObjectError, Storage
-from onnxmill.store.transfer import PULLING, REPAIR, pull, verify
+from onnxmill.store.tidying import tidying
+from onnxmill.store.transfer import PULLING, pull
+from onnxmill.store.verifying import REPAIR, verify
 from onnxmill.store.work import lock_of, remove_if_unused
 
 DEFAULT_CACHE_SIZE = "20GB"
@@ -112,13 +114,14 @@ def _cached(stored: Storage, manifest: Manifest, progress: Progress) -> Iterator
     """Users of a cached version share its lock, and eviction needs it alone."""
     folder = cache_dir() / "models" / manifest.version
     with locked(lock_of(folder), shared=True):
-        lock_of(folder).touch()
+        with suppress(OSError):  # The time only orders evictions.
+            lock_of(folder).touch()
         # Of the processes that want the version at once, one pulls and the others find it there.
         with locked(folder / ".pull.lock"):
             cached = FolderStorage(folder)
             if not cached.stat(MANIFEST) or verify(cached, manifest.files, progress):
                 _evict(folder, room=manifest.size)
-                pull(stored, manifest, folder, progress)
+                pull(stored, manifest, folder, progress, keep_edits=False)
         yield folder
 
 
@@ -128,13 +131,15 @@ def _evict(newcomer: Path, room: int) -> None:
     others = []
     for lock in newcomer.parent.glob("*.lock"):
         folder = lock.with_suffix("")
-        if folder != newcomer:
-            with suppress(FileNotFoundError):  # Another process is evicting too.
+        if is_version(folder.name) and folder != newcomer:
+            # Another process may be evicting too, and some may belong to other users.
+            with suppress(OnnxmillError, OSError):
                 size = sum(entry.size for entry in FolderStorage(folder).list())
                 others.append((lock.stat().st_mtime_ns, folder, size))
     used = sum(size for _, _, size in others)
     for _, folder, size in sorted(others):
         if used + room <= limit and room <= shutil.disk_usage(newcomer).free:
             return
-        if remove_if_unused(folder):
-            used -= size
+        with tidying(f"{folder} stays in the cache."):
+            if remove_if_unused(folder):
+                used -= size

@@ -34,7 +34,8 @@ def check_name(name: str) -> str:
 
 def check_tag(tag: str) -> str:
     if not is_name(tag):
-        raise BadInputError(f"{tag!r} is not a tag. Use {_RULE}.")
+        example = default_name(tag) if tag else DEFAULT_TAG
+        raise BadInputError(f"{tag!r} is not a tag. Use {_RULE}, such as {example!r}.")
     return tag
 
 
@@ -58,11 +59,20 @@ class Reference:
     tag: str | None = None
     version: str | None = None
 
+    def __str__(self) -> str:
+        if self.version:
+            return f"{self.name}@{self.version}"
+        return f"{self.name}:{self.tag}" if self.tag else self.name
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if "@" in text:
             name, _, version = text.partition("@")
             if not _VERSION_START.fullmatch(version):
+                if is_name(version) and re.search("[g-z]", version):
+                    raise BadInputError(
+                        f"{version!r} is not a version. For a tag, write {name}:{version}."
+                    )
                 check_version(version)
             return cls(check_name(name), version=version)
         name, colon, tag = text.partition(":")

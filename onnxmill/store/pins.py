@@ -1,5 +1,6 @@
 """Notes that say "this version is in use", which `prune` respects."""
 
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ from onnxmill.store.manifest import fingerprint
 from onnxmill.store.names import check_name, check_version
 from onnxmill.store.records import Record, now
 from onnxmill.store.storage import Storage
+from onnxmill.store.tidying import tidying
+
+_PIN_KEY = re.compile(r"pins/[^/]+/[0-9a-f]{16}-[0-9a-f]{16}\.json")
 
 
 class Pin(Record):
@@ -39,7 +43,7 @@ class Pins:
 
     def of(self, name: str) -> list[Pin]:
         entries = self.store.list(f"pins/{check_name(name)}")
-        keys = (entry.key for entry in entries if entry.key.endswith(".json"))
+        keys = (entry.key for entry in entries if _PIN_KEY.fullmatch(entry.key))
         return [pin for key in keys if (pin := Pin.read(self.store, key))]
 
     @contextmanager
@@ -55,7 +59,8 @@ class Pins:
                 with suppress(OnnxmillError):
                     self.remove(name, version, holder)
             raise
-        self.remove(name, version, holder)
+        with tidying(f"A pin keeps `models prune` away from {name}@{version} for a day."):
+            self.remove(name, version, holder)
 
 
 def _key(name: str, version: str, holder: str) -> str:

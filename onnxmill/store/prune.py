@@ -5,14 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from onnxmill.store.manifest import MANIFEST
+from onnxmill.store.folder import FolderStorage
+from onnxmill.store.manifest import MANIFEST, Manifest
 from onnxmill.store.names import is_name, is_version
+from onnxmill.store.ownership import TELLTALES, is_our_upload, is_published_name, is_refusal_file
 from onnxmill.store.pins import Pin
 from onnxmill.store.registry import Registry
-from onnxmill.store.storage import Entry, MissingObjectError, Upload
+from onnxmill.store.storage import Entry, MissingObjectError, Storage, Upload
+from onnxmill.store.tidying import tidying
+from onnxmill.store.verifying import fault_of
 
 # A publisher that has shown no sign of life for this long is taken for dead.
 UPLOAD_GRACE = timedelta(days=1)
+_BY_HAND = "delete the folder yourself if it can go"
 
 
 @dataclass(frozen=True)
@@ -55,49 +60,86 @@ def prune(registry: Registry, policy: Policy, name: str | None = None, *, apply:
     storage = registry.storage
     outcome = Outcome()
     for model in registry.names(name):
-        for verdict in _judge(registry, policy, model):
+        for verdict, keys in _judge(registry, policy, model):
             outcome.versions.append(
-                _remove(registry, policy, verdict) if apply and verdict.remove else verdict
+                _remove(registry, policy, verdict, keys) if apply and verdict.remove else verdict
             )
-    for upload in list(storage.unfinished_uploads(f"models/{name or ''}")):
-        if _is_stale(registry, policy, upload):
-            outcome.stale_uploads.append(storage.uri(upload.key))
-            if apply:
-                storage.abort(upload)
-    refusals = _grouped(storage.list(f"refusals/{name or ''}"), depth=3)
+    with tidying("Unfinished uploads stay."):
+        for upload in list(storage.unfinished_uploads(f"models/{name or ''}")):
+            if is_our_upload(upload.key) and _is_stale(registry, policy, upload):
+                if apply:
+                    storage.abort(upload)
+                outcome.stale_uploads.append(storage.uri(upload.key))
+    reports = storage.list(f"refusals/{name or ''}")
+    refusals = _grouped((entry for entry in reports if is_refusal_file(entry.key)), depth=3)
     for folder, entries in refusals.items():
         if policy.now - _last_written(entries) > policy.older_than:
             outcome.old_refusals.append(storage.uri(folder))
             for entry in entries if apply else ():
                 storage.delete(entry.key)
     if apply:
-        _drop_lapsed_pins(registry, policy, name)
+        with tidying("Pins that have lapsed or were released stay."):
+            _drop_lapsed_pins(registry, policy, name)
     return outcome
 
 
-def _judge(registry: Registry, policy: Policy, name: str) -> Iterator[Verdict]:
-    folders = _grouped(registry.model_folder(name).list(), depth=1)
-    published = {manifest.version: manifest.published for manifest in registry.manifests(name)}
+def _judge(registry: Registry, policy: Policy, name: str) -> Iterator[tuple[Verdict, list[str]]]:
+    """Each version's verdict, with the keys in its folder that we wrote."""
+    folders = _version_folders(registry.model_folder(name))
+    published = {manifest.version: manifest for manifest in registry.manifests(name)}
     newest = list(published)[: policy.keep]
     uses = _uses(registry, policy, name)
-    unfinished = [
-        version for version in folders if is_version(version) and version not in published
-    ]
-    for version in [*published, *unfinished]:
-        entries = folders.get(version, [])
+    begun = {pin.version for pin in registry.pins.of(name) if pin.kind == "writer"}
+    for version in [*published, *(version for version in folders if version not in published)]:
+        manifest, found = published.get(version), folders.get(version, {})
+        listed = {MANIFEST, *manifest.objects} if manifest else set()
+        ours = [entry for key, entry in found.items() if key in listed or is_published_name(key)]
+        if not (manifest or (ours and (version in begun or found.keys() & TELLTALES))):
+            continue
         remove = False
         if version in uses:
             reason = ", ".join(uses[version])
         elif version in newest:
             reason = f"among the newest {policy.keep}"
-        elif version in published:
-            age = policy.now - published[version]
+        elif _is_linked(registry.model_folder(name).child(version)):
+            reason = "its folder is a link"
+        elif manifest:
+            age = policy.now - manifest.published
             remove, reason = age > policy.older_than, f"{age.days} days old"
-        elif policy.now - _last_written(entries) < UPLOAD_GRACE:
+            if remove and (edited := _edited(registry.folder(manifest), manifest, found)):
+                remove, reason = False, f"{edited} has changed since it was published; {_BY_HAND}"
+        elif MANIFEST in found:
+            reason = f"its manifest is damaged, or another version's; {_BY_HAND}"
+        elif policy.now - _last_written(ours) < UPLOAD_GRACE:
             reason = "an upload may be in progress"
         else:
-            remove, reason = True, "has no readable manifest"
-        yield Verdict(name, version, sum(entry.size for entry in entries), remove, reason)
+            remove, reason = True, "has no manifest"
+        size = sum(entry.size for entry in ours)
+        yield Verdict(name, version, size, remove, reason), [entry.key for entry in ours]
+
+
+def _version_folders(model: Storage) -> dict[str, dict[str, Entry]]:
+    """Each version's objects, by their keys within its folder."""
+    return {
+        version: {entry.key.removeprefix(f"{version}/"): entry for entry in entries}
+        for version, entries in _grouped(model.list(), depth=1).items()
+        if is_version(version)
+    }
+
+
+def _is_linked(folder: Storage) -> bool:
+    return isinstance(folder, FolderStorage) and folder.root.is_symlink()
+
+
+def _edited(folder: Storage, manifest: Manifest, found: dict[str, Entry]) -> str | None:
+    """A file that is not as it was published. Only those written after the manifest are hashed."""
+    sealed = found.get(MANIFEST)
+    for key, expected in manifest.objects.items():
+        if entry := found.get(key):
+            later = sealed and entry.modified > sealed.modified
+            if entry.size != expected.size or (later and fault_of(folder, key, expected)):
+                return key
+    return None
 
 
 def _uses(registry: Registry, policy: Policy, name: str) -> dict[str, list[str]]:
@@ -116,7 +158,7 @@ def _uses(registry: Registry, policy: Policy, name: str) -> dict[str, list[str]]
     return uses
 
 
-def _remove(registry: Registry, policy: Policy, verdict: Verdict) -> Verdict:
+def _remove(registry: Registry, policy: Policy, verdict: Verdict, keys: list[str]) -> Verdict:
     """Hide the version, look once more for users, and only then delete its files.
 
     A tagger pins the version and then looks for the manifest. So either it finds none, or we
@@ -138,8 +180,9 @@ def _remove(registry: Registry, policy: Policy, verdict: Verdict) -> Verdict:
     if uses:
         return Verdict(verdict.name, verdict.version, verdict.size, False, ", ".join(uses))
     model = registry.model_folder(verdict.name)
-    for entry in list(model.list(verdict.version)):
-        model.delete(entry.key)
+    # The weights sort last, so whatever an interrupted prune leaves is still known for ours.
+    for key in sorted(keys):
+        model.delete(key)
     return verdict
 
 

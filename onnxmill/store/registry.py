@@ -1,6 +1,5 @@
 """Published models: files first, then the manifest, then the tag. Anyone may die in between."""
 
-import difflib
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from onnxmill.paths import default_store
 from onnxmill.progress import Progress, silent
 from onnxmill.store import open_storage
 from onnxmill.store.folder import FolderStorage
+from onnxmill.store.hints import hint_for_name, hint_within_model
 from onnxmill.store.manifest import (
     MANIFEST,
     FileRecord,
@@ -27,7 +27,8 @@ from onnxmill.store.pins import Pins
 from onnxmill.store.records import now
 from onnxmill.store.storage import AccessError, DamagedObjectError, Storage
 from onnxmill.store.tags import Mover, Tags
-from onnxmill.store.transfer import REPAIR, read_checked, with_progress
+from onnxmill.store.tidying import tidying
+from onnxmill.store.verifying import REPAIR, read_checked, with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Registry:
         """Every model's name, or `only` if the store has it."""
         names = sorted(filter(is_name, self.storage.folders("models")))
         if only is not None and check_name(only) not in names:
-            raise self._unknown(only, only)
+            raise self._unknown(Reference(only))
         return [only] if only else names
 
     def tags(self, name: str) -> dict[str, str]:
@@ -99,7 +100,12 @@ class Registry:
             version = self._complete_version(wanted.name, wanted.version)
         if version and (manifest := self.manifest(wanted.name, version)):
             return manifest
-        raise self._unknown(ref, wanted.name)
+        raise self._unknown(wanted)
+
+    def require_tag(self, name: str, tag: str, *, even_removed: bool = False) -> None:
+        move = self.tags_of(name).latest_move(tag)
+        if not (move and (move.version or even_removed)):
+            raise self._unknown(Reference(name, tag))
 
     def find(self, name: str, build_fingerprint: str) -> Manifest | None:
         """The version that was built from these very inputs, if there is one."""
@@ -212,10 +218,11 @@ class Registry:
             )
 
     def unpin(self, name: str, version: str, job_uri: str) -> None:
-        try:
-            self.pins.remove(name, version, job_uri)
-        except AccessError as error:
-            logger.debug("The pin stays, if there is one. %s", error)
+        with tidying(f"{name}@{version} stays pinned until `models prune --release {job_uri}`."):
+            try:
+                self.pins.remove(name, version, job_uri)
+            except AccessError as error:  # A read-only store took no pin in the first place.
+                logger.debug("The pin stays, if there is one. %s", error)
 
     def _seal(self, manifest: Manifest) -> None:
         self._require(manifest, [key for key in self.missing(manifest) if key != MANIFEST])
@@ -243,14 +250,16 @@ class Registry:
             raise BadInputError(f"{name}@{start} could be {' or '.join(matches)}. Give more of it.")
         return matches[0] if matches else None
 
-    def _unknown(self, ref: str, name: str) -> UnknownModelError:
-        hint = "Publish it with `onnxmill export`, or name another --store."
-        if self.versions(name):
-            tags = ", ".join(self.tags(name)) or "none"
-            hint = f"Its tags: {tags}. `onnxmill models list {name}` shows its versions."
-        elif near := difflib.get_close_matches(name, set(self.names()) - {name}, n=1):
-            hint = f"Did you mean {near[0]}?"
-        return UnknownModelError(f"{ref} is not in {self.storage.uri()}. {hint}")
+    def _unknown(self, wanted: Reference) -> UnknownModelError:
+        """The error for a reference that names nothing, with what was probably meant."""
+        names = self.names()
+        if wanted.name not in names:
+            hint = hint_for_name(wanted, names)
+        else:
+            hint = hint_within_model(
+                wanted, list(self.tags(wanted.name)), self.versions(wanted.name)
+            )
+        return UnknownModelError(f"{wanted} is not in {self.storage.uri()}. {hint}")
 
 
 def _contents(folder: Path) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """One model's tags, and every move that each has made."""
 
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -10,8 +11,11 @@ from onnxmill.errors import BadInputError
 from onnxmill.store.names import VERSION_LENGTH, check_tag, is_name
 from onnxmill.store.records import Record, now
 from onnxmill.store.storage import Storage
+from onnxmill.store.tidying import tidying
 
 Mover: TypeAlias = Literal["export", "hand"]
+
+_HISTORY_KEY = re.compile(r"history/[^/]+/\d+-[0-9a-f]+\.json")
 
 
 class Move(Record):
@@ -54,7 +58,8 @@ class Tags:
     def history(self, tag: str) -> list[Move]:
         """Oldest first. The last is in force."""
         latest = self.latest_move(tag)
-        kept = (Move.read(self.model, entry.key) for entry in self.model.list(f"history/{tag}"))
+        keys = (entry.key for entry in self.model.list(f"history/{tag}"))
+        kept = (Move.read(self.model, key) for key in keys if _HISTORY_KEY.fullmatch(key))
         earlier = [move for move in kept if move and move != latest]
         return [*earlier, latest] if latest else earlier
 
@@ -88,7 +93,8 @@ class Tags:
             last_exported=version if by == "export" else last_exported,
         )
         move.write(self.model, f"tags/{tag}.json")
-        self._keep(tag, move)
+        with tidying(f"The tag {tag} has moved, and its next move will complete its history."):
+            self._keep(tag, move)
 
     def _keep(self, tag: str, move: Move) -> None:
         move.write(self.model, f"history/{tag}/{move.number:08}-{move.nonce}.json")

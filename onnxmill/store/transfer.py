@@ -1,128 +1,145 @@
-"""Fetching and verifying a version's files against the hashes in its manifest."""
+"""Copying a version into a local folder, which may hold an earlier pull and the user's files."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Protocol
 
 from onnxmill.artifact import SPEC
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
+from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
+from onnxmill.store.locks import locked
 from onnxmill.store.manifest import MANIFEST, FileRecord, Manifest
-from onnxmill.store.storage import (
-    DamagedObjectError,
-    MissingObjectError,
-    OnBytes,
-    Storage,
-    until_undamaged,
-)
+from onnxmill.store.storage import DamagedObjectError, MissingObjectError, OnBytes, Storage
+from onnxmill.store.tidying import tidying
+from onnxmill.store.verifying import REPAIR, fault_of, with_progress
 
-REPAIR = "`onnxmill export --force` publishes it again."
-# Holds the manifest while a pull is under way. A folder that has it is not a model yet.
+logger = logging.getLogger(__name__)
+
+# Holds the manifest while files are put in place. A folder that has it is not a model yet.
 PULLING = ".pulling.json"
+_STAGING = ".onnxmill-pull"
 
 
-class HasSize(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-def with_progress(
-    files: Mapping[str, HasSize], activity: str, progress: Progress
-) -> Iterator[tuple[str, OnBytes]]:
-    """Each file's key, with a callback that reports its bytes as part of the whole."""
-    total = sum(file.size for file in files.values())
-
-    def report(before: int, done: int) -> None:
-        progress(activity, before + done, total)
-
-    before = 0
-    for key, file in files.items():
-        yield key, partial(report, before)
-        before += file.size
-
-
-def fault_of(storage: Storage, key: str, expected: FileRecord) -> str | None:
-    """What is wrong with the object, if anything."""
-    try:
-        found = until_undamaged(lambda: FileRecord.of(storage, key))
-    except MissingObjectError:
-        return "is missing"
-    except DamagedObjectError:
-        return "has the wrong SHA-256"
-    if found.size != expected.size:
-        return f"has {found.size:,} bytes, not {expected.size:,}"
-    return None if found == expected else "has the wrong SHA-256"
-
-
-def verify(
-    storage: Storage, files: Mapping[str, FileRecord], progress: Progress = silent
-) -> list[str]:
-    """Hash every file again. Returns one line for each that is not as recorded."""
-    faults = []
-    for key, on_bytes in with_progress(files, "Verifying", progress):
-        if fault := fault_of(storage, key, files[key]):
-            faults.append(f"{key} {fault}")
-        on_bytes(files[key].size)
-    return faults
-
-
-def read_checked(storage: Storage, key: str, expected: FileRecord) -> bytes:
-    try:
-        data = storage.read(key)
-    except MissingObjectError:
-        raise DamagedObjectError(f"{storage.uri(key)} is missing. {REPAIR}") from None
-    if FileRecord.of_bytes(data) != expected:
-        raise DamagedObjectError(f"{storage.uri(key)} has the wrong SHA-256. {REPAIR}")
-    return data
-
-
-def pull(source: Storage, manifest: Manifest, folder: Path, progress: Progress = silent) -> None:
+def pull(
+    source: Storage,
+    manifest: Manifest,
+    folder: Path,
+    progress: Progress = silent,
+    *,
+    keep_edits: bool = True,
+) -> None:
     """Make `folder` a checked copy of the version in `source`, with real files.
 
-    Files that are already right are kept, so a pull that was cut short goes on, and a damaged
-    copy is mended.
+    Only what is missing or differs is fetched, and nothing changes until all of it has arrived.
+    With `keep_edits`, a file that is in the way and not as it was pulled is renamed, not lost.
     """
-    target = FolderStorage(folder)
-    _claim(target, manifest)
-    objects = manifest.objects
-    for key, on_bytes in with_progress(objects, f"Pulling {manifest.name}", progress):
-        if fault_of(target, key, objects[key]) is None:
-            continue
-        try:
-            source.download(key, folder / key, on_bytes)
-        except MissingObjectError:
-            raise DamagedObjectError(f"{source.uri(key)} is missing. {REPAIR}") from None
-        except DamagedObjectError as error:
-            raise DamagedObjectError(f"{error} {REPAIR}") from None
-        if fault := fault_of(target, key, objects[key]):
+    target, objects = FolderStorage(folder), manifest.objects
+    _require_empty_or_pulled(target)
+    with _staging(folder) as staged:
+        fetched = []
+        for key, on_bytes in with_progress(objects, f"Pulling {manifest.name}", progress):
+            if fault_of(target, key, objects[key]):
+                _fetch(source, key, objects[key], staged, on_bytes)
+                fetched.append(key)
+
+        earlier = [found for key in (MANIFEST, PULLING) if (found := _readable(target, key))]
+        dropped = {key for old in earlier for key in old.objects} - set(objects)
+        touched = {*fetched, *dropped}
+        edited = [key for key in touched if keep_edits and not _is_as_pulled(target, key, earlier)]
+        if keep_edits and not _readable(target, MANIFEST):
+            edited.append(MANIFEST)
+
+        manifest.write(target, PULLING)
+        for key in sorted(edited):
+            _set_aside(folder / key)
+        for key in dropped:
             target.delete(key)
-            raise DamagedObjectError(f"{source.uri(key)} {fault}. {REPAIR}")
-    manifest.write(target, MANIFEST)
-    target.delete(PULLING)
+        for key in fetched:
+            with explained(folder / key):
+                (folder / key).parent.mkdir(parents=True, exist_ok=True)
+                (staged.root / key).replace(folder / key)
+        manifest.write(target, MANIFEST)
+        target.delete(PULLING)
+        with tidying(f"{folder} may still hold the half-written files of a killed pull."):
+            _drop_partial_files(target, {*objects, *dropped})
 
 
-def _claim(target: FolderStorage, manifest: Manifest) -> None:
-    """Mark the folder as unfinished, and remove what an earlier pull of another version left."""
-    earlier = [m for key in (MANIFEST, PULLING) if (m := _ours(target, key))]
+def _require_empty_or_pulled(target: FolderStorage) -> None:
+    was_pulled = any(_readable(target, key) for key in (MANIFEST, PULLING))
+    lost_its_manifest = target.stat(MANIFEST) and target.stat(SPEC)
     visible = (entry for entry in target.list() if not entry.key.startswith("."))
-    was_pulled = earlier or (target.stat(MANIFEST) and target.stat(SPEC))
-    if not was_pulled and any(visible):
+    if not (was_pulled or lost_its_manifest) and any(visible):
         raise BadInputError(
             f"{target.root} holds files that were not pulled. Name a new or empty folder."
         )
-    if earlier:
-        earlier[-1].write(target, PULLING)
-    target.delete(MANIFEST)
-    for key in {key for old in earlier for key in old.objects} - set(manifest.objects):
-        target.delete(key)
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[FolderStorage]:
+    """A place on the folder's own disk, for one pull at a time. Only a killed pull leaves it."""
+    new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
+    staging = folder / _STAGING
+    with locked(staging / "lock"):
+        try:
+            yield FolderStorage(staging / "files")
+        finally:
+            shutil.rmtree(staging / "files", ignore_errors=True)
+            with suppress(OSError):  # Only empty folders go.
+                (staging / "lock").unlink()
+                for path in (staging, *new_folders):
+                    path.rmdir()
+
+
+def _fetch(
+    source: Storage, key: str, expected: FileRecord, staged: FolderStorage, on_bytes: OnBytes
+) -> None:
+    if fault_of(staged, key, expected) is None:
+        return
+    for upload in list(staged.unfinished_uploads()):
+        staged.abort(upload)
+    try:
+        source.download(key, staged.root / key, on_bytes)
+    except MissingObjectError:
+        raise DamagedObjectError(f"{source.uri(key)} is missing. {REPAIR}") from None
+    except DamagedObjectError as error:
+        raise DamagedObjectError(f"{error} {REPAIR}") from None
+    if fault := fault_of(staged, key, expected):
+        raise DamagedObjectError(f"{source.uri(key)} {fault}. {REPAIR}")
+
+
+def _is_as_pulled(target: FolderStorage, key: str, earlier: list[Manifest]) -> bool:
+    records = {old.objects[key] for old in earlier if key in old.objects}
+    unchanged = (fault_of(target, key, record) is None for record in records)
+    return not (target.root / key).is_symlink() and any(unchanged)
+
+
+def _set_aside(path: Path) -> None:
+    if _is_there(path):
+        names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
+        kept = next(name for name in names if not _is_there(name))
+        with explained(path):
+            path.rename(kept)
+        logger.warning("%s was edited, damaged or not pulled. It is kept as %s.", path, kept.name)
+
+
+def _is_there(path: Path) -> bool:
+    return path.is_symlink() or path.exists()
+
+
+def _drop_partial_files(target: FolderStorage, keys: set[str]) -> None:
+    """In the user's own sub-folders, such a file may be another run's."""
+    folders = {Path(key).parent for key in keys}
     for upload in list(target.unfinished_uploads()):
-        target.abort(upload)
-    manifest.write(target, PULLING)
+        if Path(upload.key).parent in folders:
+            target.abort(upload)
 
 
-def _ours(target: Storage, key: str) -> Manifest | None:
+def _readable(target: Storage, key: str) -> Manifest | None:
     try:
         return Manifest.read(target, key)
     except DamagedObjectError:

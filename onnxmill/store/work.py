@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from onnxmill.errors import OnnxmillError
 from onnxmill.paths import work_dir
 from onnxmill.store.disk import explained
 from onnxmill.store.locks import locked
-from onnxmill.store.storage import AccessError
 
 _PREFIX = "onnxmill-work-"
+_RANDOM_BYTES = 6
 
 
 @contextmanager
 def work_folder(parent: Path | None = None) -> Iterator[Path]:
     """A fresh folder, removed at the end. Those of runs that were killed are removed first."""
     parent = (parent or work_dir()).expanduser().absolute()
-    for lock in parent.glob(f"{_PREFIX}*.lock"):
+    for lock in parent.glob(f"{_PREFIX}{'[0-9a-f]' * 2 * _RANDOM_BYTES}.lock"):
         # In a shared folder, some belong to other users.
-        with suppress(AccessError, PermissionError):
+        with suppress(OnnxmillError, OSError):
             remove_if_unused(lock.with_suffix(""))
-    folder = parent / f"{_PREFIX}{secrets.token_hex(6)}"
+    folder = parent / f"{_PREFIX}{secrets.token_hex(_RANDOM_BYTES)}"
     with locked(lock_of(folder)):
         try:
             with explained(folder):
@@ -47,4 +48,5 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     # If anything is left, the lock file stays too, and the next sweep tries again.
     if not folder.exists():
-        lock_of(folder).unlink(missing_ok=True)
+        with suppress(OSError):
+            lock_of(folder).unlink()

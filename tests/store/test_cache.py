@@ -51,6 +51,7 @@ def test_a_damaged_cached_copy_is_mended(s3_uri):
     with open_model("tiny", s3_uri) as model:
         (model.folder / WEIGHTS).write_bytes(b"weighTs")
     assert weights_of("tiny", s3_uri) == b"weights"
+    assert list(model.folder.glob(f"{WEIGHTS}*")) == [model.folder / WEIGHTS]
 
 
 def test_the_exact_reference_outlasts_a_moved_tag(registry):
@@ -77,6 +78,22 @@ def test_the_cache_evicts_the_least_recently_used_that_is_not_in_use(
         assert cached() == {a.version, b.version, d.version}
     weights_of(e.ref, s3_uri)
     assert cached() == {b.version, d.version, e.version}
+
+
+def test_eviction_takes_only_cached_versions_and_never_fails_a_run(
+    s3_uri, private_cache, monkeypatch
+):
+    monkeypatch.setenv("ONNXMILL_CACHE_SIZE", "1KB")
+    models = private_cache / "models"
+    write_artifact(models / "poetry", bytes(10_000))
+    (models / "poetry.lock").write_text("mine")
+    # A lock that cannot be opened, as another user's cannot.
+    write_artifact(models / ("a" * 16), bytes(10_000))
+    (models / f"{'a' * 16}.lock").mkdir()
+    publish(Registry(s3_uri))
+    assert weights_of("tiny", s3_uri) == b"weights"
+    assert (models / "poetry.lock").read_text() == "mine"
+    assert (models / "poetry" / WEIGHTS).exists()
 
 
 def test_damage_in_a_folder_store_or_a_pulled_folder_is_refused(folder_registry, tmp_path):
@@ -123,7 +140,9 @@ def test_a_work_folder_goes_when_its_block_fails(tmp_path):
 
 
 def test_a_killed_runs_work_folder_is_swept_and_a_live_ones_is_not(private_cache):
-    (private_cache / "work" / "not-ours").mkdir(parents=True)
+    not_ours = private_cache / "work" / "onnxmill-work-notes"
+    not_ours.mkdir(parents=True)
+    not_ours.with_suffix(".lock").touch()
 
     def left_after_a_run():
         with work_folder():
@@ -133,4 +152,4 @@ def test_a_killed_runs_work_folder_is_swept_and_a_live_ones_is_not(private_cache
     imports = "from onnxmill.store.work import work_folder"
     with held_by_another_process(imports, "work_folder()") as theirs:
         assert theirs in left_after_a_run()
-    assert left_after_a_run() == {str(private_cache / "work" / "not-ours")}
+    assert left_after_a_run() == {str(not_ours)}

@@ -68,6 +68,45 @@ def test_unclear_tag_commands_change_nothing(registry, arguments):
     assert registry.tags("tiny") == {"latest": version}
 
 
+@pytest.mark.parametrize(
+    ("command", "meant"),
+    [
+        ("pull suport-bot:prod out", r"Did you mean support-bot:prod\?"),
+        ("pull support-bot:prdo out", r"Did you mean support-bot:prod\?"),
+        ("pull support-bot@prod out", "write support-bot:prod"),
+        ("pull support-bot:{short} out", r"Did you mean support-bot@{version}\?"),
+        ("pull support-bot:PROD out", "such as 'prod'"),
+        ("pull Team/Support-Bot out", "such as 'support-bot'"),
+        ("models show bot", r"Did you mean support-bot\?"),
+        ("models show llama", "This one has support-bot"),
+        ("models show support-bot@{slip}", r"Did you mean support-bot@{version}\?"),
+        ("models verify support-bto", r"Did you mean support-bot\?"),
+        ("models prune support-bto --apply", r"Did you mean support-bot\?"),
+        ("models tag support-bto prod", r"Did you mean support-bot\?"),
+        ("models tag support-bto --rollback", "Did you mean support-bot:latest"),
+        ("models tag support-bot:prdo --rollback", "Did you mean support-bot:prod"),
+        ("models tag support-bot:prdo --remove", "Did you mean support-bot:prod"),
+    ],
+)
+def test_a_mistyped_reference_says_what_was_meant(registry, tmp_path, monkeypatch, command, meant):
+    monkeypatch.chdir(tmp_path)
+    version = publish(registry, name="support-bot", tag="prod").version
+    slip = version[:-1] + ("1" if version.endswith("0") else "0")
+    words = {"version": version, "short": version[:6], "slip": slip}
+    with pytest.raises(BadInputError, match=meant.format(**words)):
+        run(*command.format(**words).split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_pull_never_replaces_a_published_version(registry, tmp_path):
+    old, _ = publish(registry, b"one"), publish(registry, b"two")
+    (tmp_path / "link").symlink_to(registry.uri(old))
+    for folder in (registry.uri(old), tmp_path / "link"):
+        with pytest.raises(BadInputError, match="part of the store"):
+            run("pull", "tiny", folder)
+    assert run_json("models", "verify")["ok"]
+
+
 def test_verify_finds_every_kind_of_damage(registry):
     flipped, garbled, gone = (publish(registry, bytes([n])) for n in range(3))
     assert run_json("models", "verify")["ok"]

@@ -1,10 +1,11 @@
 """What `prune` removes, and all that it must spare."""
 
+import shutil
 from datetime import timedelta
 
 import pytest
 
-from onnxmill.artifact import WEIGHTS
+from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS
 from onnxmill.store import prune as pruning
 from onnxmill.store.prune import Policy, prune
 from onnxmill.store.records import now
@@ -102,15 +103,56 @@ def test_stale_multipart_uploads_are_aborted(s3_uri, s3_server):
     registry = Registry(s3_uri)
     key = f"models/tiny/{'a' * 16}/{WEIGHTS}"
     registry.pins.add("tiny", "a" * 16, "a publisher that then died", "writer")
-    for started in (key, "someone-elses/file"):
+    others = ["models/llama/big.bin", f"models/tiny/{'a' * 16}/backup.tar", "someone-elses/file"]
+    for started in (key, *others):
         full_key = f"{registry.storage.prefix}/{started}"
         s3_server.client().create_multipart_upload(Bucket=BUCKET, Key=full_key)
     assert prune(registry, after(0), apply=True).stale_uploads == []
     assert prune(registry, after(2), apply=False).stale_uploads == [f"{s3_uri}/{key}"]
-    assert len(list(registry.storage.unfinished_uploads())) == 2
+    assert len(list(registry.storage.unfinished_uploads())) == 4
     prune(registry, after(2), apply=True)
-    assert [u.key for u in registry.storage.unfinished_uploads()] == ["someone-elses/file"]
+    assert sorted(u.key for u in registry.storage.unfinished_uploads()) == others
     assert registry.pins.of("tiny") == []
+
+
+def test_peoples_own_files_in_the_store_stay(registry):
+    old, _ = publish(registry, b"one"), publish(registry, b"two")
+    theirs = [
+        f"models/classifier/{'b' * 16}/config.json",
+        f"models/tiny/{old.version}/NOTES.md",
+        f"models/tiny/{old.version}/{old.report_folder}/review.txt",
+        "models/tiny/history/latest/.DS_Store",
+        "pins/tiny/mine.json",
+        "refusals/README.md",
+        "refusals/tiny/why/README.md",
+    ]
+    for key in theirs:
+        registry.storage.write(key, b"mine")
+    assert removed(prune(registry, after(31), apply=True)) == [old.version]
+    assert removed(prune(registry, after(400), apply=True)) == []
+    assert [registry.storage.read(key) for key in theirs] == [b"mine"] * len(theirs)
+    assert len(list(registry.folder(old).list())) == 2
+    assert len(registry.tags_of("tiny").history("latest")) == 2
+
+
+@pytest.mark.parametrize("edit", [b"GRAPH", b"a longer graph"])
+def test_a_version_that_was_edited_stays(folder_registry, edit):
+    manifest = publish(folder_registry, tag=None)
+    folder_registry.folder(manifest).write(ENGINE_GRAPH, edit)
+    [verdict] = prune(folder_registry, after(31), apply=True).versions
+    assert f"{ENGINE_GRAPH} has changed" in verdict.reason
+    assert folder_registry.folder(manifest).read(ENGINE_GRAPH) == edit
+
+
+def test_a_backup_beside_the_models_and_what_a_link_leads_to_stay(folder_registry, tmp_path):
+    manifest = publish(folder_registry, tag=None)
+    folder = folder_registry.folder(manifest).root
+    backup = shutil.copytree(folder.parent, folder.parent.with_name("tiny-backup"))
+    moved = folder.rename(tmp_path / "other-disk")
+    folder.symlink_to(moved)
+    assert removed(prune(folder_registry, after(31), apply=True)) == []
+    assert (backup / manifest.version / WEIGHTS).exists()
+    assert (moved / WEIGHTS).exists()
 
 
 def test_a_dead_writers_partial_file_is_removed(folder_registry):

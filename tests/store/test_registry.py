@@ -184,8 +184,7 @@ def test_a_damaged_version_is_not_pulled(registry, tmp_path, damage):
     folder.write(WEIGHTS, b"weighTs") if damage == "flip" else folder.delete(WEIGHTS)
     with pytest.raises(DamagedObjectError, match=r"weights\.data .* --force"):
         pull_into(tmp_path / "pulled", registry)
-    with pytest.raises(BadInputError, match="did not finish"), open_model(tmp_path / "pulled"):
-        pass
+    assert not (tmp_path / "pulled").exists()
     publish(registry)
     pull_into(tmp_path / "pulled", registry)
     assert (tmp_path / "pulled" / WEIGHTS).read_bytes() == b"weights"
