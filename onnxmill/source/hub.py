@@ -5,7 +5,7 @@ import inspect
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
+from onnxmill.source.hub_leftovers import noted_download, remove_leftovers
 from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.source.stored import check_room, link
 from onnxmill.store.disk import explained
@@ -51,6 +52,7 @@ class HubSource:
             FolderStorage(dest).upload(name, self._fetch(name))
 
     def fetch_weights(self, dest: Path, progress: Progress = silent) -> None:
+        remove_leftovers()
         names = [weight_entry(self.files, self.origin)]
         if is_index(names[0]):
             names += shards_in(self._fetch(names[0]).read_bytes(), self.files, self.origin)
@@ -67,9 +69,10 @@ class HubSource:
 
     def _fetch(self, name: str, progress: Progress = silent) -> Path:
         """The file in the Hub's cache. The client checks only its size, so we check its hash."""
-        options = {"revision": self.revision, **_bar_options(f"Downloading {name}", progress)}
         for again in (False, True):
-            with _explained_for(self.origin, self.revision):
+            with noted_download() as on_start, _explained_for(self.origin, self.revision):
+                bar = _bar_options(f"Downloading {name}", progress, on_start)
+                options = {"revision": self.revision, **bar}
                 path = Path(hf_hub_download(self.origin, name, force_download=again, **options))
             expected = self.files[name]
             if not expected or FileRecord.of(FolderStorage(path.parent), name).sha256 == expected:
@@ -80,13 +83,14 @@ class HubSource:
         )
 
 
-def _bar_options(activity: str, progress: Progress) -> dict[str, Any]:
+def _bar_options(activity: str, progress: Progress, on_start: Callable[[], None]) -> dict[str, Any]:
     """Have the client tell `progress`, and not draw a bar of its own. Old ones cannot."""
     if "tqdm_class" not in inspect.signature(hf_hub_download).parameters:
         return {}
 
     class Relay(tqdm):
         def __init__(self, **options: Any) -> None:
+            on_start()
             options |= {"file": io.StringIO(), "disable": False}
             super().__init__(**options)  # type: ignore[no-untyped-call]
 

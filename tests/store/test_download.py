@@ -3,16 +3,22 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_hub_download, utils
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
 from onnxmill.source.download import resolve_source
+from onnxmill.source.hub_leftovers import remove_leftovers
 from onnxmill.source.stored import SourceChangedError
 from onnxmill.store import open_storage
 from onnxmill.store.manifest import FileRecord
+from tests.support.prefect_server import wait_until
 
 pytestmark = pytest.mark.compat
 
@@ -247,6 +253,36 @@ def test_hub_weights_that_cannot_fit_are_not_fetched(mock_hub, tmp_path, monkeyp
     hf_hub_download(REPO, SHARDS[0])
     source.fetch_weights(tmp_path / "dest")
     assert contents(tmp_path / "dest") == SHARDED
+
+
+def test_a_killed_download_leaves_nothing_after_the_next(mock_hub, tmp_path, private_cache):
+    if int(huggingface_hub.__version__.partition(".")[0]) < 1:
+        pytest.skip("this client goes on with the same file")
+    mock_hub.push(REPO, MODEL)
+    mock_hub.push("team/other", MODEL)
+    cache = Path(mock_hub.environment["HF_HUB_CACHE"])
+    script = (
+        "import pathlib\nfrom onnxmill.source.download import resolve_source\n"
+        f"resolve_source({REPO!r}).fetch_weights(pathlib.Path({str(tmp_path / 'dest')!r}))"
+    )
+    mock_hub.flowing.clear()
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | mock_hub.environment
+    ) as run:
+        try:
+            notes = private_cache / "sources"
+            wait_until(lambda: any(note.read_bytes() for note in notes.glob("*.lock")), "a start")
+            [ours] = cache.rglob("*.incomplete")
+            theirs = ours.with_name(f"{ours.name.partition('.')[0]}.0123abcd.incomplete")
+            theirs.write_bytes(b"another program's")
+            remove_leftovers()
+            assert ours.exists()
+        finally:
+            run.kill()
+    mock_hub.flowing.set()
+    resolve_source("team/other").fetch_weights(tmp_path / "other")
+    assert list(cache.rglob("*.incomplete")) == [theirs]
+    assert list(notes.glob("*.lock")) == []
 
 
 @pytest.mark.hub

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -23,6 +24,9 @@ class MockHub:
         self.gated = set()
         self.status = None
         self.flips = 0
+        # While it is unset, a download stops half-way.
+        self.flowing = threading.Event()
+        self.flowing.set()
         self.downloads = []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -44,6 +48,7 @@ class MockHub:
         return commit
 
     def stop(self):
+        self.flowing.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -88,7 +93,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2])
+            if "ETag" in headers:
+                self.server.hub.flowing.wait()
+            with suppress(ConnectionError):
+                self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *arguments):
         pass
