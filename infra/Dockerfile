@@ -20,9 +20,10 @@ COPY --from=build /opt/onnxmill /opt/onnxmill
 COPY infra/create_bucket.py /opt/infra/
 COPY infra/policies /opt/infra/policies
 
-# A volume mounted on .cache takes its owner from the folder, so the folder must exist.
+# A volume takes its owner from the folder that it is mounted on, so those folders must exist.
 RUN useradd --create-home --uid 10001 onnxmill \
-    && install --directory --owner onnxmill --group onnxmill /home/onnxmill/.cache
+    && install --directory --owner onnxmill --group onnxmill \
+       /home/onnxmill/.cache /home/onnxmill/.prefect
 USER 10001
 WORKDIR /home/onnxmill
 

@@ -76,11 +76,13 @@ services:
     environment:
       <<: *environment
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
-      # In memory, a restart would end every run in progress at its next renewal.
+      # In memory, a restart would forget which runs hold the slots that the database counts.
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
       PREFECT_UI_URL: http://127.0.0.1:4200
     ports: ["127.0.0.1:4200:4200"]
+    # The leases are kept here, and must outlive the container as the database does.
+    volumes: [prefect-home:/home/onnxmill/.prefect]
     healthcheck:
       test:
         - CMD
@@ -98,7 +100,8 @@ services:
       - sh
       - -c
       - >-
-        prefect work-pool create --type process --overwrite onnxmill
+        (prefect work-pool inspect onnxmill > /dev/null
+        || prefect work-pool create --type process onnxmill)
         && onnxmill up --pool onnxmill --configs /srv/recipes
     environment:
       <<: *environment
@@ -116,6 +119,8 @@ services:
       AWS_ACCESS_KEY_ID: flows
       AWS_SECRET_ACCESS_KEY: ${S3_FLOWS_SECRET:?set it in infra/.env}
       HF_TOKEN: ${HF_TOKEN:-}
+      # A worker that gives up on the server takes its container, and so its runs, with it.
+      PREFECT_CLIENT_MAX_RETRIES: "8"
     volumes: [*recipes, worker-cache:/home/onnxmill/.cache]
     depends_on:
       bucket: {condition: service_completed_successfully}
@@ -157,6 +162,7 @@ configs:
 
 volumes:
   postgres:
+  prefect-home:
   s3:
   worker-cache:
   dask-cache:

@@ -1,4 +1,4 @@
-"""Create a bucket unless it exists, and replace its policy with the roles in policies/."""
+"""Create a bucket unless it exists, and grant the roles in policies/ in its policy."""
 
 import argparse
 import json
@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from string import Template
+from string import Template, digits
 from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import ClientError
 
 from onnxmill.errors import OnnxmillError
-from onnxmill.store.s3_connection import connection
+from onnxmill.store.s3_connection import connection, is_directory_bucket
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -52,19 +52,35 @@ def policy(granted: list[Statement]) -> str:
     return json.dumps({"Version": "2012-10-17", "Statement": granted}, indent=2)
 
 
+def others_statements(s3: "S3Client", bucket: str) -> list[Statement]:
+    """The statements of the bucket's policy that this script did not put there."""
+    try:
+        present = json.loads(s3.get_bucket_policy(Bucket=bucket)["Policy"])["Statement"]
+    except ClientError as error:
+        if error.response["Error"]["Code"] != "NoSuchBucketPolicy":
+            raise
+        return []
+    ours = {s["Sid"] for path in ROLES.values() for s in json.loads(path.read_text())["Statement"]}
+    # A policy with one statement need not put it in a list.
+    listed = present if isinstance(present, list) else [present]
+    return [s for s in listed if s.get("Sid", "").rstrip(digits) not in ours]
+
+
 def create_bucket(s3: "S3Client", bucket: str, granted: list[Statement]) -> None:
     region = s3.meta.region_name
     # AWS wants every region named but its first.
     where: dict[str, Any] = {"CreateBucketConfiguration": {"LocationConstraint": region}}
     with suppress(s3.exceptions.BucketAlreadyOwnedByYou, s3.exceptions.BucketAlreadyExists):
         s3.create_bucket(Bucket=bucket, **({} if region in ("us-east-1", "aws-global") else where))
+    kept = others_statements(s3, bucket)
     try:
-        s3.put_bucket_policy(Bucket=bucket, Policy=policy(granted))
+        s3.put_bucket_policy(Bucket=bucket, Policy=policy(kept + granted))
     except ClientError as error:
         if error.response["Error"]["Code"] != "MalformedPolicy":
             raise
         try:
-            s3.put_bucket_policy(Bucket=bucket, Policy=policy(list(map(for_seaweedfs, granted))))
+            translated = list(map(for_seaweedfs, granted))
+            s3.put_bucket_policy(Bucket=bucket, Policy=policy(kept + translated))
         except ClientError:
             raise error from None
 
@@ -79,6 +95,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     granted = statements(options.bucket, {role: getattr(options, role) for role in ROLES})
     if not granted:
         parser.error("give at least one role")
+    if is_directory_bucket(options.bucket):
+        parser.error(
+            "a directory bucket cannot limit a role to some prefixes. Create it yourself, and "
+            "grant s3express:CreateSession on it"
+        )
     if options.print:
         print(policy(granted))
         return

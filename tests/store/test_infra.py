@@ -1,5 +1,6 @@
 """The bucket policies as a real server enforces them, and the compose file's promises."""
 
+import json
 import re
 import runpy
 from datetime import timedelta
@@ -89,6 +90,34 @@ def test_no_role_can_do_more(act_as, role, reads, writes, deletes):
     assert allowed(bucket.read) == reads
     assert allowed(lambda key: bucket.write(key, b"!")) == writes
     assert allowed(bucket.delete) == deletes
+
+
+def test_a_buckets_own_statements_stay_in_its_policy(s3_server, act_as):
+    s3, create = s3_server.client(), runpy.run_path(str(INFRA / "create_bucket.py"))["main"]
+    s3.create_bucket(Bucket="shared")
+    theirs = {
+        "Sid": "NobodyDeletesAudits",
+        "Effect": "Deny",
+        "Principal": "*",
+        "Action": ["s3:DeleteObject", "s3:PutObject"],
+        "Resource": ["arn:aws:s3:::shared/audits/*", "arn:aws:s3:::shared/logs/*"],
+    }
+    s3.put_bucket_policy(
+        Bucket="shared", Policy=json.dumps({"Version": "2012-10-17", "Statement": [theirs]})
+    )
+    for role in ("publisher", "pruner"):
+        create(["shared", f"--{role}=arn:aws:iam::000000000000:user/{role}"])
+    kept, *ours = json.loads(s3.get_bucket_policy(Bucket="shared")["Policy"])["Statement"]
+    assert kept == theirs
+    assert {statement["Sid"][:6] for statement in ours} == {"Pruner"}
+
+
+def test_compose_keeps_prefects_leases_on_a_volume():
+    compose = yaml.safe_load((INFRA / "compose.yaml").read_text())
+    [(volume, home)] = (mount.split(":") for mount in compose["services"]["prefect"]["volumes"])
+    assert volume in compose["volumes"]
+    assert home == "/home/onnxmill/.prefect"
+    assert home in (INFRA / "Dockerfile").read_text()
 
 
 def test_compose_publishes_on_loopback_only_and_has_no_default_secret():
