@@ -21,6 +21,7 @@ definitions:
         env:
           ONNXMILL_STORE: "{{ prepared.store }}"
           PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+          PREFECT_CLIENT_MAX_RETRIES: "8"
   export: &export
     <<: *common
     entrypoint: onnxmill.flows.export.export

@@ -1,6 +1,10 @@
 """What the Prefect server does about our runs when no process of ours is left to do it."""
 
+import logging
+from contextlib import suppress
 from datetime import timedelta
+from typing import cast
+from uuid import UUID
 
 from prefect.blocks.webhook import Webhook
 from prefect.client.orchestration import get_client
@@ -12,6 +16,9 @@ from prefect.types import SecretDict
 from pydantic import SecretStr
 
 from onnxmill.errors import BadInputError
+from onnxmill.store.manifest import fingerprint
+
+logger = logging.getLogger(__name__)
 
 # Deployments' runs carry this tag. Their subflows carry the other, so one fault is one alert.
 TAG = "onnxmill"
@@ -67,9 +74,7 @@ def watch_heartbeats(silence: timedelta = SILENCE) -> None:
 def alert_on_failure(url: str) -> None:
     """Has the server POST to `url` whenever a run is refused, fails or crashes."""
     check_webhook(url)
-    block = Webhook(
-        url=SecretStr(url), headers=SecretDict({"Content-Type": "application/json"})
-    ).save(_WEBHOOK_BLOCK, overwrite=True)
+    block = _webhook_block(url)
     _install(
         AutomationCore(
             name="onnxmill: alert on failure",
@@ -100,13 +105,41 @@ def _tagged(*tags: str) -> dict[str, str | list[str]]:
     }
 
 
+def _webhook_block(url: str) -> UUID:
+    """One that has this URL already stays, with any headers that people have added to it."""
+    with suppress(ValueError):  # There is none yet.
+        saved = cast(Webhook, Webhook.load(_WEBHOOK_BLOCK))
+        if saved.url.get_secret_value() == url:
+            return cast(UUID, saved.save(_WEBHOOK_BLOCK, overwrite=True))
+    headers = SecretDict({"Content-Type": "application/json"})
+    return cast(
+        UUID, Webhook(url=SecretStr(url), headers=headers).save(_WEBHOOK_BLOCK, overwrite=True)
+    )
+
+
 def _install(automation: AutomationCore) -> None:
     """An unchanged one is left alone: a new one would not know the runs that it is watching."""
-    wanted = automation.model_dump()
+    wanted = _signature(automation)
     with get_client(sync_client=True) as client:
         existing = client.read_automations_by_name(automation.name)
-        if [each.model_dump(include=set(wanted)) for each in existing] != [wanted]:
-            # Not `update_automation`: it leaves out defaults that the server insists on.
-            client.create_automation(automation)
-            for outdated in existing:
-                client.delete_automation(outdated.id)
+        if any(each.enabled and _signature(each) == wanted for each in existing):
+            return
+        if any(_signature(each) not in (wanted, each.description) for each in existing):
+            logger.warning(
+                "The automation %r was edited or is not onnxmill's, so it stays as it is. "
+                "Delete or rename it to get onnxmill's own.",
+                automation.name,
+            )
+            return
+        # Not `update_automation`: it leaves out defaults that the server insists on.
+        client.create_automation(automation.model_copy(update={"description": wanted}))
+        for outdated in existing:
+            client.delete_automation(outdated.id)
+
+
+def _signature(automation: AutomationCore) -> str:
+    """The description that we give an automation. It no longer fits one that has been edited."""
+    fields = set(AutomationCore.model_fields) - {"description", "enabled"}
+    content = automation.model_dump(mode="json", include=fields, exclude_defaults=True)
+    digest = fingerprint(automation=content)[:12]
+    return f"onnxmill keeps this automation up to date until you edit it ({digest})."

@@ -4,13 +4,20 @@ import functools
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from prefect import Flow
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import (
+    ConcurrencyLimitConfig,
+    ConcurrencyLimitStrategy,
+    DeploymentSchedule,
+)
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Schedule as PrefectSchedule
@@ -35,6 +42,8 @@ _ONE_AT_A_TIME = ConcurrencyLimitConfig(limit=1)
 _INBOX_LIMIT = ConcurrencyLimitConfig(
     limit=2, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
 )
+# Tells the schedule of a recipe or an inbox from those that people add in the UI.
+_SCHEDULE_SLUG = "onnxmill"
 
 
 def deployments(store: str, configs: Path | None = None) -> list[RunnerDeployment]:
@@ -57,6 +66,29 @@ def deployments(store: str, configs: Path | None = None) -> list[RunnerDeploymen
         _deployment(flow, "batch", {"store": store}) for flow in (generate, export_and_generate)
     ]
     return found + batch
+
+
+def spare_users_work(served: Sequence[RunnerDeployment]) -> None:
+    """Before deploying, which replaces by name: refuse to replace a deployment that is not ours,
+    and carry over the schedules that people have added to ours."""
+    with get_client(sync_client=True) as client:
+        existing = []
+        for deployment in served:
+            with suppress(ObjectNotFound):
+                existing.append((deployment, client.read_deployment_by_name(deployment.full_name)))
+        if taken := [new.full_name for new, old in existing if not _runs_our_flow(old)]:
+            raise BadInputError(
+                f"Prefect's server has a deployment of another program named {', '.join(taken)}. "
+                "Rename or delete it there, rename the recipe, or use another server."
+            )
+        for new, old in existing:
+            ours = list(new.schedules or ())
+            added = [each for each in old.schedules if not _is_from_a_file(each, ours)]
+            new.schedules = [*ours, *map(_copy_of, added)]
+            for each in old.schedules:
+                # Prefect leaves a schedule that has a slug, even if the update omits it.
+                if each.slug == _SCHEDULE_SLUG and not ours:
+                    client.delete_deployment_schedule(old.id, each.id)
 
 
 def deploy_to_pool(served: Sequence[RunnerDeployment], pool: str, env: dict[str, str]) -> None:
@@ -89,6 +121,26 @@ def require_store(store: str | None) -> str:
             "ONNXMILL_STORE to s3://bucket/prefix, or to an absolute path that all workers share."
         )
     return store
+
+
+def _runs_our_flow(deployment: DeploymentResponse) -> bool:
+    return (deployment.entrypoint or "").startswith("onnxmill.")
+
+
+def _is_from_a_file(stored: DeploymentSchedule, ours: Sequence[Any]) -> bool:
+    """Release 0.2 gave its schedules no slug, so those are known by their timing."""
+    if stored.slug or stored.parameters:
+        return stored.slug == _SCHEDULE_SLUG
+    timing = {"cron", "interval"}
+    return any(
+        stored.schedule.model_dump(include=timing) == each.schedule.model_dump(include=timing)
+        for each in ours
+    )
+
+
+def _copy_of(stored: DeploymentSchedule) -> DeploymentScheduleCreate:
+    fields = {"schedule", "active", "max_scheduled_runs", "parameters", "slug"}
+    return DeploymentScheduleCreate(**{name: getattr(stored, name) for name in fields})
 
 
 @functools.cache
@@ -140,7 +192,14 @@ def _schedules(path: Path, schedule: Schedule | None) -> list[PrefectSchedule]:
         return []
     interval = timedelta(seconds=schedule.interval) if schedule.interval else None
     try:
-        return [PrefectSchedule(cron=schedule.cron, interval=interval, timezone=schedule.timezone)]
+        return [
+            PrefectSchedule(
+                cron=schedule.cron,
+                interval=interval,
+                timezone=schedule.timezone,
+                slug=_SCHEDULE_SLUG,
+            )
+        ]
     except ValueError:
         raise BadInputError(
             f"{path}: `schedule.cron` cannot be {schedule.cron!r}. Give minute, hour, day, month "

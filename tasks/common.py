@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
 
-import httpx
 from prefect import State, Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
@@ -22,6 +21,7 @@ from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress
+from onnxmill.tasks.outage import UiCourier, keep_runs_that_lose_their_lease
 from onnxmill.tasks.terminal import terminal_progress
 
 P = ParamSpec("P")
@@ -137,21 +137,23 @@ def run_progress() -> Progress:
     terminal = terminal_progress.get()
     bar: UUID | None = None
     last_update = float("-inf")
+    courier = UiCourier()
+
+    def draw(activity: str, percent: float) -> None:
+        nonlocal bar
+        if bar is None:
+            bar = cast(UUID, create_progress_artifact(percent, description=activity))
+        else:
+            update_progress_artifact(bar, percent, description=activity)
 
     def update(activity: str, done: int, total: int) -> None:
-        nonlocal bar, last_update
+        nonlocal last_update
         terminal(activity, done, total)
         finished = 0 < total <= done
         if not finished and time.monotonic() - last_update < _SECONDS_BETWEEN_UI_UPDATES:
             return
         percent = min(100.0, 100 * done / total) if total else 0.0
-        try:
-            if bar is None:
-                bar = cast(UUID, create_progress_artifact(percent, description=activity))
-            else:
-                update_progress_artifact(bar, percent, description=activity)
-        except httpx.HTTPError as error:
-            logger.debug("Progress did not reach the UI, and the work goes on: %s", error)
+        courier.send(lambda: draw(activity, percent))
         last_update = time.monotonic()
 
     return update
@@ -168,3 +170,4 @@ def _send_library_logs_to_runs() -> None:
 
 
 _send_library_logs_to_runs()
+keep_runs_that_lose_their_lease()

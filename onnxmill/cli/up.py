@@ -25,6 +25,8 @@ from onnxmill.errors import BadInputError
 from onnxmill.paths import default_store
 
 _SECONDS_BETWEEN_POLLS = 2
+# Each one doubles the wait for a server that is away: Prefect's 5 last a minute, 8 last eight.
+_RETRIES = "PREFECT_CLIENT_MAX_RETRIES"
 
 
 def up(
@@ -54,11 +56,18 @@ def up(
     if pool and not url:
         raise BadInputError("--pool needs PREFECT_API_URL: the server that the workers use.")
     run_environment = dict(HEARTBEAT)
+    if url:
+        run_environment[_RETRIES] = os.environ.get(_RETRIES, "8")
     if configs:
         run_environment["ONNXMILL_CONFIGS"] = str(configs.expanduser().absolute())
 
     from onnxmill.flows import automations
-    from onnxmill.flows.deployments import deploy_to_pool, deployments, require_store
+    from onnxmill.flows.deployments import (
+        deploy_to_pool,
+        deployments,
+        require_store,
+        spare_users_work,
+    )
 
     store = require_store(store) if pool else _absolute(store or default_store())
     served = deployments(store, configs)
@@ -79,6 +88,7 @@ def up(
         from prefect.runner import Runner
 
         require_reachable(url)
+        spare_users_work(served)
         automations.install(webhook)
         names = [deployment.full_name for deployment in served]
         result = {"api_url": url, "store": store, "deployments": names}
