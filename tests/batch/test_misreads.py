@@ -143,6 +143,11 @@ def test_the_layout_without_names_is_named(read, indent):
     assert ['"values" layout' in row.fault.message for row in rows] == [True, True]
 
 
+def test_a_series_is_a_column_of_prompts(read):
+    for series in ({"0": "a", "1": "b"}, {"name": None, "index": [0, 1], "data": ["a", "b"]}):
+        assert asked(read("a.json", json.dumps(series))) == ["a", "b"]
+
+
 def test_one_row_of_objects_is_not_a_table(read):
     assert asked(read("a.jsonl", lines({"q": {"text": "a"}}), template="{q[text]}")) == ["a"]
     body = {"messages": [{"role": "user", "content": "a"}]}
@@ -189,6 +194,7 @@ def test_text_that_only_looks_like_a_chat_stays_text(read):
     text = json.dumps(OPENAI)
     assert asked(read("a.jsonl", lines({"prompt": text}))) == [text]
     assert asked(read("a.csv", table(["a"], [text]), template="{a}")) == [text]
+    assert asked(read("a.csv", table(["prompt"], [text + " Why?"]))) == [text + " Why?"]
     assert read("a.csv", table(["prompt"], [text]), raw=True)[0].request.prompts == (text,)
 
 
@@ -201,6 +207,7 @@ def test_text_that_only_looks_like_a_chat_stays_text(read):
         ({"chosen": OPENAI, "rejected": OPENAI}, {}, "'chosen', 'rejected'. Choose one"),
         ({"prompt": "a", "messages": OPENAI}, {}, "Choose with --prompt-column"),
         ({"c": '[{"role": "user" "content": "a"}]'}, {"prompt_column": "c"}, "not valid JSON"),
+        ({"c": '[{"role": "user", "content": "cut'}, {"prompt_column": "c"}, "not valid JSON"),
         ({"c": [{"from": "Ann", "value": "a"}]}, {}, "not 'ann'"),
         ({"turns": ["a"]}, {"template": "{turns[1]}"}, "a list of 1"),
         ({"turns": "abc"}, {"template": "{turns[0]}"}, "a single value"),

@@ -224,6 +224,12 @@ def test_flags_fill_in_only_what_a_row_leaves_out(read):
     assert json.loads(simple.json_schema) == {"type": "array"}
 
 
+def test_the_flags_for_special_tokens_reach_each_request(read):
+    flags = {"stop_token_ids": [3], "skip_special_tokens": False, "parse_special_tokens": True}
+    body = read("a.txt", "Hi", seed=4, **flags)[0].request.body()
+    assert body.items() >= flags.items() and "seed" not in body
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -47,13 +47,13 @@ def as_chat(cell: Any) -> list[Any] | None:
 
 
 def is_broken_chat(cell: Any) -> bool:
-    """Whether text is meant as a list of turns, and cannot be parsed."""
-    return (
-        isinstance(cell, str)
-        and _OPENS_CHAT.match(cell) is not None
-        and cell.rstrip().endswith("]")
-        and unpacked(cell) is cell
-    )
+    """Whether text opens a list of turns that cannot be parsed, as when Excel has cut it."""
+    if not (isinstance(cell, str) and _OPENS_CHAT.match(cell)):
+        return False
+    with suppress(ValueError, RecursionError):
+        json.JSONDecoder().raw_decode(cell.lstrip())  # a prompt may quote a chat, and go on
+        return False
+    return True
 
 
 def _is_turn(item: Any) -> bool:
@@ -66,8 +66,9 @@ def _is_turn(item: Any) -> bool:
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     speaker = next(turn[key] for key in _SPEAKER_KEYS if isinstance(turn.get(key), str))
-    role = _ROLES.get(speaker.lower(), speaker.lower())
-    if "role" in turn and "content" in turn and turn["role"] is not None:
+    speaker = speaker.strip().lower()
+    role = _ROLES.get(speaker, speaker)
+    if "content" in turn and turn.get("role") is not None:
         return turn | {"role": role}
     text = next((turn[key] for key in _TEXT_KEYS if turn.get(key) is not None), None)
     return {"role": role, "content": text}

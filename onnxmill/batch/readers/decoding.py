@@ -13,7 +13,7 @@ from onnxmill.errors import BadInputError
 
 # Given every encoding to choose from, chardet misreads a quarter of short Windows-1252 files.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_BLOCK_BYTES = 2048  # as UTF-8, a block still fits in one read by `TextIOWrapper`
+_BLOCK_BYTES = 2048
 # The sample ends with the first line that is not ASCII, so later damage cannot sway the guess.
 _THROUGH_FIRST_ACCENT = re.compile(rb"[\0-\x7f]*.*\n?\0*")
 

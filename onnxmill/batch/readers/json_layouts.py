@@ -17,6 +17,8 @@ def rows_within(
     match whole:
         case {"columns": [*names], "data": [*rows], **rest} if rest.keys() <= {"index"}:
             return _split(distinct(map(str, names)), rows)
+        case {"name": name, "index": _, "data": [*cells], **rest} if not rest:  # a Series' "split"
+            return ({str(name or "prompt"): cell} for cell in cells)
         case {"schema": {"fields": _}, "data": [*rows]}:  # "table"
             return rows
     if _are_numbers(whole):  # "index", or a Series

@@ -104,7 +104,7 @@ def _parse_line(place: str, line: str) -> Record:
 def _checked(place: str, value: Any, source: str) -> Record:
     if isinstance(value, list) and as_chat(value):
         value = {"messages": value}
-    elif isinstance(value, list):
+    elif isinstance(value, list) and not all(isinstance(item, dict) for item in value):
         message = 'The row is a list with no column names, as in pandas\' "values" layout.'
         return Record(place, fault=("invalid_json_line", f"{message} {_AS_RECORDS}"))
     elif not isinstance(value, dict):

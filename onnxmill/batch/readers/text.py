@@ -37,6 +37,7 @@ class _Utf8(io.BufferedIOBase):
         return True
 
     def read1(self, size: int = -1) -> bytes:
+        # `TextIOWrapper` takes whatever length it is given.
         return next(self._texts, "").encode(errors="surrogatepass")
 
 
