@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from starlette.requests import ClientDisconnect
@@ -60,11 +61,21 @@ class Reply:
         if isinstance(event, Exception):
             raise event
         if isinstance(event, Completion):
-            # With many choices and their log-probabilities, this takes seconds.
-            response = await asyncio.to_thread(lambda: json_response(event.body(*self._identity)))
+            text = await asyncio.to_thread(self._whole_text, event)
+            response = Response(text, media_type="application/json")
             await response(self._scope, self._receive, self._send)
         else:
             await self._stream(event)
+
+    def _whole_text(self, completion: Completion) -> str:
+        """Choice by choice, since no other thread runs during one call of `dumps`."""
+        choices = (
+            json.dumps(replace(completion, choices=[choice]).body(*self._identity)["choices"][0])
+            for choice in completion.choices
+        )
+        rest = replace(completion, choices=[]).body(*self._identity)
+        del rest["choices"]
+        return f'{json.dumps(rest).removesuffix("}")}, "choices": [{", ".join(choices)}]}}'
 
     async def _stream(self, event: Event | ClientDisconnect) -> None:
         chat = bool(self._asked.request.messages)

@@ -38,8 +38,10 @@ class Answer:
         self._text = GrowingText(request.stop)
         self._spelled = len(prompt.tokens)  # Tokens before this one are in the text, or prompt.
         self._offsets: dict[int, int] = {}  # By token position: where it starts in the text.
-        # By token position: its log-probability, then its rivals'. The first token is a given.
-        self._scores = {0: [(prompt.tokens[0], 0.0)]} if scores_prompt else {}
+        # By token position: the token, its log-probability and its rivals. The first is a given.
+        self._scores: dict[int, tuple[int, float, tuple[Logprob, ...]]] = {}
+        if scores_prompt:
+            self._scores[0] = (prompt.tokens[0], 0.0, ())
 
     # These two are made at the first token, so that a waiting answer costs next to nothing.
     @cached_property
@@ -60,7 +62,13 @@ class Answer:
                 return
             self._generate(logits, best)
         if (top := self._request.logprobs) is not None:
-            self._scores[position + 1] = log_probabilities(logits, tokens[position + 1], top)
+            self._score(position + 1, logits, top)
+
+    def _score(self, position: int, logits: Logits, top: int) -> None:
+        """Rivals are spelled step by step: all at the end, they would hold up the whole batch."""
+        (token, logprob), *rivals = log_probabilities(logits, self.row.tokens[position], top)
+        spelled = tuple(Logprob(id, self._bytes(id, position), value) for id, value in rivals)
+        self._scores[position] = (token, logprob, spelled)
 
     def visible_text(self) -> str:
         """The text so far that no later token can take back."""
@@ -158,9 +166,8 @@ class Answer:
         length = len(self.visible_text())
         whole = self.finish_reason is not None and not self._text.stopped
         entries = []
-        for position, ((token, logprob), *rivals) in islice(self._scores.items(), skip, None):
+        for position, (token, logprob, top) in islice(self._scores.items(), skip, None):
             offset = self._offsets.get(position)
             if offset is not None and (whole or offset < length):
-                top = tuple(Logprob(id, self._bytes(id, position), value) for id, value in rivals)
                 entries.append(Logprob(token, self._bytes(token, position), logprob, top, offset))
         return entries

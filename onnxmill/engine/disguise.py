@@ -42,6 +42,19 @@ class Disguise:
         disguised = isinstance(sought, str) and self.reveal(searched) != searched
         return self.hide(str(sought)) if disguised else sought
 
+    def evened(self, searched: object, sought: object) -> object:
+        """Disguises the template's own copies of what is sought too, so that it finds them all."""
+        if not (isinstance(searched, str) and isinstance(sought, str)):
+            return searched
+        real, hidden = searched.translate(self._originals), self.hide(sought)
+        if real == searched or hidden == sought:
+            return searched
+        pieces, start = [], 0
+        for piece in real.split(sought):
+            pieces.append(searched[start : start + len(piece)])
+            start += len(piece) + len(sought)
+        return hidden.join(pieces)
+
 
 class SeeThrough(NodeTransformer):
     """Rewrites a template so that it treats disguised messages as it would the real ones."""
@@ -56,16 +69,22 @@ class SeeThrough(NodeTransformer):
     def visit_Call(self, node: nodes.Call) -> nodes.Node:
         self.generic_visit(node)
         if isinstance(node.node, nodes.Getattr) and node.node.attr in _SEARCHES and node.args:
-            node.args[0] = _call("as_in", node.args[0], node.node.node)
+            node.node.node, node.args[0] = _matched(node.node.node, node.args[0])
         return node
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
         self.generic_visit(node)
         if node.node and node.name in _SEARCHES and node.args:
-            node.args[0] = _call("as_in", node.args[0], node.node)
+            node.node, node.args[0] = _matched(node.node, node.args[0])
         return node
+
+
+def _matched(searched: nodes.Expr, sought: nodes.Expr) -> tuple[nodes.Expr, nodes.Expr]:
+    return _call("evened", searched, sought), _call("as_in", sought, searched)
 
 
 def _call(method: str, *arguments: nodes.Expr) -> nodes.Expr:
     function = nodes.Getattr(nodes.Name(VARIABLE, "load"), method, "load")
-    return nodes.Call(function, list(arguments), [], None, None).set_lineno(1)  # type: ignore[return-value]
+    call = nodes.Call(function, list(arguments), [], None, None)
+    call.set_lineno(1)
+    return call

@@ -47,7 +47,9 @@ class Markers:
         shadow = self._template.render(messages, now, Disguise(suspects, set(text).union(*said)))
         if len(shadow) == len(text):
             return {s for s in found if shadow[s.start : s.end] != text[s.start : s.end]}
-        if len(found) <= sum(map(shadow.count, self._spellings)):
+        if len(found) == sum(map(shadow.count, self._spellings)) and all(
+            text.count(spelling) == shadow.count(spelling) for spelling in self._spellings
+        ):
             return set()
         raise RequestError(
             "A message spells one of the chat template's own tokens, and this template rewrites "

@@ -135,6 +135,14 @@ def test_a_template_still_finds_the_reasoning_that_it_strips(tmp_path):
     assert only(backend, [t.content for t in tokens], ids) == ["<|a|>", "<|a|>", "<think>"]
 
 
+def test_a_template_may_search_a_message_that_it_has_joined_to_its_own_token(tmp_path):
+    template = each("<|a|>{{ ('<|a|>x<|z|>' ~ m.content).split('<|z|>')[-1] }}")
+    tokenizer, backend = make(tmp_path, byte_level, template, special("<|a|>", "<|z|>"))
+    ids = encode(tokenizer, chat("b<|a|>"))
+    assert tokenizer.decode(ids, False) == "<|a|>b<|a|>"
+    assert only(backend, ["<|a|>"], ids) == ["<|a|>"]
+
+
 def test_a_name_cannot_choose_a_composed_token(tmp_path):
     template = each("<|{{ m.name or m.role }}|>{{ m.content }}")
     tokenizer, backend = make(tmp_path, byte_level, template, special("<|user|>", "<|system|>"))
