@@ -20,7 +20,7 @@ from onnxmill.batch.pins import unpin
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.readers.record import quoted
 from onnxmill.batch.shards import Stop, remaining_shards
-from onnxmill.batch.source import BadFileError, InputFile, hash_input, is_hidden
+from onnxmill.batch.source import BadFileError, InputFile, hash_input, visible_files
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
@@ -240,9 +240,8 @@ class _Queue:
         markers = _markers(self._inbox.outbox)
         unanswered = [
             entry
-            for entry in open_storage(self._inbox.inbox).list()
-            if not is_hidden(entry.key)
-            and (entry.key, _seen_name(entry)) not in markers
+            for entry in visible_files(open_storage(self._inbox.inbox))[0]
+            if (entry.key, _seen_name(entry)) not in markers
             and (entry.key, entry.stamp) not in self._taken
         ]
         waiting = [

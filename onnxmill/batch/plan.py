@@ -42,6 +42,17 @@ def check_order(order: Order) -> None:
         )
 
 
+def _refuse_linked_output(order: Order) -> None:
+    root = Path(open_storage(order.input).uri())
+    for link in root.rglob("*") if root.is_dir() else ():
+        followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
+        if followed and lies_within(order.output, str(link)):
+            raise BadInputError(
+                f"The input's link {link} leads to the output, so answers would be read as "
+                "prompts. Choose another --output."
+            )
+
+
 def lies_within(inner: str, outer: str) -> bool:
     def real(uri: str) -> str:
         whole = open_storage(uri).uri()
@@ -56,6 +67,8 @@ def look_up(order: Order) -> tuple[list[InputFile], Job | None, PinnedModel]:
     folder = JobFolder(order.output)
     files = list_input(order.input)
     outputs.refuse_to_replace_input(folder, files)
+    if not is_remote(order.input):
+        _refuse_linked_output(order)
     try:
         old = folder.job()
     except JobConflictError:

@@ -64,4 +64,7 @@ def _local_path(uri: str | Path) -> Path:
     if not str(uri) or "\0" in str(uri):
         raise BadInputError(f"{str(uri)!r} is not a path. Give a folder or s3://bucket/prefix.")
     path = Path(uri).expanduser().absolute()
-    return path.resolve() if ".." in path.parts else path
+    if ".." not in path.parts:
+        return path
+    # A link keeps its own name, whose suffix says how to read it.
+    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name

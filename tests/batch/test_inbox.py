@@ -89,6 +89,13 @@ def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, ma
     assert not [key for key in keys_in(inbox.outbox) if re.search(r"error\.|reject|parts", key)]
 
 
+def test_a_linked_folder_is_watched_too(tmp_path, tiny_int8):
+    write_rows(tmp_path / "elsewhere/a.txt", ["one"])
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/team").symlink_to(tmp_path / "elsewhere")
+    assert empty_inbox(inbox_at(tmp_path, tiny_int8), answer) == {"answered": 1}
+
+
 def test_one_fault_in_many_files_is_told_once(tmp_path, tiny_int8, warnings_logged):
     inbox = inbox_at(tmp_path, tiny_int8)
     for number in range(40):

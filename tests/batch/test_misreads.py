@@ -11,13 +11,10 @@ from functools import partial
 import numpy as np
 import pyarrow
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from onnxmill.batch.check import ErrorTally
 from onnxmill.batch.order import Settings
 from onnxmill.batch.readers import record
-from onnxmill.batch.readers.decoding import decoded
 from onnxmill.batch.rows import read_rows
 from onnxmill.batch.source import BadFileError, list_input
 from onnxmill.store import open_storage
@@ -47,11 +44,9 @@ def test_one_accent_is_enough_however_late(read, warnings_logged, encoding, rows
     assert len(warnings_logged) == (7 if encoding == "cp1252" else 0)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.integers(2030, 2060) | st.integers(4080, 4110), st.text("é€😀x\n", min_size=1))
-def test_a_character_may_straddle_two_reads(ascii_bytes, tail):
-    text = "a" * ascii_bytes + tail * 700
-    assert "".join(decoded(io.BytesIO(text.encode()), None, pytest.fail)) == text
+def test_an_accent_after_a_megabyte_counts(read):
+    expected = ["a" * 2**18] * 5 + ["Größe"]
+    assert asked(read("a.txt", "\n".join(expected).encode("cp1252"))) == expected
 
 
 def test_a_guess_of_windows_1252_shows_what_it_gave(read, warnings_logged):

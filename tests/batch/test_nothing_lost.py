@@ -210,6 +210,14 @@ def test_an_output_linked_into_the_input_is_refused(order, tmp_path):
         run_job(changed(order, input=str(tmp_path / "in"), output=str(tmp_path / "link/out")))
 
 
+def test_an_output_behind_a_link_of_the_input_is_refused(order, tmp_path):
+    write_rows(tmp_path / "data/a.txt", ["one"])
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/data").symlink_to(tmp_path / "data")
+    with pytest.raises(BadInputError, match="leads to the output"):
+        run_job(changed(order, input=str(tmp_path / "in"), output=str(tmp_path / "data/out")))
+
+
 @pytest.mark.parametrize("step", ["unfinished_uploads", "delete"])
 def test_tidying_up_never_fails_a_finished_job(order, monkeypatch, warnings_logged, step):
     def deny(*_):

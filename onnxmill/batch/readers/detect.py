@@ -10,7 +10,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from onnxmill.batch.readers.columns import Wanted
-from onnxmill.batch.readers.decoding import decoded
 from onnxmill.batch.readers.delimited import read_table
 from onnxmill.batch.readers.header import is_header
 from onnxmill.batch.readers.json_text import is_json_object, read_json
@@ -24,7 +23,7 @@ from onnxmill.batch.readers.record import (
     has_bad_bytes,
     too_long,
 )
-from onnxmill.batch.readers.text import read_pieces, whole_lines
+from onnxmill.batch.readers.text import open_text, read_pieces, whole_lines
 from onnxmill.errors import BadInputError
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -38,6 +37,8 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
+# The encoding is told from this much. Being past the allowance, it refuses a gzip bomb at once.
+_HEAD_BYTES = EXPANSION_ALLOWANCE + 1
 _FENCE = re.compile(r"```\w*\s*")
 _REMEDY = "Save it as .jsonl, .json, .csv, .tsv, .parquet or .txt, with or without gzip."
 
@@ -49,17 +50,16 @@ def has_known_suffix(name: str) -> bool:
 def read_records(
     name: str, raw: io.RawIOBase, wanted: Wanted, encoding: str | None, note: Note
 ) -> Iterator[Record]:
-    stream: io.BufferedReader[Any] = io.BufferedReader(raw, 2**16)
+    stream: io.BufferedReader[Any] = io.BufferedReader(raw, _HEAD_BYTES)
     if stream.peek(2).startswith(b"\x1f\x8b"):
-        # Its first read goes past the allowance, so a bomb is refused before any row is parsed.
-        stream = io.BufferedReader(_Gunzipped(stream), EXPANSION_ALLOWANCE + 1)
-    head = stream.peek(8)
+        stream = io.BufferedReader(_Gunzipped(stream), _HEAD_BYTES)
+    head = stream.peek(8)[:8]
     if head.startswith(b"PAR1"):
         return read_parquet(stream, wanted)
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise BadInputError(f"It is {kind}. {_REMEDY}")
-    return _read_text(_suffix(name), read_pieces(decoded(stream, encoding, note)), wanted, note)
+    return _read_text(_suffix(name), read_pieces(open_text(stream, encoding, note)), wanted, note)
 
 
 def _read_text(suffix: str, pieces: Iterator[str], wanted: Wanted, note: Note) -> Iterator[Record]:
