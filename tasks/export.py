@@ -28,6 +28,8 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
     source, plan = stages.inspect(job, force)
     intent = {"build": "Building", "validate": "Validating again", "nothing": "Nothing to do"}
     logger.info("%s: %s.", intent[plan.work], plan.reason)
+    if plan.work == "build" and plan.repairs:
+        logger.info("The tokenizer is repaired: %s.", plan.repairs)
     return source, plan
 
 

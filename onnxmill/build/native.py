@@ -13,6 +13,7 @@ from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.build.genai_config import genai_config
 from onnxmill.build.schemes import Scheme, choose_schemes
+from onnxmill.build.support import check_support as check_support
 from onnxmill.build.targets import check_target
 from onnxmill.build.weights_file import Rounded, WeightsWriter
 from onnxmill.families.architecture import Architecture
@@ -49,13 +50,6 @@ class Exported:
     @property
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights.values())
-
-
-def check_support(folder: Path, precision: Precision, provider: Provider) -> None:
-    """Refuse what we cannot build, from `config.json` alone."""
-    check_target(precision, provider)
-    architecture, _ = describe(Config.read(folder))
-    check_provider(architecture, provider)
 
 
 def export(folder: Path) -> Exported:

@@ -37,6 +37,10 @@ class Plan:
     # The version that already holds this build, unless there is building to do.
     published: Manifest | None = None
 
+    @property
+    def repairs(self) -> str:
+        return self.provenance.libraries.get(_REPAIRS, "")
+
 
 class Prompts(NamedTuple):
     gate: list[Prompt]

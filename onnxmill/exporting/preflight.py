@@ -42,11 +42,11 @@ def find_source(recipe: Recipe) -> Source:
 
 
 def check_support(recipe: Recipe, model: Path) -> None:
-    # The exporters load ONNX's libraries, which a typo should not wait for.
+    # Here and below, imports wait until they are needed, so that a typo does not wait for them.
     if recipe.exporter == "optimum":
         from onnxmill.optimum.export import check_support
     else:
-        from onnxmill.build.native import check_support
+        from onnxmill.build.support import check_support
     check_support(model, recipe.precision, recipe.provider)
 
 

@@ -10,18 +10,22 @@ Matrices are [outputs, inputs]. With L for `layers.N`, the names are:
 A matrix or a norm may have a `NAME.bias` beside it.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.families.architecture import Architecture
-from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.tensor_names import is_value_head, warn_of_value_heads
+
+if TYPE_CHECKING:  # Its bf16 library is slow to load, and judging a config needs none.
+    from onnxmill.source.checkpoint import Checkpoint
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"

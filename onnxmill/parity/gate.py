@@ -123,7 +123,9 @@ def validate(
         *(verdict.overflow(*peak) if peak else []),
     ]
     advice = verdict.advice(spec, too_far, limits, layers) if reasons else []
-    if not advice and (failures or unscorable or findings.tokenizer_faults):
+    if findings.tokenizer_faults:
+        advice.append(verdict.TOKENIZER_REMEDY)
+    if not advice and (failures or unscorable):
         advice = [verdict.NO_LIMIT_HELPS]
 
     generator = next(iter(traces), "")

@@ -17,6 +17,11 @@ NO_LIMIT_HELPS = (
     "No limit accepts such a fault. Build again with --force; if it persists, please send us this "
     "report."
 )
+TOKENIZER_REMEDY = (
+    "No limit accepts such a fault. The model's tokenizer files may disagree with each other: load "
+    "them with `AutoTokenizer.from_pretrained(folder)`, save them there with `save_pretrained`, "
+    "and export again. If it persists, please send us this report."
+)
 
 
 def breaches(graph: str, figures: Figures, limits: Limits) -> list[str]:
@@ -95,7 +100,8 @@ def _remedy(spec: ModelSpec) -> str:
         return (
             "ORTQuantizer gives each tensor of activations one scale, which outliers ruin. "
             "Remove `quantizer` from the recipe's `optimum` key to use the default int8, or keep "
-            "the worst products in fp32 with `optimum: {exclude_nodes: [PATTERN]}`."
+            "the worst products in fp32 by naming them in optimum.exclude_nodes, as in "
+            '`optimum: {exclude_nodes: ["/lm_head/*"]}`.'
         )
     if spec.precision == "int4":
         higher = "int8" if spec.provider == "cpu" else "fp16"
@@ -129,7 +135,7 @@ def _looser(figures: list[Figures], limits: Limits) -> str:
         needed["max_logit_error"] = logit
     keys = ", ".join(f"{key}: {_plain(1.1 * value)}" for key, value in needed.items())
     return (
-        "If this loss is acceptable, state a looser limit in the recipe: "
+        "If this loss is acceptable, state a looser limit in the recipe's `gate` key: "
         f"`gate: {{{keys}}}` would pass these figures."
     )
 

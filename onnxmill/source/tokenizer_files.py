@@ -7,7 +7,9 @@ the chat template and names the special tokens, as plain strings.
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +73,7 @@ def convert_tokenizer(model: Path) -> ConvertedTokenizer:
         tokenizer, overruled = _load(model)
         _add_tokens(tokenizer, settings)
         if overruled:
-            repairs.append("tokenizer.json over transformers' class")
+            repairs.append("the model's own over transformers' class")
     # A fine-tuning script often leaves these switched on, and they would cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -128,7 +130,8 @@ def _load(model: Path) -> tuple[Tokenizer, bool]:
                 f"{', '.join(_OLDER_VOCABULARIES)} is there. Call the tokenizer's "
                 "`save_pretrained` on the model's folder."
             )
-        return Tokenizer.from_str(run_isolated(_convert_with_transformers, model)), False
+        text, overruled = run_isolated(_convert_with_transformers, model)
+        return Tokenizer.from_str(text), overruled
     try:
         saved = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
@@ -137,8 +140,7 @@ def _load(model: Path) -> tuple[Tokenizer, bool]:
     # decide where a space and a BOS go. For the others the file is the whole truth.
     if not _is_sentencepiece(saved):
         return saved, False
-    rebuilt = Tokenizer.from_str(run_isolated(_convert_with_transformers, model))
-    # For some model types, version 5 pours any vocabulary into a byte-level class.
+    rebuilt = Tokenizer.from_str(run_isolated(_convert_with_transformers, model)[0])
     return (rebuilt, False) if _is_sentencepiece(rebuilt) else (saved, True)
 
 
@@ -146,13 +148,23 @@ def _is_sentencepiece(tokenizer: Tokenizer) -> bool:
     return bool(getattr(tokenizer.model, "byte_fallback", False))
 
 
-def _convert_with_transformers(model: Path) -> str:
-    """Runs in a child process, because importing transformers imports torch."""
-    from transformers import AutoTokenizer
+def _convert_with_transformers(model: Path) -> tuple[str, bool]:
+    """Runs in a child process, because importing transformers imports torch.
+
+    For some model types, version 5 pours any vocabulary into a byte-level class. The flag says
+    that the class which the settings name was taken instead.
+    """
+    from transformers import AutoTokenizer, PretrainedConfig
 
     try:
-        loaded = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        return str(loaded.backend_tokenizer.to_str())
+        load = partial(AutoTokenizer.from_pretrained, model, trust_remote_code=False)
+        loaded = load().backend_tokenizer
+        alone = (model / "tokenizer.model").exists() and not (model / TOKENIZER).exists()
+        if alone and not _is_sentencepiece(loaded):
+            with suppress(ValueError, AttributeError):  # The settings may name no fast class.
+                if _is_sentencepiece(named := load(config=PretrainedConfig()).backend_tokenizer):
+                    return named.to_str(), True
+        return loaded.to_str(), False
     except Exception as error:  # whatever the converter for that file format trips over
         raise BadInputError(
             f"transformers cannot turn this model's tokenizer into a {TOKENIZER} "

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer
@@ -182,3 +183,12 @@ def test_a_model_keeps_another_familys_tokenizer_and_damage_is_still_seen(tmp_pa
     for version in versions:
         (artifact / "tokenizer.json").write_text(version)
         assert "texts get other token ids" in compare_tokenizers(artifact, source, [], False)[1][0]
+
+
+def test_a_model_keeps_another_familys_sentencepiece_file(tmp_path):
+    source = save_tokenizer(tiny_model(tmp_path / "source", "Qwen2.5-0.5B"), "llama2")
+    (source / "tokenizer.json").unlink()
+    artifact, _ = build_and_pass(source)
+    own = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))
+    ours = Tokenizer.from_file(str(artifact / "tokenizer.json"))
+    assert ours.encode("The target").ids == own.encode("The target", add_bos=True)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import tokenizers
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
@@ -49,7 +50,7 @@ def compare_tokenizers(
     if not remote and (saved := _overruled_file(model, theirs, texts)) is not None:
         warnings.append(
             f"transformers would load this model's tokenizer as {type(theirs).__name__}, which "
-            "gives other ids than the model's own tokenizer.json. The artifact follows the file."
+            "gives other ids than the model's own tokenizer files. The artifact follows the files."
         )
         theirs = saved
     ends = {theirs.eos_token_id, *ModelSpec.read(artifact).eos_token_ids}
@@ -76,18 +77,31 @@ def _overruled_file(model: Path, loaded: Any, texts: list[str]) -> Any:
     transformers 5 picks a class by the model's type, and keeps only the file's vocabulary. The
     artifact has no say in this choice, so a damaged one differs from whichever is chosen.
     """
-    if not (model / "tokenizer.json").exists() or type(loaded) is PreTrainedTokenizerFast:
+    if not getattr(loaded, "is_fast", False) or type(loaded) is PreTrainedTokenizerFast:
         return None
-    saved = PreTrainedTokenizerFast.from_pretrained(model)
+    if (model / "tokenizer.json").exists():
+        saved = PreTrainedTokenizerFast.from_pretrained(model)
+    else:
+        saved = _named_sentencepiece(model)
     # A SentencePiece class is right to rebuild one of its own kind from the settings.
-    if not getattr(loaded, "is_fast", False) or all(map(_is_sentencepiece, (saved, loaded))):
+    if saved is None or (_is_sentencepiece(saved) and _is_sentencepiece(loaded)):
         return None
     ids = [one(texts, add_special_tokens=False).input_ids for one in (saved, loaded)]
     return saved if ids[0] != ids[1] else None
 
 
+def _named_sentencepiece(model: Path) -> Any:
+    """`tokenizer.model` in the class that the settings name, whatever the model's type."""
+    if (model / "tokenizer.model").exists() and get_tokenizer_config(model).get("tokenizer_class"):
+        untyped = PretrainedConfig()
+        named = AutoTokenizer.from_pretrained(model, config=untyped, trust_remote_code=False)
+        return named if _is_sentencepiece(named) else None
+    return None
+
+
 def _is_sentencepiece(tokenizer: Any) -> bool:
-    return bool(getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False))
+    fast = getattr(tokenizer, "is_fast", False)
+    return bool(fast and getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False))
 
 
 def _encode(tokenizer: Any, text: str, ends: Collection[int]) -> list[int]:
