@@ -18,9 +18,9 @@ NO_LIMIT_HELPS = (
     "report."
 )
 TOKENIZER_REMEDY = (
-    "No limit accepts such a fault. The model's tokenizer files may disagree with each other: load "
-    "them with `AutoTokenizer.from_pretrained(folder)`, save them there with `save_pretrained`, "
-    "and export again. If it persists, please send us this report."
+    "No limit accepts such a fault. If tokenizer_config.json sets `split_special_tokens`, remove "
+    "that key. Otherwise export a copy of the model with the tokenizer files that it was trained "
+    "with; if it persists, please send us this report."
 )
 
 

@@ -31,6 +31,7 @@ from tests.support.fine_tunes import (
     update_json,
 )
 from tests.support.models import EOS, build, tiny_model
+from tests.support.remote_model import patched_remote_model
 from tests.support.tokenizer_kinds import save_tokenizer
 
 pytestmark = pytest.mark.compat
@@ -84,6 +85,13 @@ def test_names_change_neither_the_artifact_nor_a_reference(source, tiny_source, 
     [expected] = reference_logits(tiny_source, [ROW])
     np.testing.assert_array_equal(reference_logits(source, [ROW])[0], expected)
     np.testing.assert_allclose(whole_logits(source), expected, atol=2e-4)
+
+
+def test_remote_code_finds_wrapped_weights_too(tmp_path):
+    folder = patched_remote_model(tmp_path, num_hidden_layers=2)
+    [expected] = reference_logits(folder, [ROW], trust_remote_code=True)
+    resave(folder, lambda name: WRAPPINGS["stacked"](head_alone(name)))
+    np.testing.assert_array_equal(reference_logits(folder, [ROW], True)[0], expected)
 
 
 def test_a_value_head_is_left_out_with_a_warning(source, caplog):
@@ -192,3 +200,13 @@ def test_a_model_keeps_another_familys_sentencepiece_file(tmp_path):
     own = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))
     ours = Tokenizer.from_file(str(artifact / "tokenizer.json"))
     assert ours.encode("The target").ids == own.encode("The target", add_bos=True)
+
+
+def test_the_advice_on_a_setting_that_the_artifact_cannot_keep_works(source):
+    settings = source / "tokenizer_config.json"
+    without = settings.read_text()
+    update_json(settings, split_special_tokens=True)
+    with pytest.raises(AssertionError, match="sets `split_special_tokens`, remove"):
+        build_and_pass(source)
+    settings.write_text(without)
+    build_and_pass(source)
