@@ -114,6 +114,9 @@ def _explain(model: type[BaseModel], details: ErrorDetails) -> str:
     match details["type"]:
         case "extra_forbidden":
             *parents, name = details["loc"]
+            section, dot, inner = str(name).partition(".")
+            if dot and section in _keys_at(model, parents):
+                return f"unknown key `{key}`. Write it as `{section}: {{{inner}: …}}`."
             return f"unknown key `{key}`. {did_you_mean(str(name), _keys_at(model, parents))}"
         case "missing":
             return f"`{key}` is required."

@@ -123,7 +123,7 @@ def _note_settings(record: Record, note: Note) -> None:
     if names:
         note(
             f"Read as settings of each row: {quoted(names)}. "
-            "If they are only data, pass --prompt-column prompt."
+            "If they are only data, rename them, or give a job --prompt-column prompt."
         )
 
 

@@ -69,6 +69,7 @@ def test_paths_are_relative_to_the_recipe(recipe, tmp_path):
             "gate:\n    max_kl: 1\n  positions: 2",
             "line 4: not valid YAML: the line is out of",
         ),
+        ("gate.prompts: a.jsonl", "Write it as `gate: {prompts: …}`"),
         ("tag: !!int a", "does not fit its !! tag"),
         ("tag: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],

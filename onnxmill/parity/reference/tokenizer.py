@@ -127,7 +127,7 @@ def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int] | None:
 
 def _our_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int] | None:
     try:
-        return tokenizer.encode_chat(messages)
+        return tokenizer.encode_chat(messages, parse_special_tokens=True)  # as transformers does
     except RequestError:
         return None
 
