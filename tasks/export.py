@@ -2,9 +2,11 @@
 
 import logging
 import re
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+import httpx
 from prefect.artifacts import create_markdown_artifact
 
 from onnxmill.batch.pins import model_for
@@ -76,7 +78,8 @@ def _show(job: Job, report: Report) -> None:
     """The key lists it on the UI's Artifacts page, beside this model's earlier verdicts."""
     name = job.recipe.name
     key = f"parity-{re.sub('[^a-z0-9]', '-', name)}"
-    create_markdown_artifact(report.markdown(), key=key, description=f"Parity of {name}")
+    with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
+        create_markdown_artifact(report.markdown(), key=key, description=f"Parity of {name}")
 
 
 @stage("publish", timedelta(hours=6))
@@ -87,7 +90,8 @@ def publish(job: Job, plan: Plan, build: Build, patches: PatchRecord, report: Re
 @stage("tag", timedelta(hours=1))
 def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
     result = stages.tag(job, plan, manifest)
-    create_markdown_artifact(f"```\n{result.text()}\n```", description=result.ref)
+    with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
+        create_markdown_artifact(f"```\n{result.text()}\n```", description=result.ref)
     return result
 
 

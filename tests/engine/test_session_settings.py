@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import onnxmill
-from onnxmill.batch.inbox import InboxConfig
+from onnxmill.batch.inbox_config import InboxConfig
 from onnxmill.batch.order import Order
 from onnxmill.batch.resident import resident
 from onnxmill.config_file import validated
