@@ -24,8 +24,8 @@ from benchmarks.build import our_model
 from onnxmill.artifact import WEIGHTS
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
-from onnxmill.parity.metrics import kl_divergence
-from onnxmill.parity.reference import reference_logits
+from onnxmill.gate.metrics import kl_divergence
+from onnxmill.gate.reference import reference_logits
 
 ROWS, LENGTH = 8, 512
 SCORED = slice(256, 511)

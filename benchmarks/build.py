@@ -26,10 +26,10 @@ def our_model(model: Path, variant: str) -> Path:
 
 
 def _write(model: Path, variant: str, out: Path) -> None:
-    from onnxmill.build import native
+    from onnxmill.config.recipe import resolve_recipe
+    from onnxmill.exporting.native import exporter as native
     from onnxmill.exporting.plan import read_prompts
     from onnxmill.exporting.stages import cache_fitter, int4_build
-    from onnxmill.recipe import resolve_recipe
 
     precision, *options = variant.split("-")
     keys = dict(_OPTIONS.get(option, ("max_size", option)) for option in options)

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxmill.build import native
-from onnxmill.build.schemes import TOKEN_TABLES
 from onnxmill.engine.row import shared_length
-from onnxmill.engine.session import session_options
+from onnxmill.engine.runners.session import session_options
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native.schemes import TOKEN_TABLES
 
 _WIDTH = 2048
 _PRODUCT = f"""

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from onnxmill.cli.server import prefect_api
+from onnxmill.pipeline.server import prefect_api
 from onnxmill.store.cache import open_model
 from onnxmill.store.registry import Registry
 from tests.support.faults import FaultProxy

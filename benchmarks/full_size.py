@@ -22,11 +22,11 @@ from safetensors.numpy import save_file
 
 from benchmarks.peers import WORK
 from benchmarks.usage import measure
-from onnxmill.build import native
-from onnxmill.calibration.checkpoints import Checkpoints
-from onnxmill.calibration.int4 import layer_schemes
-from onnxmill.calibration.layers import calibrate_layers
-from onnxmill.calibration.workbench import open_workbench
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.int4 import layer_schemes
+from onnxmill.exporting.native.calibration.layers import calibrate_layers
+from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import EMBEDDING_TENSOR

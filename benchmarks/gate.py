@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.build import our_model
-from onnxmill.parity.gate import validate
-from onnxmill.parity.settings import GateSettings
+from onnxmill.config.gate import GateSettings
+from onnxmill.gate.validation import validate
 
 
 def measure(model: Path, variant: str, reports: Path | None) -> None:

@@ -13,7 +13,7 @@ import onnxmill
 from benchmarks.build import our_model
 from benchmarks.servers import running_servers
 from benchmarks.usage import measure
-from onnxmill.batch.rows import read_requests
+from onnxmill.prompts.rows import read_requests
 from onnxmill.store import open_storage
 from tests.support.jobs import publish
 from tests.support.prefect_server import ONNXMILL

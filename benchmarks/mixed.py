@@ -13,7 +13,7 @@ import psutil
 import onnxmill
 from benchmarks.build import our_model
 from onnxmill.engine.model import Model
-from onnxmill.resources import peak_memory
+from onnxmill.system.resources import peak_memory
 
 # How many rows, and their prompts' length.
 SHAPES = {"short": (96, 16), "long": (2, 4000)}

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from onnxmill import paths
 from onnxmill.engine.limits import choose_threads
-from onnxmill.telemetry import opt_out
+from onnxmill.system import paths
+from onnxmill.system.telemetry import opt_out
 
 WORK = Path(os.environ.get("ONNXMILL_BENCHMARKS") or paths.cache_dir() / "benchmarks")
 

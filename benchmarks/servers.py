@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from onnxmill.cli.server import QUICK_START, local_server, prefect_settings
+from onnxmill.pipeline.server import QUICK_START, local_server, prefect_settings
 from tests.support.s3 import S3Server
 
 

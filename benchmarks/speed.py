@@ -17,8 +17,8 @@ from pathlib import Path
 from benchmarks import charts, peers
 from benchmarks.build import our_model
 from benchmarks.ceiling import best_int8_rate, operations
-from onnxmill.batch.rows import read_requests
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
+from onnxmill.prompts.rows import read_requests
 
 ENTRIES = [
     *("onnxmill:int8", "openvino:int8", "onnxmill:int4", "openvino:int4"),

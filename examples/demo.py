@@ -9,8 +9,8 @@ import textwrap
 from pathlib import Path
 
 from onnxmill.cli.output import print_note, printable, show_logs, show_progress
-from onnxmill.cli.server import prefect_api
 from onnxmill.errors import OnnxmillError
+from onnxmill.pipeline.server import prefect_api
 
 RECIPE = "smollm2-135m"
 PROMPTS = Path(__file__).with_name("prompts.jsonl")

@@ -24,16 +24,16 @@ from prefect.schedules import Schedule as PrefectSchedule
 from prefect.types.entrypoint import EntrypointType
 
 from onnxmill.batch.inbox_config import InboxConfig
-from onnxmill.config_file import read_keys
+from onnxmill.config.files import read_keys
+from onnxmill.config.names import default_name
+from onnxmill.config.recipe import SHIPPED, config_files, load_recipe
+from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
 from onnxmill.flows import automations
 from onnxmill.flows.export import export
 from onnxmill.flows.export_and_generate import export_and_generate
 from onnxmill.flows.generate import generate
 from onnxmill.flows.inbox import inbox
-from onnxmill.recipe import SHIPPED, config_files, load_recipe
-from onnxmill.schedule import Schedule
-from onnxmill.store.names import default_name
 from onnxmill.tasks.common import is_lasting
 
 # A run sizes its threads and memory to the whole machine, so further ones wait their turn.

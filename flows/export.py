@@ -5,18 +5,18 @@ from pathlib import Path
 
 from prefect import flow
 
-from onnxmill import paths
 from onnxmill.artifact import Exporter, KvCache, Precision, Provider
-from onnxmill.calibration.settings import Method
+from onnxmill.config.calibration import Method
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.exporting.advice import has_own_recipe
 from onnxmill.exporting.builds import Build, held_build
 from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
-from onnxmill.exporting.stages import Job, earlier_refusal
-from onnxmill.recipe import resolve_recipe
+from onnxmill.exporting.stages import ExportRun, earlier_refusal
 from onnxmill.source.download import Source
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.work import work_folder
+from onnxmill.system import paths
 from onnxmill.tasks import export as tasks
 from onnxmill.tasks.common import explained, require_lasting_paths
 
@@ -75,26 +75,28 @@ def export(
     )
     parent = Path(work_dir).expanduser().absolute() if work_dir else paths.work_dir()
     with work_folder(parent) as scratch:
-        job = Job(recipe, store, scratch, has_own_recipe(source))
-        model, plan = tasks.inspect(job, force)
+        run = ExportRun(recipe, store, scratch, has_own_recipe(source))
+        model, plan = tasks.inspect(run, force)
         if plan.published and plan.work == "nothing":
-            return tasks.tag(job, plan, plan.published)
+            return tasks.tag(run, plan, plan.published)
         with held_build(parent, plan.provenance.build_fingerprint) as build:
-            return tasks.tag(job, plan, _prove_and_publish(job, model, plan, build, force))
+            return tasks.tag(run, plan, _prove_and_publish(run, model, plan, build, force))
 
 
-def _prove_and_publish(job: Job, source: Source, plan: Plan, build: Build, force: bool) -> Manifest:
+def _prove_and_publish(
+    run: ExportRun, source: Source, plan: Plan, build: Build, force: bool
+) -> Manifest:
     if not force and (report := earlier_refusal(plan, build)):
-        tasks.refuse(job, plan, report, repeated=True)
-    tasks.download(job, source)
-    patches = tasks.patch(job)
+        tasks.refuse(run, plan, report, repeated=True)
+    tasks.download(run, source)
+    patches = tasks.patch(run)
     if build.artifact.exists() and not force:
         logger.info("Using the artifact that an earlier run built.")
     elif plan.work == "build":
-        tasks.quantize(job, source, tasks.export(job, patches.folder, build), build, force)
-    report = tasks.validate(job, source, plan, build, patches.folder)
+        tasks.quantize(run, source, tasks.export(run, patches.folder, build), build, force)
+    report = tasks.validate(run, source, plan, build, patches.folder)
     if not report.passed:
-        tasks.refuse(job, plan, report)
-    manifest = tasks.publish(job, plan, build, patches, report)
+        tasks.refuse(run, plan, report)
+    manifest = tasks.publish(run, plan, build, patches, report)
     build.discard()
     return manifest

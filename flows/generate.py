@@ -6,13 +6,13 @@ from typing import Any
 from prefect import flow
 
 from onnxmill.batch.attempt import working_on
-from onnxmill.batch.order import Format, Order, with_line_breaks
 from onnxmill.batch.shards import never
 from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.summary import Summary
-from onnxmill.config_file import validated
-from onnxmill.engine.session_settings import SessionSettings
-from onnxmill.paths import default_store
+from onnxmill.config.files import validated
+from onnxmill.config.job import Format, JobParameters, with_line_breaks
+from onnxmill.config.session import SessionSettings
+from onnxmill.system.paths import default_store
 from onnxmill.tasks.common import explained, require_lasting_paths, run_progress
 from onnxmill.tasks.generate import answer, describe_parameters, merge, plan
 from onnxmill.tasks.generate_workers import Workers
@@ -66,17 +66,17 @@ def generate(
     require_lasting_paths(store, input=input, output=output)
     store = store or default_store()
     stop = with_line_breaks(stop) if isinstance(stop, str) else stop  # as in -p stop='\n'
-    order = validated(Order, locals(), "generate")
-    require_shared(order, input=input, output=output, store=store)
+    params = validated(JobParameters, locals(), "generate")
+    require_shared(params, input=input, output=output, store=store)
 
-    job = plan(order)
-    with working_on(order, job):
+    job = plan(params)
+    with working_on(params, job):
         with closing(Workers()) as staff:
-            if cluster := staff.cluster_for(order, job):
-                cluster.answer(order, job, run_progress(), never)
+            if cluster := staff.cluster_for(params, job):
+                cluster.answer(params, job, run_progress(), never)
             else:
-                answer(order, job)
-        return merge(order, job)
+                answer(params, job)
+        return merge(params, job)
 
 
-describe_parameters(generate, Order)
+describe_parameters(generate, JobParameters)

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxmill.engine.completion import Completion
-from onnxmill.engine.request_error import RequestError
-from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
-from onnxmill.shortcuts import export, generate
-from onnxmill.telemetry import opt_out
+from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, RequestError
+from onnxmill.pipeline.shortcuts import export, generate
+from onnxmill.system.telemetry import opt_out
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
     from onnxmill.engine.model import Model
     from onnxmill.engine.request import Request, parse_request
-    from onnxmill.engine.session import OptionsLike
+    from onnxmill.engine.runners.session import OptionsLike
     from onnxmill.exporting.result import ExportResult
 
 __all__ = [

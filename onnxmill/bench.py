@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from onnxmill.artifact import Precision
 from onnxmill.engine.model import Model
-from onnxmill.engine.pools import slot_capacity
 from onnxmill.engine.request import Request, RequestError, parse_request
+from onnxmill.engine.runners.pools import slot_capacity
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import allowed_processors, format_size, peak_memory
 from onnxmill.store.cache import open_model
+from onnxmill.system.resources import allowed_processors, format_size, peak_memory
 
 logger = logging.getLogger(__name__)
 

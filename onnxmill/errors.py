@@ -1,5 +1,8 @@
 """Failures that users are meant to read: each message names the cause and the remedy."""
 
+from collections.abc import Mapping
+from typing import Any
+
 
 class OnnxmillError(Exception):
     """The work failed, and trying again unchanged will not help."""
@@ -33,3 +36,36 @@ def refuse_newer(stored: object, newest: int, what: object) -> None:
         raise BadInputError(
             f"{what} has format {version}, and this release reads up to {newest}. Upgrade onnxmill."
         )
+
+
+CRASHED = "worker_crashed"
+NON_FINITE = "non_finite_logits"
+
+
+def status_and_type(code: str) -> tuple[int, str]:
+    """OpenAI's terms for whether the request is at fault, or we are."""
+    return (
+        (500, "server_error") if code in (CRASHED, NON_FINITE) else (400, "invalid_request_error")
+    )
+
+
+class RequestError(BadInputError):
+    """One request cannot be answered. `code` and `param` are those of an OpenAI error."""
+
+    def __init__(self, message: str, code: str = "invalid_value", param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        error = {"message": str(self), "type": status_and_type(self.code)[1]}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+
+def invalid(param: str, problem: str) -> RequestError:
+    return RequestError(f"`{param}` {problem}.", param=param)
+
+
+def brief(value: object) -> str:
+    shown = "a list or an object" if isinstance(value, list | Mapping) else repr(value)
+    return shown if len(shown) <= 60 else shown[:57] + "..."

@@ -10,13 +10,13 @@ import httpx
 from prefect.artifacts import create_markdown_artifact
 
 from onnxmill.batch.pins import model_for
-from onnxmill.batch.source import list_input
 from onnxmill.exporting import stages
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
-from onnxmill.exporting.stages import Job, Writer
-from onnxmill.parity.report import Report
+from onnxmill.exporting.stages import ExportRun, Writer
+from onnxmill.gate.report import Report
+from onnxmill.prompts.files import list_input
 from onnxmill.source.download import Source
 from onnxmill.source.patches import PatchRecord
 from onnxmill.store.manifest import Manifest
@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 @stage("inspect", timedelta(hours=2))
-def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
-    source, plan = stages.inspect(job, force)
+def inspect(run: ExportRun, force: bool) -> tuple[Source, Plan]:
+    source, plan = stages.inspect(run, force)
     intent = {"build": "Building", "validate": "Validating again", "nothing": "Nothing to do"}
     logger.info("%s: %s.", intent[plan.work], plan.reason)
     if plan.work == "build" and plan.repairs:
@@ -36,60 +36,64 @@ def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
 
 
 @stage("download", timedelta(hours=6))
-def download(job: Job, source: Source) -> None:
+def download(run: ExportRun, source: Source) -> None:
     logger.info("Downloading %s at %s.", source.origin, source.revision[:12])
-    stages.download(job, source, run_progress())
+    stages.download(run, source, run_progress())
 
 
 @stage("patch", timedelta(minutes=10))
-def patch(job: Job) -> PatchRecord:
-    patches = stages.patch(job)
+def patch(run: ExportRun) -> PatchRecord:
+    patches = stages.patch(run)
     logger.info("%s", patches.note)
     return patches
 
 
 @stage("export", timedelta(hours=1))
-def export(job: Job, model: Path, build: Build) -> Writer:
-    return stages.export(job, model, build)
+def export(run: ExportRun, model: Path, build: Build) -> Writer:
+    return stages.export(run, model, build)
 
 
 @stage("quantize", timedelta(hours=12))
-def quantize(job: Job, source: Source, write: Writer, build: Build, afresh: bool = False) -> None:
-    logger.info("Writing the %s artifact for %s.", job.recipe.precision, job.recipe.provider)
+def quantize(
+    run: ExportRun, source: Source, write: Writer, build: Build, afresh: bool = False
+) -> None:
+    logger.info("Writing the %s artifact for %s.", run.recipe.precision, run.recipe.provider)
     stages.quantize(source, write, build, run_progress(), afresh)
 
 
 @stage("validate", timedelta(hours=12))
-def validate(job: Job, source: Source, plan: Plan, build: Build, model: Path) -> Report:
+def validate(run: ExportRun, source: Source, plan: Plan, build: Build, model: Path) -> Report:
     logger.info("Comparing it with PyTorch.")
-    report = stages.validate(job, source, plan, build, model, run_progress())
-    _show(job, report)
+    report = stages.validate(run, source, plan, build, model, run_progress())
+    _show(run, report)
     return report
 
 
 @stage("refuse", timedelta(hours=1))
-def refuse(job: Job, plan: Plan, report: Report, repeated: bool = False) -> None:
+def refuse(run: ExportRun, plan: Plan, report: Report, repeated: bool = False) -> None:
     if repeated:
-        _show(job, report)
-    raise stages.refusal(job, plan, report, repeated)
+        _show(run, report)
+    raise stages.refusal(run, plan, report, repeated)
 
 
-def _show(job: Job, report: Report) -> None:
+def _show(run: ExportRun, report: Report) -> None:
     """The key lists it on the UI's Artifacts page, beside this model's earlier verdicts."""
-    name = job.recipe.name
+    name = run.recipe.name
     key = f"parity-{re.sub('[^a-z0-9]', '-', name)}"
     with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
         create_markdown_artifact(report.markdown(), key=key, description=f"Parity of {name}")
 
 
 @stage("publish", timedelta(hours=6))
-def publish(job: Job, plan: Plan, build: Build, patches: PatchRecord, report: Report) -> Manifest:
-    return stages.publish(job, plan, build, patches, report, run_progress())
+def publish(
+    run: ExportRun, plan: Plan, build: Build, patches: PatchRecord, report: Report
+) -> Manifest:
+    return stages.publish(run, plan, build, patches, report, run_progress())
 
 
 @stage("tag", timedelta(hours=1))
-def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
-    result = stages.tag(job, plan, manifest)
+def tag(run: ExportRun, plan: Plan, manifest: Manifest) -> ExportResult:
+    result = stages.tag(run, plan, manifest)
     with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
         create_markdown_artifact(f"```\n{result.text()}\n```", description=result.ref)
     return result

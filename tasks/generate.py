@@ -11,26 +11,26 @@ from pydantic import BaseModel
 
 from onnxmill.batch.job import Job
 from onnxmill.batch.merge import merge_job
-from onnxmill.batch.order import Order
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.shards import answer_here
 from onnxmill.batch.summary import Summary
+from onnxmill.config.job import JobParameters
 from onnxmill.tasks.common import run_progress, stage
 
 
 @stage("plan", timedelta(hours=6))
-def plan(order: Order) -> Job:
-    return plan_job(order, run_progress())
+def plan(params: JobParameters) -> Job:
+    return plan_job(params, run_progress())
 
 
 @stage("shard", timedelta(days=7))
-def answer(order: Order, job: Job) -> None:
-    answer_here(order, job, run_progress())
+def answer(params: JobParameters, job: Job) -> None:
+    answer_here(params, job, run_progress())
 
 
 @stage("merge", timedelta(hours=6))
-def merge(order: Order, job: Job) -> Summary:
-    summary = merge_job(order, job, run_progress())
+def merge(params: JobParameters, job: Job) -> Summary:
+    summary = merge_job(params, job, run_progress())
     figures = summary.model_dump(mode="json", exclude={"format_version", "job", "sha256"})
     table = [{"figure": name, "value": str(value)} for name, value in figures.items() if value]
     with suppress(httpx.HTTPError):  # The job is complete, whether or not the UI hears of it.

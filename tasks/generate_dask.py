@@ -17,13 +17,13 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.resident import Share
 from onnxmill.batch.shards import ANSWERING, Stop, remaining_shards, run_shard
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.progress import Progress
+from onnxmill.system.topology import own_processors
 from onnxmill.tasks.common import stage
-from onnxmill.topology import own_processors
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 30
@@ -36,26 +36,28 @@ logger = logging.getLogger(__name__)
 
 
 @stage("shard", timedelta(days=7))
-def answer_shard(order: Order, start: int, stop: int, workers_by_host: dict[str, int]) -> None:
+def answer_shard(
+    params: JobParameters, start: int, stop: int, workers_by_host: dict[str, int]
+) -> None:
     worker = distributed.get_worker()
     state = worker.state.tasks[worker.get_current_task()]
-    share = share_of(worker, order, workers_by_host.get(worker.ip, 1))
+    share = share_of(worker, params, workers_by_host.get(worker.ip, 1))
 
     def unwanted() -> bool:
         """Dask cannot interrupt a task, but it marks one whose flow has stopped or died."""
         return state.state == "cancelled" or worker.status.name.startswith("clos")
 
     if not unwanted():
-        run_shard(order, range(start, stop), share=share, stop=unwanted)
+        run_shard(params, range(start, stop), share=share, stop=unwanted)
 
 
-def share_of(worker: distributed.Worker, order: Order, workers: int) -> Share:
+def share_of(worker: distributed.Worker, params: JobParameters, workers: int) -> Share:
     """`workers` is how many its machine has."""
     # Only our own local workers are numbered, and known to have the machine to themselves.
-    pinned = not (order.scheduler or order.threads or order.session_options)
+    pinned = not (params.scheduler or params.threads or params.session_options)
     processors = own_processors(worker.name, workers) if pinned else None
     # `dask worker` sets this for the worker under its nanny, whatever the machine's size.
-    set_by_dask = bool(order.scheduler and worker.nanny) and os.getenv("OMP_NUM_THREADS") == "1"
+    set_by_dask = bool(params.scheduler and worker.nanny) and os.getenv("OMP_NUM_THREADS") == "1"
     return Share(workers, worker.memory_manager.memory_limit, processors, set_by_dask)
 
 
@@ -67,22 +69,22 @@ class Cluster:
         self._exit_stack = exit_stack
         self._runner: Any = None
 
-    def answer(self, order: Order, job: Job, progress: Progress, stop: Stop) -> None:
+    def answer(self, params: JobParameters, job: Job, progress: Progress, stop: Stop) -> None:
         """Dask reruns the shards of a lost worker. If it gives up, storage says what is left."""
-        parts, fruitless = JobFolder(order.output).parts(job), 0
-        while not stop() and remaining_shards(order, job):
+        parts, fruitless = JobFolder(params.output).parts(job), 0
+        while not stop() and remaining_shards(params, job):
             before = parts.ledger().done
             hosts = self._workers_by_host()
             futures = [
                 self._runner.submit(
                     answer_shard,
-                    {"order": order, "start": s.start, "stop": s.stop, "workers_by_host": hosts},
+                    {"params": params, "start": s.start, "stop": s.stop, "workers_by_host": hosts},
                 )
-                for s in remaining_shards(order, job, sum(hosts.values()))
+                for s in remaining_shards(params, job, sum(hosts.values()))
             ]
             logger.info("%d shards on %d workers.", len(futures), sum(hosts.values()))
             try:
-                self._follow(futures, order, job, progress, stop)
+                self._follow(futures, params, job, progress, stop)
             except distributed.KilledWorker:
                 fruitless = 0 if parts.ledger().done > before else fruitless + 1
                 if fruitless == _ROUNDS_WITHOUT_PROGRESS:
@@ -98,9 +100,9 @@ class Cluster:
                     self._runner.client.cancel([future.wrapped_future for future in futures])
 
     def _follow(
-        self, futures: list[Any], order: Order, job: Job, progress: Progress, stop: Stop
+        self, futures: list[Any], params: JobParameters, job: Job, progress: Progress, stop: Stop
     ) -> None:
-        parts, next_listing = JobFolder(order.output).parts(job), 0.0
+        parts, next_listing = JobFolder(params.output).parts(job), 0.0
         running = list(futures)
         while running and not stop():
             for future in [future for future in running if future.wrapped_future.done()]:

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.resident import resident
 from onnxmill.batch.staffing import choose_workers
+from onnxmill.config.job import JobParameters
 
 if TYPE_CHECKING:
     from onnxmill.tasks.generate_dask import Cluster
@@ -19,15 +19,15 @@ class Workers:
         self._open = ExitStack()
         self._cluster: Cluster | None = None
 
-    def cluster_for(self, order: Order, job: Job) -> "Cluster | None":
+    def cluster_for(self, params: JobParameters, job: Job) -> "Cluster | None":
         """None if the job should run in this process."""
         if self._cluster is None:
-            count = choose_workers(order, job)
-            if order.scheduler or count > 1:
+            count = choose_workers(params, job)
+            if params.scheduler or count > 1:
                 from onnxmill.tasks.generate_dask import Cluster  # Dask is slow to import
 
                 resident.release()
-                self._cluster = Cluster(order.scheduler, count, self._open)
+                self._cluster = Cluster(params.scheduler, count, self._open)
         return self._cluster
 
     def close(self) -> None:

@@ -6,8 +6,8 @@ from datetime import timedelta
 from onnxmill.batch.inbox import empty_inbox
 from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.shards import Stop, answer_here
+from onnxmill.config.job import JobParameters
 from onnxmill.tasks.common import run_progress, stage
 from onnxmill.tasks.generate_workers import Workers
 
@@ -17,8 +17,8 @@ def answer_new_files(inbox: Inbox) -> dict[str, int]:
     progress = run_progress()
     with closing(Workers()) as workers:
 
-        def answer(order: Order, job: Job, stop: Stop) -> None:
-            cluster = workers.cluster_for(order, job)
-            (cluster.answer if cluster else answer_here)(order, job, progress, stop)
+        def answer(params: JobParameters, job: Job, stop: Stop) -> None:
+            cluster = workers.cluster_for(params, job)
+            (cluster.answer if cluster else answer_here)(params, job, progress, stop)
 
         return empty_inbox(inbox, answer, progress)

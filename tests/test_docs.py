@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from onnxmill.recipe import Recipe, load_recipe
+from onnxmill.config.recipe import Recipe, load_recipe
 from tests.flows.helpers import REPOSITORY
 from tests.support.jobs import publish, write_rows
 from tests.support.prefect_server import run_cli

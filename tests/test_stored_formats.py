@@ -10,12 +10,12 @@ import pytest
 
 import onnxmill
 from onnxmill.batch import blocks, plan
-from onnxmill.batch.job import Terms
-from onnxmill.batch.rows import read_rows
+from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.status import job_status
+from onnxmill.config.recipe import load_recipe
 from onnxmill.errors import BadInputError
-from onnxmill.parity.report import PARITY_JSON, Report
-from onnxmill.recipe import load_recipe
+from onnxmill.gate.report import PARITY_JSON, Report
+from onnxmill.prompts.rows import read_rows
 from onnxmill.store.registry import Registry
 from tests.export.running import mean_kl, padded_logits
 from tests.support.jobs import changed, lines_of, order_for, outcomes, run_job, write_rows
@@ -102,7 +102,7 @@ def test_an_overwrite_keeps_a_copy_of_what_format_1_wrote(stored):
 
 def begin_as_format_1(order, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(plan, "Terms", partial(Terms, format_version=1))
+        patch.setattr(plan, "JobIdentity", partial(JobIdentity, format_version=1))
         return plan.plan_job(order)
 
 

@@ -15,14 +15,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from onnxmill.api.config import ApiConfig
 from onnxmill.api.engine_thread import EngineThread
 from onnxmill.api.errors import ApiError, unexpected
 from onnxmill.api.intake import Asked, authorize, parse_body, read_body
 from onnxmill.api.reply import Reply, json_response
-from onnxmill.engine.prompt import Prompt
+from onnxmill.config.api import ApiConfig
+from onnxmill.engine.prompt import EncodedPrompt
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, RequestError
-from onnxmill.engine.request_error import brief, status_and_type
+from onnxmill.errors import brief, status_and_type
 from onnxmill.store.cache import LocalModel
 
 MODELS_URL = "/v1/models"
@@ -90,7 +90,7 @@ class _Service:
     async def health(self, _: HttpRequest) -> Response:
         return json_response({"status": "ok", "requests": self._open_requests})
 
-    def _prepare(self, body: bytearray, url: str) -> tuple[Asked, list[Prompt]]:
+    def _prepare(self, body: bytearray, url: str) -> tuple[Asked, list[EncodedPrompt]]:
         asked = parse_body(body, url)
         return asked, self._engine.encode(asked.request)
 

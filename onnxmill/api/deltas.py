@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from onnxmill.engine.answer import Answer
+from onnxmill.engine.choice_writer import ChoiceWriter
 from onnxmill.engine.completion import FinishReason, Logprob, logprobs_body
 
 
@@ -32,7 +32,7 @@ class Delta:
 
 
 class DeltaReader:
-    def __init__(self, index: int, answer: Answer) -> None:
+    def __init__(self, index: int, answer: ChoiceWriter) -> None:
         self._index = index
         self._answer = answer
         self._characters = self._entries = 0

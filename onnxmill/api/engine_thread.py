@@ -11,7 +11,7 @@ from onnxmill.api.deltas import Delta, DeltaReader
 from onnxmill.api.errors import ApiError, unexpected
 from onnxmill.engine.generation import Generation, Outcome
 from onnxmill.engine.model import Model
-from onnxmill.engine.prompt import Prompt, encode_prompts
+from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 
 # A streamed request gets deltas first. Anything else is a request's last event.
@@ -21,7 +21,7 @@ Event: TypeAlias = list[Delta] | Outcome | ApiError
 @dataclass(frozen=True, eq=False)
 class _Ticket:
     request: Request
-    prompts: list[Prompt]
+    prompts: list[EncodedPrompt]
     streamed: bool
     deliver: Callable[[Event], None]
 
@@ -38,7 +38,7 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="onnxmill-engine", daemon=True)
         self._thread.start()
 
-    def encode(self, request: Request) -> list[Prompt]:
+    def encode(self, request: Request) -> list[EncodedPrompt]:
         """For any other thread: the engine's own would keep every client waiting meanwhile."""
         try:
             return encode_prompts(request, self._model.tokenizer, self._model.spec)
@@ -51,7 +51,7 @@ class EngineThread:
     def answering(
         self,
         request: Request,
-        prompts: list[Prompt],
+        prompts: list[EncodedPrompt],
         streamed: bool,
         deliver: Callable[[Event], None],
     ) -> Iterator[None]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from starlette.requests import Request as HttpRequest
 
-from onnxmill.api.config import KEY_VARIABLE, ApiConfig, is_loopback
 from onnxmill.api.errors import ApiError
+from onnxmill.config.api import KEY_VARIABLE, ApiConfig, is_loopback
 from onnxmill.engine.request import Request, RequestError, parse_request
-from onnxmill.engine.request_error import invalid
 from onnxmill.engine.request_scalars import as_meant
-from onnxmill.resources import parse_size
+from onnxmill.errors import invalid
+from onnxmill.system.resources import parse_size
 
 # A body that never arrives would keep its place in the queue.
 _UPLOAD_SECONDS = 60

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import uvicorn
 
 from onnxmill.api.app import create_app
-from onnxmill.api.config import ApiConfig
 from onnxmill.api.engine_thread import EngineThread
+from onnxmill.config.api import ApiConfig
 from onnxmill.engine.model import Model
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent

@@ -7,18 +7,18 @@ from contextlib import contextmanager, suppress
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.heartbeat import beating, is_attended
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.outputs import has_written
 from onnxmill.batch.pins import unpin
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError, PassingFaultError
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def working_on(order: Order, job: Job) -> Iterator[None]:
+def working_on(params: JobParameters, job: Job) -> Iterator[None]:
     """Goes around answering and merging. A run that fails with nothing to show is undone."""
-    folder = JobFolder(order.output)
+    folder = JobFolder(params.output)
     try:
         with beating(folder.storage):
             yield
@@ -29,7 +29,7 @@ def working_on(order: Order, job: Job) -> Iterator[None]:
             if job.just_planned and _has_nothing_to_show(folder, job):
                 folder.withdraw(job)
                 if job.model.label not in (model.label for model in job.replaced_models):
-                    unpin(job.model, order.store, folder.uri)
+                    unpin(job.model, params.store, folder.uri)
         raise
     except BaseException:  # Ctrl-C and SIGTERM
         logger.info("Finished rows are saved in %s. The next run goes on from there.", folder.uri)

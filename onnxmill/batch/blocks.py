@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onnxmill.batch.folder import JobFolder
-from onnxmill.batch.job import ColumnType, Job, Terms
+from onnxmill.batch.job import ColumnType, Job, JobIdentity
 from onnxmill.batch.lines import line_writer
 from onnxmill.batch.parts import BLOCK_BYTES, BLOCK_ROWS
-from onnxmill.batch.readers.record import quoted
-from onnxmill.batch.rows import Row, read_rows
-from onnxmill.batch.source import BadFileError, InputFile
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
+from onnxmill.prompts.files import BadFileError, InputFile
+from onnxmill.prompts.readers.raw_row import quoted
+from onnxmill.prompts.rows import PromptRow, read_rows
 
 MAX_COLUMNS = 2000
 
@@ -20,14 +20,14 @@ logger = logging.getLogger(__name__)
 
 
 def write_blocks(
-    folder: JobFolder, files: list[InputFile], terms: Terms, progress: Progress
+    folder: JobFolder, files: list[InputFile], identity: JobIdentity, progress: Progress
 ) -> Job:
-    """The job that `terms` make. It is not in force until the caller writes it."""
-    parts, writer, survey = folder.parts(terms), line_writer(terms), _Survey(terms)
+    """The job that `identity` makes. It is not in force until the caller writes it."""
+    parts, writer, survey = folder.parts(identity), line_writer(identity), _Survey(identity)
     starts: list[int] = []
     count = unreadable = 0
     try:
-        rows = map(survey.observe, read_rows(files, terms.settings, terms.limit))
+        rows = map(survey.observe, read_rows(files, identity.settings, identity.limit))
         for block, entries in enumerate(_blocks(rows)):
             errors = [
                 writer.error(index, row, row.fault)
@@ -41,12 +41,12 @@ def write_blocks(
             unreadable += len(errors)
             progress("Reading rows", count, 0)
     except BadInputError:
-        folder.remove_parts(terms)
+        folder.remove_parts(identity)
         raise
     if not count:
-        raise BadFileError(f"{terms.input} has no rows. Check that it is the file you meant.")
+        raise BadFileError(f"{identity.input} has no rows. Check that it is the file you meant.")
     return Job(
-        **dict(terms),
+        **dict(identity),
         rows=count,
         unreadable=unreadable,
         block_starts=starts,
@@ -56,8 +56,8 @@ def write_blocks(
     )
 
 
-def _blocks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes]]]:
-    block: list[tuple[Row, bytes]] = []
+def _blocks(rows: Iterable[PromptRow]) -> Iterator[list[tuple[PromptRow, bytes]]]:
+    block: list[tuple[PromptRow, bytes]] = []
     size = 0
     for row in rows:
         line = row.model_dump_json(exclude_defaults=True).encode() + b"\n"
@@ -73,18 +73,18 @@ def _blocks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes]]]:
 class _Survey:
     """What a table of the results needs to know before its first row is written."""
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, identity: JobIdentity) -> None:
+        self._identity = identity
         self._warned = False
         self.columns: dict[str, ColumnType] = {}
         self.most_choices = 1
 
-    def observe(self, row: Row) -> Row:
+    def observe(self, row: PromptRow) -> PromptRow:
         if request := row.request:
             self.most_choices = max(self.most_choices, request.n * (len(request.prompts) or 1))
             if request.model and not self._warned:
                 self._check_model(request.model)
-        if self._terms.format == "jsonl":
+        if self._identity.format == "jsonl":
             row.columns = {}
         for name, cell in row.columns.items():
             self.columns[name] = _widened(self.columns.get(name, "empty"), _type_of(cell))
@@ -95,7 +95,7 @@ class _Survey:
         return row
 
     def _check_model(self, named: str) -> None:
-        model = self._terms.model
+        model = self._identity.model
         if named not in (model.requested, model.name, model.label):
             self._warned = True
             logger.warning(

@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from typing import Any
 
-from onnxmill.batch.job import Terms
+from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.lines import line_writer
-from onnxmill.batch.rows import Fault, Row
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.errors import OnnxmillError
+from onnxmill.prompts.rows import PromptRow, RowError
 
 
 def serve(parent: Connection) -> None:
@@ -31,9 +31,11 @@ def serve(parent: Connection) -> None:
         parent.send(error)
 
 
-def _answer(model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job: Terms) -> None:
+def _answer(
+    model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job: JobIdentity
+) -> None:
     writer = line_writer(job)
-    rows: dict[int, Row] = {}
+    rows: dict[int, PromptRow] = {}
 
     def requests() -> Iterator[tuple[int, Request]]:
         while True:
@@ -41,7 +43,7 @@ def _answer(model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job
             if not (lines := inbox.get()):
                 return
             for index, line in lines:
-                row = rows[index] = Row.model_validate_json(line)
+                row = rows[index] = PromptRow.model_validate_json(line)
                 assert row.request is not None
                 yield index, job.request_of(row.request, row.id)
 
@@ -49,7 +51,7 @@ def _answer(model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job
     now = datetime.fromtimestamp(writer.created, UTC)
     for index, outcome in model.run(requests(), now=now):
         if isinstance(outcome, RequestError):
-            parent.send(writer.error(index, rows.pop(index), Fault.of(outcome)))
+            parent.send(writer.error(index, rows.pop(index), RowError.of(outcome)))
         else:
             parent.send(writer.result(index, rows.pop(index), outcome))
 

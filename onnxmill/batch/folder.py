@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from onnxmill.batch.job import FORMAT_VERSION, Job, Stored, Terms
+from onnxmill.batch.job import FORMAT_VERSION, Job, JobIdentity, Stored
 from onnxmill.batch.parts import Parts
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
 from onnxmill.errors import BadInputError, OnnxmillError, refuse_newer
@@ -66,7 +66,7 @@ class JobFolder:
             return self._read(SUMMARY, Summary)
         return None
 
-    def parts(self, job: Terms) -> Parts:
+    def parts(self, job: JobIdentity) -> Parts:
         return Parts(self.storage, job.key)
 
     def completion(self, job: Job) -> Summary | None:
@@ -101,7 +101,7 @@ class JobFolder:
             self.storage.write(JOB, _encoded(job))
         self.storage.write(SUMMARY, _encoded(summary))
 
-    def remove_parts(self, job: Terms | None = None) -> None:
+    def remove_parts(self, job: JobIdentity | None = None) -> None:
         """Remove the parts of one job, or else of all."""
         entries = self.storage.list(f"parts/{job.key}/" if job else "parts/")
         keys = [entry.key for entry in entries if _OUR_PART.fullmatch(entry.key)]

@@ -15,14 +15,14 @@ from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.job import Job
 from onnxmill.batch.merge import JobFailedError, merge_job, tidy_up
-from onnxmill.batch.order import Handling, Order
 from onnxmill.batch.pins import unpin
 from onnxmill.batch.plan import plan_job
-from onnxmill.batch.readers.record import quoted
 from onnxmill.batch.shards import Stop, remaining_shards
-from onnxmill.batch.source import BadFileError, InputFile, hash_input, visible_files
+from onnxmill.config.job import JobParameters, RunSettings
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
+from onnxmill.prompts.files import BadFileError, InputFile, hash_input, visible_files
+from onnxmill.prompts.readers.raw_row import quoted
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
 
@@ -34,7 +34,7 @@ _KINDS_SHOWN = 10
 
 Outcome: TypeAlias = Literal["answered", "already answered", "postponed"]
 # Runs a planned job's shards, until they are done or it is told to stop.
-AnswerRows: TypeAlias = Callable[[Order, Job, Stop], None]
+AnswerRows: TypeAlias = Callable[[JobParameters, Job, Stop], None]
 
 logger = logging.getLogger(__name__)
 
@@ -124,27 +124,27 @@ def _handle(
         if job and job.key == earlier.job:  # Its run may have died before it removed the parts.
             tidy_up(folder, job, inbox.store)
     else:
-        order = Order(
+        params = JobParameters(
             input=files.uri(entry.key),
             output=folder.uri,
             # New settings, such as more memory, may cure the rows that made it fail.
             retry_errors=bool(earlier and job and job.key == earlier.job),
-            **inbox.model_dump(include=set(Handling.model_fields)),
+            **inbox.model_dump(include=set(RunSettings.model_fields)),
             **dict(inbox.defaults),
         )
         try:
-            job = _plan(order, progress)
+            job = _plan(params, progress)
             if changed():
                 return "postponed"  # what was planned may not be what the folder is named for
-            with working_on(order, job):
-                answer(order, job, stop)
-                if remaining_shards(order, job):
+            with working_on(params, job):
+                answer(params, job, stop)
+                if remaining_shards(params, job):
                     return "postponed"
-                summary = merge_job(order, job, progress)
+                summary = merge_job(params, job, progress)
         except (BadFileError, JobFailedError) as error:
             if changed():
                 return "postponed"
-            _report(order, folder, error)
+            _report(params, folder, error)
             folder.storage.write(_rejected_name(entry, inbox), b"")
             raise
         logger.info("%s: %d rows answered in %s", entry.key, summary.answered, folder.uri)
@@ -157,21 +157,21 @@ def _handle(
     return outcome
 
 
-def _plan(order: Order, progress: Progress) -> Job:
+def _plan(params: JobParameters, progress: Progress) -> Job:
     try:
-        return plan_job(order, progress)
+        return plan_job(params, progress)
     except JobConflictError:
-        logger.warning("The inbox or its model has changed, so %s starts again.", order.input)
-        return plan_job(order.model_copy(update={"overwrite": True}), progress)
+        logger.warning("The inbox or its model has changed, so %s starts again.", params.input)
+        return plan_job(params.model_copy(update={"overwrite": True}), progress)
 
 
-def _report(order: Order, folder: JobFolder, error: OnnxmillError) -> None:
-    report = {"format_version": 1, "input": order.input, "error": str(error)}
+def _report(params: JobParameters, folder: JobFolder, error: OnnxmillError) -> None:
+    report = {"format_version": 1, "input": params.input, "error": str(error)}
     text = json.dumps(report, indent=2, ensure_ascii=False) + "\n"
     folder.storage.write(REPORT, text.encode(errors="replace"))
     if job := folder.job():
         for model in (*job.replaced_models, job.model):
-            unpin(model, order.store, folder.uri)
+            unpin(model, params.store, folder.uri)
 
 
 def _seen_name(entry: Entry) -> str:

@@ -5,20 +5,20 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from onnxmill.batch.order import Handling, Settings
 from onnxmill.batch.plan import lies_within
-from onnxmill.batch.requests import RequestMaker
 from onnxmill.batch.sharing import require_shared
-from onnxmill.config_file import beside, model_beside, read_keys, validated
+from onnxmill.config.files import beside, model_beside, read_keys, validated
+from onnxmill.config.job import JobSettings, RunSettings
+from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
-from onnxmill.resources import parse_size
-from onnxmill.schedule import Schedule
+from onnxmill.prompts.requests import RequestMaker
+from onnxmill.system.resources import parse_size
 
 
-class Inbox(Handling):
+class Inbox(RunSettings):
     inbox: str = Field(min_length=1, description="The folder or s3:// prefix to watch.")
     outbox: str = Field(min_length=1, description="Where answers go, in KEY/HASH/.")
-    defaults: Settings = Field(Settings(), description="For what a row leaves out.")
+    defaults: JobSettings = Field(JobSettings(), description="For what a row leaves out.")
 
     def check(self) -> None:
         RequestMaker(self.defaults)

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from onnxmill.batch.order import Format, Settings
+from onnxmill.config.job import Format, JobSettings
 from onnxmill.engine.request import Request
 
 FORMAT_VERSION = 3
@@ -37,14 +37,14 @@ class PinnedModel(Stored):
         return f"{self.name}@{self.version}"
 
 
-class Terms(Stored):
+class JobIdentity(Stored):
     """What the parts of a job follow from."""
 
     format_version: int = FORMAT_VERSION
     input: str
     input_sha256: str
     model: PinnedModel
-    settings: Settings
+    settings: JobSettings
     limit: int | None
     format: Format
     created: datetime
@@ -57,9 +57,9 @@ class Terms(Stored):
     def key(self) -> str:
         """Names the folder of the parts, so that those of different terms can never mix."""
         settings = self.settings.model_dump(exclude_defaults=True)
-        terms = [self.input_sha256, self.model.version, settings, self.limit, self.format]
+        identity = [self.input_sha256, self.model.version, settings, self.limit, self.format]
         versioned = [] if self.format_version == 1 else [self.format_version]
-        text = json.dumps([*terms, self.revision, *versioned], sort_keys=True)
+        text = json.dumps([*identity, self.revision, *versioned], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def request_of(self, request: Request, row_id: str) -> Request:
@@ -69,7 +69,7 @@ class Terms(Stored):
         return request.seeded(self.settings.seed, row_id)
 
 
-class Job(Terms):
+class Job(JobIdentity):
     rows: int
     unreadable: int  # rows found bad without a model
     block_starts: list[int]

@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnxmill.batch.job import Terms
-from onnxmill.batch.rows import Fault, Row
+from onnxmill.batch.job import JobIdentity
 from onnxmill.engine.completion import Completion
-from onnxmill.engine.request_error import status_and_type
+from onnxmill.errors import status_and_type
+from onnxmill.prompts.rows import PromptRow, RowError
 
 
-class Answer(NamedTuple):
+class OutputLine(NamedTuple):
     row: int  # its index in the input
     ok: bool
     line: bytes
@@ -24,11 +24,11 @@ class LineWriter:
     model: str
     created: int
 
-    def result(self, index: int, row: Row, completion: Completion) -> Answer:
+    def result(self, index: int, row: PromptRow, completion: Completion) -> OutputLine:
         body = completion.body(f"{self.batch}_{index}", self.model, self.created)
-        return Answer(index, True, self._line(index, row, 200, body))
+        return OutputLine(index, True, self._line(index, row, 200, body))
 
-    def error(self, index: int, row: Row, fault: Fault) -> Answer:
+    def error(self, index: int, row: PromptRow, fault: RowError) -> OutputLine:
         status, kind = status_and_type(fault.code)
         error = {
             "message": f"{row.where}: {fault.message}",
@@ -38,9 +38,9 @@ class LineWriter:
             "file": row.file,
             "line": row.line,
         }
-        return Answer(index, False, self._line(index, row, status, {"error": error}))
+        return OutputLine(index, False, self._line(index, row, status, {"error": error}))
 
-    def _line(self, index: int, row: Row, status: int, body: dict[str, Any]) -> bytes:
+    def _line(self, index: int, row: PromptRow, status: int, body: dict[str, Any]) -> bytes:
         name = f"{self.batch}_{index}"
         line = {
             "id": f"batch_req_{name}",
@@ -60,5 +60,5 @@ def row_index(line: bytes) -> int:
     return int(line[: line.index(b'",')].rpartition(b"_")[2])
 
 
-def line_writer(job: Terms) -> LineWriter:
+def line_writer(job: JobIdentity) -> LineWriter:
     return LineWriter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))

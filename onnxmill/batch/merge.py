@@ -12,15 +12,15 @@ from typing import Any
 from onnxmill.batch import outputs
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.parts import Ledger, LostPartError, busy_seconds
 from onnxmill.batch.pins import unpin
-from onnxmill.batch.rows import Row
 from onnxmill.batch.summary import ERRORS, Summary
 from onnxmill.batch.tables import open_table
 from onnxmill.batch.verdict import reason_to_fail
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
+from onnxmill.prompts.rows import PromptRow
 from onnxmill.store.disk import explained
 from onnxmill.store.work import work_folder
 
@@ -31,20 +31,20 @@ class JobFailedError(OnnxmillError):
     """Too many rows are errors. The work is kept, and the output has its summary."""
 
 
-def merge_job(order: Order, job: Job, progress: Progress = silent) -> Summary:
+def merge_job(params: JobParameters, job: Job, progress: Progress = silent) -> Summary:
     """Safe to repeat: the summary is written last, and no part is removed before it."""
-    folder = JobFolder(order.output)
+    folder = JobFolder(params.output)
     try:
-        summary = folder.completion(job) or _merge(folder, job, order.max_error_rate, progress)
+        summary = folder.completion(job) or _merge(folder, job, params.max_error_rate, progress)
     except LostPartError:
         if not (completed := folder.completion(job)):
             raise
         summary = completed
     if summary.reason:
         if summary.answered + summary.errors == job.rows and not folder.is_replacement(job):
-            unpin(job.model, order.store, folder.uri)
+            unpin(job.model, params.store, folder.uri)
         raise JobFailedError(_explain(folder, job, summary))
-    tidy_up(folder, job, order.store)
+    tidy_up(folder, job, params.store)
     return summary
 
 
@@ -155,7 +155,7 @@ def _write_files(
             rows = job.rows_of(block)
             if write_rows:
                 lines = dict(zip(rows, parts.read_rows(block), strict=True))
-                write_rows([(Row.model_validate_json(lines[i]), bodies[i]) for i in bodies])
+                write_rows([(PromptRow.model_validate_json(lines[i]), bodies[i]) for i in bodies])
             progress("Merging rows", rows.stop, job.rows)
     return tally
 

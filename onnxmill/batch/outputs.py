@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onnxmill.batch.folder import ANSWER_FILES, JOB, SUMMARY, JobConflictError, JobFolder
-from onnxmill.batch.job import Terms
-from onnxmill.batch.source import InputFile
+from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.summary import ERRORS, RESULTS
 from onnxmill.errors import BadInputError
+from onnxmill.prompts.files import InputFile
 from onnxmill.store import Entry, MissingObjectError, is_remote
 
 _NOTES = "parts/written"
@@ -23,7 +23,7 @@ _EMPTY = hashlib.sha256().hexdigest()
 logger = logging.getLogger(__name__)
 
 
-def files_of(job: Terms) -> list[str]:
+def files_of(job: JobIdentity) -> list[str]:
     return [RESULTS, ERRORS] + ([] if job.format == "jsonl" else [f"results.{job.format}"])
 
 
@@ -40,7 +40,7 @@ def refuse_to_replace_input(folder: JobFolder, files: Iterable[InputFile]) -> No
             )
 
 
-def refuse_to_replace_theirs(folder: JobFolder, job: Terms) -> None:
+def refuse_to_replace_theirs(folder: JobFolder, job: JobIdentity) -> None:
     settled, summary = folder.settled_job(), folder.summary()
     hashed = summary.sha256 if summary else {}
     # Format 1 noted no hashes. Its files may well be ours, and `place` keeps a copy of them.
@@ -53,7 +53,7 @@ def refuse_to_replace_theirs(folder: JobFolder, job: Terms) -> None:
         raise _in_the_way(folder, SUMMARY, edited=False)
 
 
-def place(folder: JobFolder, job: Terms, paths: list[Path], work: Path) -> dict[str, str]:
+def place(folder: JobFolder, job: JobIdentity, paths: list[Path], work: Path) -> dict[str, str]:
     """Upload the files, and return the hash of each file in the folder that we have written."""
     hashes = {path.name: _local_hash(path) for path in paths}
     for name, sha256 in hashes.items():
@@ -82,7 +82,7 @@ def place(folder: JobFolder, job: Terms, paths: list[Path], work: Path) -> dict[
     return hashes
 
 
-def has_written(folder: JobFolder, job: Terms) -> bool:
+def has_written(folder: JobFolder, job: JobIdentity) -> bool:
     """Whether an unfinished job has begun to put its files in place."""
     return any(note.key.endswith(job.key) for note in _notes(folder))
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from onnxmill.batch.lines import Answer, row_index
+from onnxmill.batch.lines import OutputLine, row_index
 from onnxmill.errors import OnnxmillError
 from onnxmill.store import MissingObjectError, Storage
 
@@ -102,7 +102,7 @@ class Parts:
         return self._read(f"rows/{block:07}.gz")
 
     def write_answers(
-        self, block: int, start: int, answers: list[Answer], span: tuple[int, int] = (0, 0)
+        self, block: int, start: int, answers: list[OutputLine], span: tuple[int, int] = (0, 0)
     ) -> None:
         """`start` is the index of the block's first row."""
         for ok in (True, False):
@@ -115,16 +115,16 @@ class Parts:
         parts = (AnswerPart.parse(entry.key) for entry in self._storage.list("answers/"))
         return Ledger(part for part in parts if part)
 
-    def read_answers(self, ledger: Ledger, block: int) -> Iterator[Answer]:
+    def read_answers(self, ledger: Ledger, block: int) -> Iterator[OutputLine]:
         """Each finished row of the block once, in order."""
-        answers: dict[int, Answer] = {}
+        answers: dict[int, OutputLine] = {}
         for part in sorted(ledger.parts.get(block, ()), key=lambda part: part.ok):
             try:
                 lines = self._read(part.key)
             except LostPartError:
                 self._storage.delete(part.key)  # so that the next run answers its rows again
                 raise
-            answers |= {(row := row_index(line)): Answer(row, part.ok, line) for line in lines}
+            answers |= {(row := row_index(line)): OutputLine(row, part.ok, line) for line in lines}
         return (answers[row] for row in sorted(answers))
 
     def _write(self, key: str, lines: list[bytes]) -> None:

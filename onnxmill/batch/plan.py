@@ -12,41 +12,41 @@ from onnxmill.batch import outputs
 from onnxmill.batch.blocks import write_blocks
 from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.heartbeat import beating
-from onnxmill.batch.job import Job, PinnedModel, Terms
-from onnxmill.batch.lines import Answer, row_index
-from onnxmill.batch.order import Order, Settings, with_line_breaks
+from onnxmill.batch.job import Job, JobIdentity, PinnedModel
+from onnxmill.batch.lines import OutputLine, row_index
 from onnxmill.batch.parts import busy_seconds
 from onnxmill.batch.pins import pin
-from onnxmill.batch.requests import RequestMaker
-from onnxmill.batch.source import InputFile, hash_input, list_input
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
+from onnxmill.config.job import JobParameters, JobSettings, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import parse_size
+from onnxmill.prompts.files import InputFile, hash_input, list_input
+from onnxmill.prompts.requests import RequestMaker
 from onnxmill.store import is_remote, open_storage
 from onnxmill.store.cache import identify_model
 from onnxmill.store.registry import Registry
+from onnxmill.system.resources import parse_size
 
 logger = logging.getLogger(__name__)
 
 
-def check_order(order: Order) -> None:
+def check_parameters(params: JobParameters) -> None:
     """The mistakes that show without reading anything."""
-    RequestMaker(order.settings)
-    if order.memory:
-        parse_size(order.memory)
-    if lies_within(order.output, order.input):
+    RequestMaker(params.settings)
+    if params.memory:
+        parse_size(params.memory)
+    if lies_within(params.output, params.input):
         raise BadInputError(
-            f"The output {order.output} is inside the input {order.input}, so answers would be "
+            f"The output {params.output} is inside the input {params.input}, so answers would be "
             "read as prompts. Choose an --output outside it."
         )
 
 
-def _refuse_linked_output(order: Order) -> None:
-    root = Path(open_storage(order.input).uri())
+def _refuse_linked_output(params: JobParameters) -> None:
+    root = Path(open_storage(params.input).uri())
     for link in root.rglob("*") if root.is_dir() else ():
         followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
-        if followed and lies_within(order.output, str(link)):
+        if followed and lies_within(params.output, str(link)):
             raise BadInputError(
                 f"The input's link {link} leads to the output, so answers would be read as "
                 "prompts. Choose another --output."
@@ -61,80 +61,84 @@ def lies_within(inner: str, outer: str) -> bool:
     return real(inner).startswith(real(outer))
 
 
-def look_up(order: Order) -> tuple[list[InputFile], Job | None, PinnedModel]:
+def look_up(params: JobParameters) -> tuple[list[InputFile], Job | None, PinnedModel]:
     """The input's files, the job that the output holds, and the model. It writes nothing."""
-    check_order(order)
-    folder = JobFolder(order.output)
-    files = list_input(order.input)
+    check_parameters(params)
+    folder = JobFolder(params.output)
+    files = list_input(params.input)
     outputs.refuse_to_replace_input(folder, files)
-    if not is_remote(order.input):
-        _refuse_linked_output(order)
+    if not is_remote(params.input):
+        _refuse_linked_output(params)
     try:
         old = folder.job()
     except JobConflictError:
-        if not order.overwrite:
+        if not params.overwrite:
             raise
         old = None
-    if old and old.model.requested == order.model and old.model.in_store and not order.overwrite:
+    if old and old.model.requested == params.model and old.model.in_store and not params.overwrite:
         return files, old, old.model  # even if its tag has moved
-    name, version, ref = identify_model(order.model, order.store)
-    return files, old, PinnedModel(requested=order.model, name=name, version=version, ref=ref)
+    name, version, ref = identify_model(params.model, params.store)
+    return files, old, PinnedModel(requested=params.model, name=name, version=version, ref=ref)
 
 
-def plan_job(order: Order, progress: Progress = silent) -> Job:
+def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
     """Safe to repeat at any moment: the job is written last, and names the parts in force.
 
     It changes none of the folder's results. Only the merge does.
     """
-    files, old, model = look_up(order)
-    folder = JobFolder(order.output)
+    files, old, model = look_up(params)
+    folder = JobFolder(params.output)
     progress("Reading the input", 0, 0)
     files, input_sha256 = hash_input(files)
     summary = folder.completion(old) if old else None
-    terms = Terms(
-        input=open_storage(order.input).uri(),
+    identity = JobIdentity(
+        input=open_storage(params.input).uri(),
         input_sha256=input_sha256,
         model=model,
-        settings=order.settings,
-        limit=order.limit,
-        format=order.format,
+        settings=params.settings,
+        limit=params.limit,
+        format=params.format,
         created=datetime.now(UTC),
         revision=old.revision + 1 if old else 0,
         replaced_models=tuple({*old.replaced_models, old.model}) if old and not summary else (),
     )
     # The same command must resume an interrupted job, even if it has --overwrite in it.
-    if old and order.overwrite and (summary or _changes(old, terms)):
+    if old and params.overwrite and (summary or _changes(old, identity)):
         old = None
-    if old and (changes := _changes(old, terms)):
+    if old and (changes := _changes(old, identity)):
         raise _conflict(folder, changes)
-    resumes = old is not None and _needs_no_new_plan(order, folder, old, summary)
-    if not (order.overwrite or (resumes and summary)):
-        outputs.refuse_to_replace_theirs(folder, terms)
+    resumes = old is not None and _needs_no_new_plan(params, folder, old, summary)
+    if not (params.overwrite or (resumes and summary)):
+        outputs.refuse_to_replace_theirs(folder, identity)
 
     if old and resumes:
-        job = _resume(order, folder, old, summary, model)
+        job = _resume(params, folder, old, summary, model)
     else:
         with beating(folder.storage):
-            job = _plan_anew(order, folder, files, terms, old, summary, progress)
+            job = _plan_anew(params, folder, files, identity, old, summary, progress)
     if not folder.completion(job):
-        pin(job.model, order.store, folder.uri)
+        pin(job.model, params.store, folder.uri)
     return job
 
 
-def _needs_no_new_plan(order: Order, folder: JobFolder, old: Job, summary: Summary | None) -> bool:
+def _needs_no_new_plan(
+    params: JobParameters, folder: JobFolder, old: Job, summary: Summary | None
+) -> bool:
     intact = not summary or all(map(folder.storage.stat, summary.files))
     return (
-        intact and (order.limit, order.format) == (old.limit, old.format) and not order.retry_errors
+        intact
+        and (params.limit, params.format) == (old.limit, old.format)
+        and not params.retry_errors
     )
 
 
 def _resume(
-    order: Order, folder: JobFolder, job: Job, summary: Summary | None, model: PinnedModel
+    params: JobParameters, folder: JobFolder, job: Job, summary: Summary | None, model: PinnedModel
 ) -> Job:
     if summary:
         logger.info("%s already holds every answer, so there is nothing to do.", folder.uri)
         return job
-    done = _require_model_for_the_rest(order, folder, job)
+    done = _require_model_for_the_rest(params, folder, job)
     logger.info("Resuming with %s: %d of %d rows are done.", job.model.label, done, job.rows)
     if job.model.ref != model.ref:  # the same model, in a folder that was moved
         folder.amend(job := job.model_copy(update={"model": model}))
@@ -142,10 +146,10 @@ def _resume(
 
 
 def _plan_anew(
-    order: Order,
+    params: JobParameters,
     folder: JobFolder,
     files: list[InputFile],
-    terms: Terms,
+    identity: JobIdentity,
     old: Job | None,
     summary: Summary | None,
     progress: Progress,
@@ -153,15 +157,15 @@ def _plan_anew(
     """With the answers of `old`, if that is given. The job then goes on as it began."""
     if old:
         kept = ("format_version", "settings", "created")
-        terms = terms.model_copy(update={name: getattr(old, name) for name in kept})
-    if (stray := folder.summary()) and stray.job == terms.key and not folder.settled_job():
+        identity = identity.model_copy(update={name: getattr(old, name) for name in kept})
+    if (stray := folder.summary()) and stray.job == identity.key and not folder.settled_job():
         # It outlived its job, and must not pass for this one's.
-        terms = terms.model_copy(update={"revision": terms.revision + 1})
-    job = write_blocks(folder, files, terms, progress)
+        identity = identity.model_copy(update={"revision": identity.revision + 1})
+    job = write_blocks(folder, files, identity, progress)
     try:
         if old:
-            job = _carry_over(folder, old, summary, job, keep_errors=not order.retry_errors)
-            _require_model_for_the_rest(order, folder, job)
+            job = _carry_over(folder, old, summary, job, keep_errors=not params.retry_errors)
+            _require_model_for_the_rest(params, folder, job)
         first = folder.claim(job)
         if first.key != job.key:
             raise _conflict(folder, _changes(first, job) or ["limit or format"])
@@ -171,11 +175,11 @@ def _plan_anew(
     return first.model_copy(update={"just_planned": True})
 
 
-def _require_model_for_the_rest(order: Order, folder: JobFolder, job: Job) -> int:
+def _require_model_for_the_rest(params: JobParameters, folder: JobFolder, job: Job) -> int:
     """How many rows are done."""
     done, model = folder.parts(job).ledger().done, job.model
     if done < job.rows and model.in_store:
-        registry = Registry(order.store)
+        registry = Registry(params.store)
         if not registry.manifest(model.name, model.version):
             raise JobConflictError(
                 f"The job in {folder.uri} began with {model.label}, which is not in "
@@ -185,13 +189,13 @@ def _require_model_for_the_rest(order: Order, folder: JobFolder, job: Job) -> in
     return done
 
 
-def _changes(old: Job, new: Terms) -> list[str]:
+def _changes(old: Job, new: JobIdentity) -> list[str]:
     changes = []
     if old.input_sha256 != new.input_sha256:
         changes.append("the input's content or name")
     if old.model.version != new.model.version:
         changes.append(f"the model (was {old.model.label})")
-    for name in Settings.model_fields:
+    for name in JobSettings.model_fields:
         before, now = getattr(old.settings, name), getattr(new.settings, name)
         if name == "stop" and before and old.format_version == 1:
             # It took `--stop '\n'` as two characters, and the same command must resume it.
@@ -238,8 +242,8 @@ def _carry_over(
 
 
 def _of_the_same_rows(
-    folder: JobFolder, old: Job, job: Job, answers: Iterable[Answer]
-) -> Iterator[Answer]:
+    folder: JobFolder, old: Job, job: Job, answers: Iterable[OutputLine]
+) -> Iterator[OutputLine]:
     """Answers are kept by row number, and format 1 took some files to have other rows."""
     misread = _conflict(folder, ["the rows that this release reads from the input"])
     if job.rows < old.rows or (job.rows > old.rows and old.rows != old.limit):
@@ -252,8 +256,8 @@ def _of_the_same_rows(
             yield answer
 
 
-def _merged_answers(folder: JobFolder, job: Job) -> Iterator[Answer]:
-    def read(name: str) -> Iterator[Answer]:
+def _merged_answers(folder: JobFolder, job: Job) -> Iterator[OutputLine]:
+    def read(name: str) -> Iterator[OutputLine]:
         with folder.storage.open(name) as lines:
             for line in lines:
                 try:
@@ -265,6 +269,6 @@ def _merged_answers(folder: JobFolder, job: Job) -> Iterator[Answer]:
                         f"{folder.storage.uri(name)} was edited, so its answers cannot be kept. "
                         "Choose another --output, or pass --overwrite to start again."
                     ) from None
-                yield Answer(row, name == RESULTS, line)
+                yield OutputLine(row, name == RESULTS, line)
 
     yield from heapq.merge(*(read(name) for name in (RESULTS, ERRORS) if folder.storage.stat(name)))

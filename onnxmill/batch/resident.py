@@ -10,12 +10,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from onnxmill.batch.job import PinnedModel
-from onnxmill.batch.order import Order
 from onnxmill.batch.supervisor import Supervisor
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, parse_size
 from onnxmill.store.cache import open_model
-from onnxmill.topology import physical_cores
+from onnxmill.system.resources import available_memory, parse_size
+from onnxmill.system.topology import physical_cores
 
 # The rest is for Python, tokenizers and the activations of a step.
 USABLE_MEMORY = 0.8
@@ -48,20 +48,22 @@ class _Resident:
         self._loaded: tuple[object, Supervisor] | None = None
 
     @contextmanager
-    def engine(self, model: PinnedModel, order: Order, share: Share) -> Iterator[Supervisor]:
+    def engine(
+        self, model: PinnedModel, params: JobParameters, share: Share
+    ) -> Iterator[Supervisor]:
         """Threads take turns: one engine already uses all the cores that the process has."""
         wanted = (
             model.ref,
             model.version,
-            order.threads,
-            order.memory,
-            order.session_options,
+            params.threads,
+            params.memory,
+            params.session_options,
             share,
         )
         with self._turn:
             if self._loaded is None or self._loaded[0] != wanted:
                 self.release()
-                self._loaded = wanted, self._load(model, order, share)
+                self._loaded = wanted, self._load(model, params, share)
             yield self._loaded[1]
 
     def release(self) -> None:
@@ -69,16 +71,16 @@ class _Resident:
             self._loaded = None
             self._open.close()
 
-    def _load(self, model: PinnedModel, order: Order, share: Share) -> Supervisor:
-        local = self._open.enter_context(open_model(model.ref, order.store))
+    def _load(self, model: PinnedModel, params: JobParameters, share: Share) -> Supervisor:
+        local = self._open.enter_context(open_model(model.ref, params.store))
         if local.version != model.version:
             raise BadInputError(
                 f"{model.ref} no longer holds {model.label}, which this job began with. "
                 "Put it back, or pass --overwrite to start again."
             )
-        memory = parse_size(order.memory) if order.memory else share.memory()
-        options = order.session_options
-        threads = order.threads or (None if options and options.sets_threads else share.threads())
+        memory = parse_size(params.memory) if params.memory else share.memory()
+        options = params.session_options
+        threads = params.threads or (None if options and options.sets_threads else share.threads())
         supervisor = Supervisor(local.folder, threads, memory, options, share.processors)
         return self._open.enter_context(closing(supervisor))
 

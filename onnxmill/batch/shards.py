@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.lines import Answer
-from onnxmill.batch.order import Order
+from onnxmill.batch.lines import OutputLine
 from onnxmill.batch.parts import Ledger, LostPartError, Parts
 from onnxmill.batch.resident import Share, resident
 from onnxmill.batch.supervisor import Pending
 from onnxmill.batch.verdict import reason_to_fail
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError
 from onnxmill.progress import Progress, silent
 
@@ -41,14 +41,14 @@ def never() -> bool:
     return False
 
 
-def remaining_shards(order: Order, job: Job, workers: int = 1) -> list[range]:
+def remaining_shards(params: JobParameters, job: Job, workers: int = 1) -> list[range]:
     """Ranges of rows that share the work left evenly, or none if it is time to merge."""
-    folder = JobFolder(order.output)
+    folder = JobFolder(params.output)
     ledger = folder.parts(job).ledger()
     # In this order: the run that completes a job writes its summary, then removes the parts.
     if folder.completion(job) or not (left := job.rows - ledger.done):
         return []
-    if reason_to_fail(job, ledger.done, ledger.errors, order.max_error_rate):
+    if reason_to_fail(job, ledger.done, ledger.errors, params.max_error_rate):
         return []
     each = max(left // (workers * _ROWS_PER_SHARD), _FEWEST_SHARDS_PER_WORKER)
     size = -(-left // (workers * min(each, _MOST_SHARDS_PER_WORKER)))
@@ -58,14 +58,16 @@ def remaining_shards(order: Order, job: Job, workers: int = 1) -> list[range]:
     return list(map(range, starts, [*starts[1:], job.rows]))
 
 
-def answer_here(order: Order, job: Job, progress: Progress = silent, stop: Stop = never) -> None:
+def answer_here(
+    params: JobParameters, job: Job, progress: Progress = silent, stop: Stop = never
+) -> None:
     """Answer all that is left in this process, as one shard, so that the engine never drains."""
-    while not stop() and remaining_shards(order, job):
-        run_shard(order, range(job.rows), progress=progress, stop=stop)
+    while not stop() and remaining_shards(params, job):
+        run_shard(params, range(job.rows), progress=progress, stop=stop)
 
 
 def run_shard(
-    order: Order,
+    params: JobParameters,
     shard: range,
     *,
     share: Share | None = None,
@@ -73,12 +75,12 @@ def run_shard(
     stop: Stop = never,
 ) -> None:
     """Answer the rows of the shard that are not done, and save them however this call ends."""
-    folder = JobFolder(order.output)
+    folder = JobFolder(params.output)
     job = folder.job()
     if job is None:
         raise OnnxmillError(f"There is no job in {folder.uri}. Can this worker see that storage?")
     parts = folder.parts(job)
-    with resident.engine(job.model, order, share or Share()) as engine:
+    with resident.engine(job.model, params, share or Share()) as engine:
         ledger = parts.ledger()
         checkpoint = _Checkpoint(job, parts, ledger, progress)
         rows = _pending_rows(job, parts, ledger, shard)
@@ -86,7 +88,7 @@ def run_shard(
             with closing(engine.answer(rows, job)) as answers:
                 for answer in answers:
                     checkpoint.record(answer)
-                    if stop() or checkpoint.has_failed(order.max_error_rate):
+                    if stop() or checkpoint.has_failed(params.max_error_rate):
                         break
             checkpoint.save()
         except LostPartError:
@@ -112,12 +114,12 @@ class _Checkpoint:
     def __init__(self, job: Job, parts: Parts, ledger: Ledger, progress: Progress) -> None:
         self._job, self._parts, self._progress = job, parts, progress
         self._done, self._errors = ledger.done, ledger.errors
-        self._unsaved: dict[int, list[Answer]] = defaultdict(list)
+        self._unsaved: dict[int, list[OutputLine]] = defaultdict(list)
         self._bytes = 0
         self._since = time.time()
         self._saved_at = self._shown_at = time.monotonic()
 
-    def record(self, answer: Answer | None) -> None:
+    def record(self, answer: OutputLine | None) -> None:
         if answer:
             self._unsaved[self._job.block_of(answer.row)].append(answer)
             self._bytes += len(answer.line)

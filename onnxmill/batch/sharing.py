@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from onnxmill.batch.order import Handling
+from onnxmill.config.job import RunSettings
 from onnxmill.errors import BadInputError
 from onnxmill.store import is_remote
 
 
-def require_shared(handling: Handling, **places: str) -> None:
-    if handling.scheduler is None:
+def require_shared(settings: RunSettings, **places: str) -> None:
+    if settings.scheduler is None:
         return
-    if (handling.workers or 1) > 1:
+    if (settings.workers or 1) > 1:
         raise BadInputError("Give --workers or --scheduler, not both: a scheduler has its own.")
-    model = handling.model
+    model = settings.model
     local = [f"the {name} {uri}" for name, uri in places.items() if not is_remote(uri)]
     if "/" in model or Path(model).is_dir():
         local.append(f"the model {model}")

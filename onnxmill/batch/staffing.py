@@ -7,12 +7,12 @@ from pathlib import Path
 from onnxmill.artifact import ModelSpec
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.order import Order
 from onnxmill.batch.resident import USABLE_MEMORY
+from onnxmill.config.job import JobParameters
 from onnxmill.engine.limits import THREADS_PER_BATCH, token_bytes
-from onnxmill.resources import available_memory
 from onnxmill.store.cache import open_model
-from onnxmill.topology import allowed_cores, physical_cores
+from onnxmill.system.resources import available_memory
+from onnxmill.system.topology import allowed_cores, physical_cores
 
 # With fewer, its shards would not keep a batch full.
 _ROWS_PER_WORKER = 1000
@@ -20,23 +20,23 @@ _ROWS_PER_WORKER = 1000
 _SPARE_BYTES = 2 * 10**9
 
 
-def choose_workers(order: Order, job: Job) -> int:
-    if order.workers is not None:
-        return order.workers
+def choose_workers(params: JobParameters, job: Job) -> int:
+    if params.workers is not None:
+        return params.workers
     most = physical_cores() // THREADS_PER_BATCH
-    if most <= 1 or order.scheduler or _sized_by_hand(order) or _called_from_a_script():
+    if most <= 1 or params.scheduler or _sized_by_hand(params) or _called_from_a_script():
         return 1
-    if (most := min(most, _rows_left(order, job) // _ROWS_PER_WORKER)) <= 1:
+    if (most := min(most, _rows_left(params, job) // _ROWS_PER_WORKER)) <= 1:
         return 1
-    with open_model(job.model.ref, order.store) as model:
+    with open_model(job.model.ref, params.store) as model:
         most = min(most, int(USABLE_MEMORY * available_memory()) // _worker_bytes(model.folder))
     # The same number on each node keeps every worker's memory beside its cores.
     nodes = len({core.node for core in allowed_cores()}) or 1
     return max(most - most % nodes or most, 1)
 
 
-def _rows_left(order: Order, job: Job) -> int:
-    folder = JobFolder(order.output)
+def _rows_left(params: JobParameters, job: Job) -> int:
+    folder = JobFolder(params.output)
     return 0 if folder.completion(job) else job.rows - folder.parts(job).ledger().done
 
 
@@ -46,10 +46,10 @@ def _worker_bytes(model: Path) -> int:
     return weights + max(weights, spec.context_length * token_bytes(spec)) + _SPARE_BYTES
 
 
-def _sized_by_hand(order: Order) -> bool:
+def _sized_by_hand(params: JobParameters) -> bool:
     """These are for each worker, so more workers would multiply what the user has allowed."""
-    options = order.session_options
-    stated = order.threads or order.memory or os.environ.get("OMP_NUM_THREADS")
+    options = params.session_options
+    stated = params.threads or params.memory or os.environ.get("OMP_NUM_THREADS")
     return bool(stated or (options and options.sets_threads))
 
 

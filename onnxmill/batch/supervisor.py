@@ -18,12 +18,11 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxmill.batch.job import Terms
-from onnxmill.batch.lines import Answer, line_writer
-from onnxmill.batch.rows import Fault, Row
-from onnxmill.engine.request_error import CRASHED
-from onnxmill.engine.session_settings import SessionSettings
-from onnxmill.errors import OnnxmillError
+from onnxmill.batch.job import JobIdentity
+from onnxmill.batch.lines import OutputLine, line_writer
+from onnxmill.config.session import SessionSettings
+from onnxmill.errors import CRASHED, OnnxmillError
+from onnxmill.prompts.rows import PromptRow, RowError
 
 _ROWS_PER_MESSAGE = 64
 _TICK_SECONDS = 0.25
@@ -33,7 +32,7 @@ _CRASHES_TO_BLAME = 2
 # A row's index, and its line in a block.
 Pending: TypeAlias = tuple[int, bytes]
 # Answers as they finish, with None now and then in between, so that the caller is never stuck.
-Answers: TypeAlias = Generator[Answer | None, None, None]
+Answers: TypeAlias = Generator[OutputLine | None, None, None]
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Supervisor:
         self._setup = (folder, threads, memory, session_options)
         self._child: _Child | None = None
 
-    def answer(self, rows: Iterator[Pending], job: Terms) -> Answers:
+    def answer(self, rows: Iterator[Pending], job: JobIdentity) -> Answers:
         while True:
             taken: dict[int, bytes] = {}
             try:
@@ -76,7 +75,7 @@ class Supervisor:
             self._child.kill()
             self._child = None
 
-    def _try_alone(self, suspect: Pending, job: Terms) -> Answers:
+    def _try_alone(self, suspect: Pending, job: JobIdentity) -> Answers:
         for _ in range(_CRASHES_TO_BLAME):
             taken: dict[int, bytes] = {}
             rows = iter([suspect])
@@ -85,10 +84,10 @@ class Supervisor:
             except _CrashError as crash:
                 if not taken and next(rows, None) is None:
                     return  # it was answered first
-                fault = Fault(code=CRASHED, message=f"With this row alone, the engine {crash}.")
-        yield line_writer(job).error(suspect[0], Row.model_validate_json(suspect[1]), fault)
+                fault = RowError(code=CRASHED, message=f"With this row alone, the engine {crash}.")
+        yield line_writer(job).error(suspect[0], PromptRow.model_validate_json(suspect[1]), fault)
 
-    def _run(self, rows: Iterator[Pending], taken: dict[int, bytes], job: Terms) -> Answers:
+    def _run(self, rows: Iterator[Pending], taken: dict[int, bytes], job: JobIdentity) -> Answers:
         """`taken` holds the rows that the child has been given and has not answered."""
         try:
             child = self._child or (yield from self._start())

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxmill.batch.job import ColumnType, Job
-from onnxmill.batch.readers.record import column_key
-from onnxmill.batch.rows import Row
-from onnxmill.batch.template import as_text
+from onnxmill.prompts.readers.raw_row import column_key
+from onnxmill.prompts.rows import PromptRow
+from onnxmill.prompts.template import as_text
 
 # Takes a block's finished rows, each with the body of its response.
-WriteRows: TypeAlias = Callable[[list[tuple[Row, dict[str, Any]]]], None]
+WriteRows: TypeAlias = Callable[[list[tuple[PromptRow, dict[str, Any]]]], None]
 _WriteCells: TypeAlias = Callable[[list[list[Any]]], None]
 
 # Spreadsheets skip white space before a formula, and some take the full-width signs too.
@@ -31,7 +31,7 @@ def open_table(job: Job, path: Path) -> Iterator[WriteRows]:
     taken = set(map(column_key, own))
     columns: dict[str, ColumnType] = own | {_free_name(name, taken): "text" for name in added}
 
-    def cells(row: Row, body: dict[str, Any]) -> list[Any]:
+    def cells(row: PromptRow, body: dict[str, Any]) -> list[Any]:
         choices = body.get("choices", [])
         texts = [c["message"]["content"] if "message" in c else c["text"] for c in choices]
         return [

@@ -25,7 +25,7 @@ def api(
 
     Options override the file.
     """
-    from onnxmill.api.config import ApiConfig
+    from onnxmill.config.api import ApiConfig
 
     settings = ApiConfig.load(
         config,

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxmill.batch.order import Order, Settings
 from onnxmill.cli.flags import with_flags
 from onnxmill.cli.generate import InputArgument
 from onnxmill.cli.output import JsonOption, StoreOption, print_note
+from onnxmill.config.job import JobParameters, JobSettings
 from onnxmill.errors import BadInputError
 
 
-@with_flags(Order, [*Settings.model_fields, "limit"])
+@with_flags(JobParameters, [*JobSettings.model_fields, "limit"])
 def check(
     input: InputArgument,
     model: Annotated[
@@ -26,15 +26,15 @@ def check(
     **flags: Any,
 ) -> None:
     """Print each request as an OpenAI batch line, and each error once on stderr."""
-    from onnxmill.batch.check import ErrorTally, Findings, batch_line, check_rows
-    from onnxmill.config_file import validated
+    from onnxmill.config.files import validated
+    from onnxmill.prompts.check import ErrorTally, Findings, batch_line, check_rows
 
     limit = flags.pop("limit")
     if limit is not None and limit < 1:
         raise BadInputError("--limit must be at least 1.")
     findings, errors = Findings(), ErrorTally()
     try:
-        for row in check_rows(input, validated(Settings, flags, "check"), limit, model, store):
+        for row in check_rows(input, validated(JobSettings, flags, "check"), limit, model, store):
             findings.add(row)
             if row.fault:
                 errors.add(row, row.fault)

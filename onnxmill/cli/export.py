@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from onnxmill.cli.output import JsonOption, StoreOption, print_result, show_progress
-from onnxmill.cli.server import prefect_api
+from onnxmill.pipeline.server import prefect_api
 
 
 def export(
@@ -49,8 +49,8 @@ def export(
 
     Options override the recipe.
     """
+    from onnxmill.config.recipe import resolve_recipe
     from onnxmill.exporting.preflight import check_export
-    from onnxmill.recipe import resolve_recipe
 
     overrides: dict[str, Any] = {
         "name": name,

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 from pydantic import BaseModel
 
-from onnxmill.batch.order import with_line_breaks
 from onnxmill.cli.output import print_note
+from onnxmill.config.job import with_line_breaks
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -6,44 +6,44 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnxmill.batch.order import Order
 from onnxmill.cli.flags import with_flags
 from onnxmill.cli.output import JsonOption, print_result, show_progress
-from onnxmill.cli.server import configured_api_url, prefect_api
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError
+from onnxmill.pipeline.server import configured_api_url, prefect_api
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
 
-InputArgument = Annotated[str, typer.Argument(help=Order.model_fields["input"].description)]
+InputArgument = Annotated[str, typer.Argument(help=JobParameters.model_fields["input"].description)]
 
 _ANSWERS_SHOWN = 3
 
 
-@with_flags(Order, ["model", "output", *Order.model_fields])
+@with_flags(JobParameters, ["model", "output", *JobParameters.model_fields])
 def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) -> None:
     """Answer a file of prompts. Run the same command again to resume."""
-    order = checked_order({"input": input, **flags})
+    params = checked_parameters({"input": input, **flags})
     with show_progress(), prefect_api():
         from onnxmill.flows.generate import generate as generate_flow
 
-        summary = generate_flow(**dict(order))
+        summary = generate_flow(**dict(params))
     print_result(summary.model_dump(mode="json"), "" if as_json else _report(summary), as_json)
 
 
-def checked_order(fields: dict[str, Any], has_api: bool = False) -> Order:
+def checked_parameters(fields: dict[str, Any], has_api: bool = False) -> JobParameters:
     """Finds the mistakes that should not have to wait for a server."""
     from onnxmill.batch.preflight import check_job
-    from onnxmill.config_file import validated
+    from onnxmill.config.files import validated
 
-    order = validated(Order, fields, "generate")
-    if order.scheduler and not (has_api or configured_api_url()):
+    params = validated(JobParameters, fields, "generate")
+    if params.scheduler and not (has_api or configured_api_url()):
         raise BadInputError(
             "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
             "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
         )
-    check_job(order)
-    return order
+    check_job(params)
+    return params
 
 
 def _report(summary: "Summary") -> str:

@@ -30,10 +30,10 @@ def pull(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a published model into a folder, checking every file's SHA-256."""
-    from onnxmill.resources import format_size
     from onnxmill.store import open_storage, transfer
     from onnxmill.store.folder import FolderStorage
     from onnxmill.store.registry import Registry
+    from onnxmill.system.resources import format_size
 
     target = open_storage(folder)
     if not isinstance(target, FolderStorage):
@@ -102,7 +102,7 @@ def tag(
     as_json: JsonOption = False,
 ) -> None:
     """Promote a version, roll a tag back or remove it. Every move is kept in the tag's history."""
-    from onnxmill.store.names import DEFAULT_TAG, Reference, check_tag
+    from onnxmill.config.names import DEFAULT_TAG, Reference, check_tag
     from onnxmill.store.registry import Registry
 
     wanted = Reference.parse(ref)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from onnxmill.resources import format_size
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.overview import Overview
 from onnxmill.store.prune import Outcome
 from onnxmill.store.tags import Move
 from onnxmill.store.verifying import REPAIR
+from onnxmill.system.resources import format_size
 
 
 def list_text(found: Sequence[Overview], store: str) -> str:

@@ -14,15 +14,15 @@ from platformdirs import user_data_path
 from typer import Option
 
 from onnxmill.cli.output import JsonOption, StoreOption, print_note, print_result
-from onnxmill.cli.server import (
+from onnxmill.errors import BadInputError
+from onnxmill.pipeline.server import (
     HEARTBEAT,
     configured_api_url,
     local_server,
     prefect_settings,
     require_reachable,
 )
-from onnxmill.errors import BadInputError
-from onnxmill.paths import default_store
+from onnxmill.system.paths import default_store
 
 _SECONDS_BETWEEN_POLLS = 2
 # Each one doubles the wait for a server that is away: Prefect's 5 last a minute, 8 last eight.

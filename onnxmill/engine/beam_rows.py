@@ -7,15 +7,15 @@ gives the same bits and never waits for a slot while holding another.
 """
 
 from onnxmill.engine.beams import BeamSearch, Continuation
-from onnxmill.engine.prompt import Prompt
+from onnxmill.engine.prompt import EncodedPrompt
 from onnxmill.engine.row import Row
-from onnxmill.engine.runner import Logits
+from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
 
 
 class BeamRows:
     def __init__(
-        self, search: BeamSearch, prompt: Prompt, count: int, scheduler: Scheduler
+        self, search: BeamSearch, prompt: EncodedPrompt, count: int, scheduler: Scheduler
     ) -> None:
         self._search = search
         self._scheduler = scheduler

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxmill.engine.answer import Answer
-from onnxmill.engine.prompt import Prompt
+from onnxmill.engine.choice_writer import ChoiceWriter
+from onnxmill.engine.prompt import EncodedPrompt
 from onnxmill.engine.request import Request
-from onnxmill.engine.runner import Logits
+from onnxmill.engine.runners.interface import Logits
 
 # The tokens that follow the prompt.
 Continuation: TypeAlias = tuple[int, ...]
@@ -32,7 +32,9 @@ class BeamSearch:
     When none is pending, the best continuations have been written into `answers`.
     """
 
-    def __init__(self, request: Request, prompt: Prompt, answers: list[Answer]) -> None:
+    def __init__(
+        self, request: Request, prompt: EncodedPrompt, answers: list[ChoiceWriter]
+    ) -> None:
         self._request = request
         self._prompt = prompt
         self._answers = answers

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from onnxmill.engine.limits import Limits
+from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 
 # A request may hold this many times the room that it leaves free: alone, two thirds.
@@ -27,7 +27,7 @@ class _Claim:
 
 
 class FairShare:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: BatchLimits) -> None:
         self._limits = limits
         self._claims: dict[Row, _Claim] = {}
         self._requests: list[_Claim] = []

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
-from onnxmill.engine.answer import Answer, Language
 from onnxmill.engine.beam_rows import BeamRows
 from onnxmill.engine.beams import BeamSearch
+from onnxmill.engine.choice_writer import ChoiceWriter, Language
 from onnxmill.engine.completion import Completion, Usage
-from onnxmill.engine.prompt import Prompt, encode_prompts
+from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
-from onnxmill.engine.request_error import NON_FINITE
 from onnxmill.engine.row import Row
-from onnxmill.engine.runner import Logits
+from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
+from onnxmill.errors import NON_FINITE
 
 Key = TypeVar("Key")
 Outcome: TypeAlias = Completion | RequestError
@@ -28,11 +28,11 @@ _WINDOW_TOKENS = 2_000_000
 
 
 @dataclass
-class _Job(Generic[Key]):
+class _OpenRequest(Generic[Key]):
     key: Key
     chat: bool
     prompt_tokens: int
-    answers: list[Answer]
+    answers: list[ChoiceWriter]
     rows: list[Row]
 
 
@@ -48,13 +48,15 @@ class Generation(Generic[Key]):
         self._language = language
         self._observe = observe
         self._now = now
-        self._unfinished: dict[Row, tuple[Answer | BeamRows, _Job[Key]]] = {}
+        self._unfinished: dict[Row, tuple[ChoiceWriter | BeamRows, _OpenRequest[Key]]] = {}
 
     @property
     def busy(self) -> bool:
         return self._scheduler.busy
 
-    def add(self, key: Key, request: Request, prompts: list[Prompt] | None = None) -> list[Answer]:
+    def add(
+        self, key: Key, request: Request, prompts: list[EncodedPrompt] | None = None
+    ) -> list[ChoiceWriter]:
         """It takes turns with the others. `prompts` are its own, if they are encoded already."""
         job = self._accept(key, request, prompts)
         self._scheduler.share(job.rows)
@@ -122,12 +124,16 @@ class Generation(Generic[Key]):
         self._scheduler.add(rows)
         return more, refused
 
-    def _accept(self, key: Key, request: Request, prompts: list[Prompt] | None = None) -> _Job[Key]:
+    def _accept(
+        self, key: Key, request: Request, prompts: list[EncodedPrompt] | None = None
+    ) -> _OpenRequest[Key]:
         language = self._language
         prompts = prompts or encode_prompts(request, language.tokenizer, language.spec, self._now)
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
-        answers = [Answer(request, prompt, i, language) for i, prompt in enumerate(each_choice)]
-        writers: dict[Row, Answer | BeamRows] = {}
+        answers = [
+            ChoiceWriter(request, prompt, i, language) for i, prompt in enumerate(each_choice)
+        ]
+        writers: dict[Row, ChoiceWriter | BeamRows] = {}
         for number, prompt in enumerate(prompts):
             own = answers[number * request.n : (number + 1) * request.n]
             if request.num_beams > 1 and prompt.max_tokens:
@@ -139,11 +145,11 @@ class Generation(Generic[Key]):
         for row in writers:
             self._scheduler.limits.check_fits(row)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        job = _Job(key, bool(request.messages), prompt_tokens, answers, list(writers))
+        job = _OpenRequest(key, bool(request.messages), prompt_tokens, answers, list(writers))
         self._unfinished |= {row: (writer, job) for row, writer in writers.items()}
         return job
 
-    def _finish(self, rows: list[Row], job: _Job[Key]) -> list[tuple[Key, Outcome]]:
+    def _finish(self, rows: list[Row], job: _OpenRequest[Key]) -> list[tuple[Key, Outcome]]:
         """Retire rows whose work is done. Returns their job's outcome, if they were its last."""
         self._retire(rows)
         if all(answer.finish_reason for answer in job.answers):
@@ -164,7 +170,7 @@ def _require_finite(logit: float) -> None:
         )
 
 
-def _completion(job: _Job[Key]) -> Completion:
+def _completion(job: _OpenRequest[Key]) -> Completion:
     choices = [answer.choice() for answer in job.answers]
     usage = Usage(job.prompt_tokens, sum(len(choice.token_ids) for choice in choices))
     return Completion(choices, usage, job.chat)

@@ -10,8 +10,8 @@ from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.row import Row
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, format_size, parse_size
-from onnxmill.topology import physical_cores
+from onnxmill.system.resources import available_memory, format_size, parse_size
+from onnxmill.system.topology import physical_cores
 
 MIN_CHUNK = 2
 # A step has hundreds of small operators, and all threads wait for each. This many share a call of
@@ -27,7 +27,7 @@ _HEADROOM = 0.2
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     max_slots: int
     cache_tokens: int
     chunk_size: int
@@ -54,7 +54,7 @@ def choose_limits(
     max_slots: int | None = None,
     chunk_size: int | None = None,
     threads: int = 1,
-) -> Limits:
+) -> BatchLimits:
     """`memory` is for the weights, the working arrays and the cache together."""
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
     slots_are_stated = max_slots is not None
@@ -73,7 +73,7 @@ def choose_limits(
             f"The model needs over {format_size(fixed)} of memory, and {format_size(budget)} "
             f"{source}. Allow more with `memory`, or export at a lower precision."
         )
-    return Limits(
+    return BatchLimits(
         max_slots=max_slots if spec.batchable else 1,
         cache_tokens=cache_tokens,
         chunk_size=chunk_size,

@@ -12,19 +12,19 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
-from onnxmill.engine import session
-from onnxmill.engine.answer import Language
+from onnxmill.engine.choice_writer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.limits import choose_limits
-from onnxmill.engine.native_runner import NativeRunner, PackingRunner
-from onnxmill.engine.optimum_runner import OptimumRunner
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.row import Row
-from onnxmill.engine.runner import Logits, Runner
+from onnxmill.engine.runners import session
+from onnxmill.engine.runners.interface import Logits, Runner
+from onnxmill.engine.runners.optimum import OptimumRunner
+from onnxmill.engine.runners.stock import NativeRunner, PackingRunner
 from onnxmill.engine.scheduler import Scheduler
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
 
 RequestLike: TypeAlias = str | Mapping[str, Any] | Request

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from onnxmill.engine.pools import size_class
 from onnxmill.engine.row import Row
+from onnxmill.engine.runners.pools import size_class
 
 _BLOCK = 32  # A shorter shared start is not worth a place in the order.
 

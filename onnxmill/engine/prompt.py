@@ -4,19 +4,19 @@ from datetime import datetime
 from typing import NamedTuple
 
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.encoder import TooManyTokensError
 from onnxmill.engine.request import Request, RequestError
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.encoder import TooManyTokensError
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
     tokens: list[int]
     max_tokens: int
 
 
 def encode_prompts(
     request: Request, tokenizer: Tokenizer, spec: ModelSpec, now: datetime | None = None
-) -> list[Prompt]:
+) -> list[EncodedPrompt]:
     """Finds all that this model cannot answer, and needs no weights.
 
     `now` is the time that a chat template sees.
@@ -41,7 +41,7 @@ def encode_prompts(
             # A limit that the caller never asked for gives way to the context.
             max_tokens = max(1, min(request.default_max_tokens, spec.context_length - len(tokens)))
         check_prompt(tokens, max_tokens, spec, param)
-        prompts.append(Prompt(tokens, max_tokens))
+        prompts.append(EncodedPrompt(tokens, max_tokens))
     if request.json_schema is not None:
         tokenizer.grammars(spec).check(request.json_schema)
     return prompts

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from onnxmill.engine.request_error import RequestError, brief, invalid
 from onnxmill.engine.request_fields import (
     Message,
     drop_inert,
@@ -21,6 +20,7 @@ from onnxmill.engine.request_fields import (
     take_input,
     take_logprobs,
 )
+from onnxmill.errors import RequestError, brief, invalid
 
 __all__ = ["CHAT_URL", "COMPLETIONS_URL", "Message", "Request", "RequestError", "parse_request"]
 
@@ -39,7 +39,7 @@ MAX_STOP_TOKENS = 256
 _SHOWN_ONLY_IF_SET = ("stop_token_ids", "skip_special_tokens", "parse_special_tokens")
 
 
-class Settings(BaseModel):
+class SamplingFields(BaseModel):
     """The fields that a body states just as we keep them, with OpenAI's ranges and defaults."""
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
@@ -71,11 +71,11 @@ class Settings(BaseModel):
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """The gate's stored fingerprints hash this form, so an unused field must not change it."""
         for name, value in super().__repr_args__():
-            if name not in _SHOWN_ONLY_IF_SET or value != Settings.model_fields[name].default:
+            if name not in _SHOWN_ONLY_IF_SET or value != SamplingFields.model_fields[name].default:
                 yield name, value
 
 
-class Request(Settings):
+class Request(SamplingFields):
     """A chat (`messages`) or a completion (`prompts`, each raw text or token ids)."""
 
     messages: tuple[Message, ...] = ()
@@ -114,7 +114,7 @@ class Request(Settings):
             prompts = [p if isinstance(p, str) else list(p) for p in self.prompts]
             body["prompt"] = prompts[0] if len(prompts) == 1 else prompts
         body |= self.model_dump(
-            mode="json", include=set(Settings.model_fields), exclude_defaults=True
+            mode="json", include=set(SamplingFields.model_fields), exclude_defaults=True
         )
         if self.plain:
             body.setdefault("max_tokens", PLAIN_MAX_TOKENS)
@@ -169,7 +169,7 @@ def parse_request(
         "logprobs": take_logprobs(fields, chat=bool(messages)),
         "json_schema": read_json_schema(fields.pop("response_format", {"type": "text"})),
     }
-    if unknown := next((name for name in fields if name not in Settings.model_fields), None):
+    if unknown := next((name for name in fields if name not in SamplingFields.model_fields), None):
         raise RequestError(
             f"The field {brief(unknown)} is unknown or not supported here. Remove it.",
             "unsupported_parameter",

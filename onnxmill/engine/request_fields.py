@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from onnxmill.engine.request_error import RequestError, brief, invalid
 from onnxmill.engine.request_scalars import as_meant
+from onnxmill.errors import RequestError, brief, invalid
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.engine.request import Request
-from onnxmill.engine.runner import Logits
+from onnxmill.engine.runners.interface import Logits
 
 _GREEDY_BELOW = 1e-5
 _BLOCK = 256

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from onnxmill.engine.fair_share import FairShare
-from onnxmill.engine.limits import MIN_CHUNK, Limits
+from onnxmill.engine.limits import MIN_CHUNK, BatchLimits
 from onnxmill.engine.ordering import in_starting_order
-from onnxmill.engine.pools import Pools
 from onnxmill.engine.row import Row
-from onnxmill.engine.runner import Chunk, Logits, Runner
+from onnxmill.engine.runners.interface import Chunk, Logits, Runner
+from onnxmill.engine.runners.pools import Pools
 
 _WORTH_WAITING = 16  # shared tokens
 # Every call reads all the weights, so a full batch lets a few slots idle, to refill them together.
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner, limits: BatchLimits) -> None:
         self._runner = runner
         self.limits = limits
         self._pools = Pools(runner, limits)

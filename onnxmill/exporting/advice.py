@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from onnxmill.config.recipe import SHIPPED, Recipe, find_recipe
 from onnxmill.errors import BadInputError
-from onnxmill.recipe import SHIPPED, Recipe, find_recipe
 
 _FLAG = re.compile(r"(?<![\w/-])--[a-z]")
 _SENTENCE_END = re.compile(r"(?<=[.?]) (?=[A-Z-])")

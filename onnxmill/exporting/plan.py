@@ -4,16 +4,16 @@ import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from onnxmill.calibration.settings import CalibrationSettings
-from onnxmill.calibration.text import starting_prompts
+from onnxmill.config.calibration import CalibrationSettings
+from onnxmill.config.recipe import Recipe
 from onnxmill.engine.request import Request
 from onnxmill.exporting.advice import without_reader_flags
-from onnxmill.parity.prompts import Prompt, choose_prompts, shipped_prompts
-from onnxmill.recipe import Recipe
-from onnxmill.resources import parse_size
+from onnxmill.exporting.native.calibration.text import starting_prompts
+from onnxmill.gate.prompts import GatePrompt, choose_prompts, shipped_prompts
 from onnxmill.source.patches import FORMAT_VERSION, REMOTE_CODE, PatchRecord, check_code_unchanged
 from onnxmill.store.manifest import Manifest, Provenance, fingerprint, library_versions
 from onnxmill.store.registry import Registry
+from onnxmill.system.resources import parse_size
 
 Work: TypeAlias = Literal["build", "validate", "nothing"]
 
@@ -43,7 +43,7 @@ class Plan:
 
 
 class Prompts(NamedTuple):
-    gate: list[Prompt]
+    gate: list[GatePrompt]
     calibration: list[Request]
 
 
@@ -148,7 +148,10 @@ def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
         settings=recipe.gate.model_dump(mode="json", exclude={"prompts"}),
         limits=recipe.gate.limits(recipe.precision).model_dump(mode="json"),
         # The prompts themselves, since their file can change under the same name.
-        prompts=[repr(prompt) for prompt in prompts.gate],
+        prompts=[
+            f"Prompt(name={prompt.name!r}, kind={prompt.kind!r}, request={prompt.request!r})"
+            for prompt in prompts.gate
+        ],
         libraries=library_versions(*_JUDGES),
     )
 

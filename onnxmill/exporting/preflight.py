@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onnxmill.config.recipe import Recipe, recipe_hint
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
-from onnxmill.prompt_file import read_prompt_file
-from onnxmill.recipe import Recipe, recipe_hint
-from onnxmill.resources import parse_size
+from onnxmill.prompts.recipe_files import read_prompt_file
 from onnxmill.source.download import Source, resolve_source
 from onnxmill.source.files import CONFIG
 from onnxmill.source.patches import Patch, require_trust
 from onnxmill.source.stored import StoredSource
 from onnxmill.store.registry import Registry
+from onnxmill.system.resources import parse_size
 
 # In tokenizer.json, with its merges. Those of the supported families take 35 to 75.
 _MOST_BYTES_PER_TOKEN = 100
@@ -44,9 +44,9 @@ def find_source(recipe: Recipe) -> Source:
 def check_support(recipe: Recipe, model: Path) -> None:
     # Here and below, imports wait until they are needed, so that a typo does not wait for them.
     if recipe.exporter == "optimum":
-        from onnxmill.optimum.export import check_support
+        from onnxmill.exporting.optimum.exporter import check_support
     else:
-        from onnxmill.build.support import check_support
+        from onnxmill.exporting.native.support import check_support
     check_support(model, recipe.precision, recipe.provider)
 
 
@@ -54,7 +54,7 @@ def check_size(recipe: Recipe, model: Path, tokenizer_size: int | None) -> None:
     """Refuse a `max_size` that cannot be met. An unknown tokenizer is taken to be weightless."""
     if not recipe.max_size:
         return
-    from onnxmill.calibration.budget import least_size, too_small
+    from onnxmill.exporting.native.calibration.budget import least_size, too_small
     from onnxmill.families.catalog import describe
     from onnxmill.families.config import Config
     from onnxmill.families.weights import weight_shapes

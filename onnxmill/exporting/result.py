@@ -4,8 +4,8 @@ from pydantic import BaseModel, ConfigDict
 
 from onnxmill.artifact import Precision, Provider
 from onnxmill.exporting.plan import Work
-from onnxmill.parity.figures import Figures
-from onnxmill.resources import format_size
+from onnxmill.gate.figures import Figures
+from onnxmill.system.resources import format_size
 
 
 class ExportResult(BaseModel):

@@ -8,34 +8,35 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
-from onnxmill.build import native, room
-from onnxmill.calibration.cache import CacheFitter
-from onnxmill.calibration.int4 import Int4Build
+from onnxmill.config.recipe import Recipe
 from onnxmill.errors import GateRefusalError, OnnxmillError
 from onnxmill.exporting import preflight
 from onnxmill.exporting.advice import how_to_get_a_recipe
 from onnxmill.exporting.builds import Build
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import room
+from onnxmill.exporting.native.calibration.cache import CacheFitter
+from onnxmill.exporting.native.calibration.int4 import Int4Build
+from onnxmill.exporting.optimum import exporter as optimum
 from onnxmill.exporting.plan import Plan, Prompts, plan_export, read_prompts
 from onnxmill.exporting.result import ExportResult
-from onnxmill.optimum import export as optimum
-from onnxmill.parity import gate
-from onnxmill.parity.report import PAGE, PARITY_JSON, Origin, Report
+from onnxmill.gate import validation as gate
+from onnxmill.gate.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
-from onnxmill.recipe import Recipe
-from onnxmill.resources import parse_size
 from onnxmill.source.download import Source
 from onnxmill.source.patches import DIFF, PatchRecord, apply_patches
 from onnxmill.source.tokenizer_files import convert_tokenizer
 from onnxmill.store.cache import open_model
 from onnxmill.store.manifest import Manifest, Validation
 from onnxmill.store.registry import Registry
+from onnxmill.system.resources import parse_size
 
 # Writes the artifact into the folder that it is given; takes `progress=`.
 Writer: TypeAlias = Callable[..., object]
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportRun:
     recipe: Recipe
     store: str | None
     scratch: Path
@@ -58,41 +59,41 @@ class RefusedError(GateRefusalError):
         self.details = {"report": report}
 
 
-def inspect(job: Job, force: bool) -> tuple[Source, Plan]:
+def inspect(run: ExportRun, force: bool) -> tuple[Source, Plan]:
     """Everything that can be refused, or skipped, without fetching any weights."""
-    recipe = job.recipe
+    recipe = run.recipe
     source = preflight.find_source(recipe)
-    source.fetch_metadata(_original(job))
-    patches = patch(job)
+    source.fetch_metadata(_original(run))
+    patches = patch(run)
     preflight.check_support(recipe, patches.folder)
     tokenizer = convert_tokenizer(patches.folder)
     plan = plan_export(
-        *(recipe, job.prompts, source.origin, source.revision, patches, job.registry, force),
+        *(recipe, run.prompts, source.origin, source.revision, patches, run.registry, force),
         repairs=tokenizer.repairs,
     )
     if plan.work == "build" and recipe.exporter == "native":
         preflight.check_size(recipe, patches.folder, tokenizer.size)
-        room.check_room(patches.folder, recipe.precision, job.scratch)
+        room.check_room(patches.folder, recipe.precision, run.scratch)
     return source, plan
 
 
-def download(job: Job, source: Source, progress: Progress) -> None:
-    source.fetch_weights(_original(job), progress)
+def download(run: ExportRun, source: Source, progress: Progress) -> None:
+    source.fetch_weights(_original(run), progress)
 
 
-def patch(job: Job) -> PatchRecord:
-    recipe = job.recipe
-    patched = job.scratch / "patched"
-    record = apply_patches(_original(job), patched, recipe.patches, recipe.trust_remote_code)
-    (job.scratch / DIFF).write_bytes(record.diff.encode())  # for the gate's report
+def patch(run: ExportRun) -> PatchRecord:
+    recipe = run.recipe
+    patched = run.scratch / "patched"
+    record = apply_patches(_original(run), patched, recipe.patches, recipe.trust_remote_code)
+    (run.scratch / DIFF).write_bytes(record.diff.encode())  # for the gate's report
     return record
 
 
-def export(job: Job, model: Path, build: Build) -> Writer:
+def export(run: ExportRun, model: Path, build: Build) -> Writer:
     """Maps and checks the weights. They are read only when the artifact is written."""
-    recipe = job.recipe
+    recipe = run.recipe
     if recipe.exporter == "optimum":
-        room.check_room_to_trace(model, recipe.precision, job.scratch)
+        room.check_room_to_trace(model, recipe.precision, run.scratch)
         return partial(
             optimum.write_artifact,
             model,
@@ -101,17 +102,17 @@ def export(job: Job, model: Path, build: Build) -> Writer:
             trust_remote_code=recipe.trust_remote_code,
         )
     exported = native.export(model)
-    room.check_room(model, recipe.precision, job.scratch)  # again, after the download
+    room.check_room(model, recipe.precision, run.scratch)  # again, after the download
     if recipe.precision == "int4":
-        int4 = int4_build(recipe, exported, job.prompts)
-        int4.check(job.scratch)
+        int4 = int4_build(recipe, exported, run.prompts)
+        int4.check(run.scratch)
         return partial(int4.write, checkpoints=build.checkpoints)
     return partial(
         native.write_artifact,
         exported,
         precision=recipe.precision,
         provider=recipe.provider,
-        fit_cache=cache_fitter(recipe, job.prompts),
+        fit_cache=cache_fitter(recipe, run.prompts),
     )
 
 
@@ -143,28 +144,28 @@ def quantize(
 
 
 def validate(
-    job: Job, source: Source, plan: Plan, build: Build, model: Path, progress: Progress
+    run: ExportRun, source: Source, plan: Plan, build: Build, model: Path, progress: Progress
 ) -> Report:
     with ExitStack() as stack:
         artifact = build.artifact
         if plan.published:
-            artifact = stack.enter_context(open_model(plan.published.ref, job.store)).folder
+            artifact = stack.enter_context(open_model(plan.published.ref, run.store)).folder
         report = gate.validate(
             artifact,
             model,
-            job.recipe.gate,
-            job.scratch,
-            prompts=job.prompts.gate,
-            trust_remote_code=job.recipe.trust_remote_code,
+            run.recipe.gate,
+            run.scratch,
+            prompts=run.prompts.gate,
+            trust_remote_code=run.recipe.trust_remote_code,
             progress=progress,
         )
     source.check_unchanged()
     origin = Origin(
-        name=job.recipe.name,
+        name=run.recipe.name,
         source=source.origin,
         revision=source.revision,
         patches=list(plan.provenance.patches),
-        diff=(job.scratch / DIFF).read_bytes().decode(),
+        diff=(run.scratch / DIFF).read_bytes().decode(),
     )
     report = report.model_copy(update={"origin": origin})
     if not report.passed:
@@ -177,9 +178,9 @@ def earlier_refusal(plan: Plan, build: Build) -> Report | None:
     return Report.parse(stored.read_bytes()) if stored.exists() else None
 
 
-def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedError:
+def refusal(run: ExportRun, plan: Plan, report: Report, repeated: bool) -> RefusedError:
     """Leaves the report in the store, which outlives this machine's scratch space."""
-    folder = job.registry.keep_refusal(job.recipe.name, _written(job, report))
+    folder = run.registry.keep_refusal(run.recipe.name, _written(run, report))
     uri = f"{folder}/{PAGE}"
     sentences = [
         report.summary(),
@@ -187,21 +188,26 @@ def refusal(job: Job, plan: Plan, report: Report, repeated: bool) -> RefusedErro
         "Nothing has changed since this verdict; --force starts afresh." if repeated else "",
     ]
     message = " ".join(filter(None, sentences)) + " "
-    if not job.has_own_recipe and any("recipe" in sentence for sentence in report.advice):
-        message += how_to_get_a_recipe(job.recipe, plan.provenance.source, job.store)
+    if not run.has_own_recipe and any("recipe" in sentence for sentence in report.advice):
+        message += how_to_get_a_recipe(run.recipe, plan.provenance.source, run.store)
     return RefusedError(f"{message}Report: {uri}", uri)
 
 
 def publish(
-    job: Job, plan: Plan, build: Build, patches: PatchRecord, report: Report, progress: Progress
+    run: ExportRun,
+    plan: Plan,
+    build: Build,
+    patches: PatchRecord,
+    report: Report,
+    progress: Progress,
 ) -> Manifest:
-    validation, folder = _validation(plan, report), _written(job, report)
+    validation, folder = _validation(plan, report), _written(run, report)
     if plan.published:
-        return job.registry.revalidate(plan.published, plan.provenance, validation, report=folder)
-    code = Path(tempfile.mkdtemp(dir=job.scratch))
+        return run.registry.revalidate(plan.published, plan.provenance, validation, report=folder)
+    code = Path(tempfile.mkdtemp(dir=run.scratch))
     patches.write(code)
-    return job.registry.publish(
-        job.recipe.name,
+    return run.registry.publish(
+        run.recipe.name,
         build.artifact,
         plan.provenance,
         validation,
@@ -211,9 +217,9 @@ def publish(
     )
 
 
-def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
+def tag(run: ExportRun, plan: Plan, manifest: Manifest) -> ExportResult:
     """Also run when nothing changed: the last run may have died just before this step."""
-    registry, recipe = job.registry, job.recipe
+    registry, recipe = run.registry, run.recipe
     registry.advance_tag(manifest, recipe.tag)
     report = Report.parse(registry.read_report(manifest, PARITY_JSON))
     return ExportResult(
@@ -235,12 +241,12 @@ def tag(job: Job, plan: Plan, manifest: Manifest) -> ExportResult:
     )
 
 
-def _original(job: Job) -> Path:
-    return job.scratch / "original"
+def _original(run: ExportRun) -> Path:
+    return run.scratch / "original"
 
 
-def _written(job: Job, report: Report) -> Path:
-    folder = job.scratch / "report"
+def _written(run: ExportRun, report: Report) -> Path:
+    folder = run.scratch / "report"
     report.write(folder)
     return folder
 

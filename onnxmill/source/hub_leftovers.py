@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from onnxmill.errors import OnnxmillError
-from onnxmill.paths import cache_dir
 from onnxmill.store.locks import locked
+from onnxmill.system.paths import cache_dir
 
 _PREFIX = "hub-download-"
 # Clients that can resume use a name without the random part, and those files do not pile up.

@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 from onnxmill.errors import OnnxmillError
-from onnxmill.paths import cache_dir
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import fingerprint
-from onnxmill.store.records import Record
+from onnxmill.store.records import StoredDocument
+from onnxmill.system.paths import cache_dir
 
 
-class Memo(Record):
+class Memo(StoredDocument):
     revision: str
     # For each file, whatever tells its content: a stamp in a folder, a SHA-256 on the Hub.
     files: dict[str, str | None]

@@ -6,7 +6,7 @@ Where it can, an edit adds to a class, which asks nothing of the code but the cl
 
 from pathlib import Path
 
-from onnxmill.source.patch_edits import Edit, Patch
+from onnxmill.config.patches import Edit, Patch
 
 _MODEL = "modeling_phi3_small.py"
 _CONFIG = "configuration_phi3_small.py"

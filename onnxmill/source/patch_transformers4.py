@@ -5,8 +5,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from onnxmill.config.patches import Edit, Patch
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.source.patch_edits import Edit, Patch
 from onnxmill.source.tokenizer_settings import read_json
 
 _CONFIG = "config.json"

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onnxmill.config.patches import Edit, Patch, TargetGoneError
 from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.source import patch_phi3small
-from onnxmill.source.patch_edits import Edit, Patch, TargetGoneError
 from onnxmill.source.patch_transformers4 import older_keys_patch
 from onnxmill.source.remote_code import needs_remote_code, remote_classes
 from onnxmill.source.tokenizer_settings import read_json

@@ -7,9 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxmill.engine.chat_template import ChatTemplate
-from onnxmill.engine.request_error import RequestError
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, RequestError
+from onnxmill.source.chat_template import ChatTemplate
 
 _ANSWER, _FOLLOW_UP = "Zanzibar", "Quito"
 _CHAT = (

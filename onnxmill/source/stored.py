@@ -7,7 +7,6 @@ from typing import Self
 
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import format_size
 from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
 from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, Storage
@@ -15,6 +14,7 @@ from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import FileRecord, fingerprint
 from onnxmill.store.verifying import with_progress
+from onnxmill.system.resources import format_size
 
 _REVISION_LENGTH = 40
 

@@ -16,10 +16,10 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from onnxmill.errors import BadInputError
-from onnxmill.isolation import run_isolated
 from onnxmill.source import tiktoken_vocabulary
 from onnxmill.source.prompt_marks import unnamed_turn_end, without_appended_end
 from onnxmill.source.tokenizer_settings import ROLES, read_json, read_settings
+from onnxmill.system.isolation import run_isolated
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from onnxmill.config.names import is_name
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.store.cache import locate, pulled_manifest
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import MANIFEST
-from onnxmill.store.names import is_name
 from onnxmill.store.registry import Registry
 from onnxmill.store.storage import DamagedObjectError
 from onnxmill.store.verifying import verify

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxmill.artifact import SPEC, ModelSpec
+from onnxmill.config.names import default_name, is_version
 from onnxmill.errors import BadInputError, OnnxmillError
-from onnxmill.paths import cache_dir, is_folder_reference
 from onnxmill.progress import Progress, silent
-from onnxmill.resources import parse_size
 from onnxmill.store import is_remote
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.locks import locked
 from onnxmill.store.manifest import MANIFEST, Manifest, artifact_files, content_id
-from onnxmill.store.names import default_name, is_version
 from onnxmill.store.registry import Registry
 from onnxmill.store.storage import DamagedObjectError, Storage
 from onnxmill.store.tidying import tidying
 from onnxmill.store.transfer import PULLING, pull
 from onnxmill.store.verifying import REPAIR, verify
 from onnxmill.store.work import lock_of, remove_if_unused
+from onnxmill.system.paths import cache_dir, is_folder_reference
+from onnxmill.system.resources import parse_size
 
 DEFAULT_CACHE_SIZE = "20GB"
 

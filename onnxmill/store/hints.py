@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxmill.store.names import DEFAULT_TAG, Reference
+from onnxmill.config.names import DEFAULT_TAG, Reference
 
 _MOST_LISTED = 8
 _PUBLISH_IT = "Publish it with `onnxmill export`, or name another --store."

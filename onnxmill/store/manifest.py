@@ -10,10 +10,10 @@ from typing import Annotated, Self, TypeAlias
 from pydantic import AfterValidator, AwareDatetime, Field, JsonValue, model_validator
 from pydantic_core import to_jsonable_python
 
+from onnxmill.config.names import VERSION_LENGTH, check_name
 from onnxmill.errors import BadInputError
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.names import VERSION_LENGTH, check_name
-from onnxmill.store.records import Frozen, Record
+from onnxmill.store.records import Frozen, StoredDocument
 from onnxmill.store.storage import Storage, check_key
 
 MANIFEST = "manifest.json"
@@ -111,7 +111,7 @@ class Validation(Frozen):
     figures: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-class Manifest(Record):
+class Manifest(StoredDocument):
     name: Annotated[str, _validator(check_name)]
     version: str
     published: AwareDatetime

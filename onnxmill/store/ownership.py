@@ -3,9 +3,9 @@
 import re
 
 from onnxmill import artifact
+from onnxmill.config.names import VERSION_LENGTH, is_name, is_version
 from onnxmill.store.disk import PARTIAL_SUFFIX
 from onnxmill.store.manifest import CODE, REPORTS
-from onnxmill.store.names import VERSION_LENGTH, is_name, is_version
 
 # No other tool writes these.
 TELLTALES = frozenset({artifact.SPEC, artifact.WEIGHTS, artifact.ENGINE_GRAPH})

@@ -9,17 +9,17 @@ from typing import Literal
 
 from pydantic import AwareDatetime
 
+from onnxmill.config.names import check_name, check_version
 from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.store.manifest import fingerprint
-from onnxmill.store.names import check_name, check_version
-from onnxmill.store.records import Record, now
+from onnxmill.store.records import StoredDocument, now
 from onnxmill.store.storage import Storage
 from onnxmill.store.tidying import tidying
 
 _PIN_KEY = re.compile(r"pins/[^/]+/[0-9a-f]{16}-[0-9a-f]{16}\.json")
 
 
-class Pin(Record):
+class Pin(StoredDocument):
     # A job's pin lasts until the job ends; a writer's lapses, since the writer may have died.
     kind: Literal["job", "writer"]
     # The job's output URI, or a random name for a writer.

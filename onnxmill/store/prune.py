@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from onnxmill.config.names import is_name, is_version
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import MANIFEST, Manifest
-from onnxmill.store.names import is_name, is_version
 from onnxmill.store.ownership import TELLTALES, is_our_upload, is_published_name, is_refusal_file
 from onnxmill.store.pins import Pin
 from onnxmill.store.registry import Registry

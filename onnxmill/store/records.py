@@ -22,7 +22,7 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Record(Frozen):
+class StoredDocument(Frozen):
     format_version: int = FORMAT_VERSION
 
     def write(self, storage: Storage, key: str) -> None:

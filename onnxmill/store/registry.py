@@ -6,8 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.config.names import DEFAULT_TAG, Reference, check_name, is_name, is_version
 from onnxmill.errors import BadInputError
-from onnxmill.paths import default_store
 from onnxmill.progress import Progress, silent
 from onnxmill.store import open_storage
 from onnxmill.store.folder import FolderStorage
@@ -22,13 +22,13 @@ from onnxmill.store.manifest import (
     artifact_files,
     content_id,
 )
-from onnxmill.store.names import DEFAULT_TAG, Reference, check_name, is_name, is_version
 from onnxmill.store.pins import Pins
 from onnxmill.store.records import now
 from onnxmill.store.storage import AccessError, DamagedObjectError, Storage
 from onnxmill.store.tags import Mover, Tags
 from onnxmill.store.tidying import tidying
 from onnxmill.store.verifying import REPAIR, read_checked, with_progress
+from onnxmill.system.paths import default_store
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 from pydantic import AwareDatetime, Field
 
+from onnxmill.config.names import VERSION_LENGTH, check_tag, is_name
 from onnxmill.errors import BadInputError
-from onnxmill.store.names import VERSION_LENGTH, check_tag, is_name
-from onnxmill.store.records import Record, now
+from onnxmill.store.records import StoredDocument, now
 from onnxmill.store.storage import Storage
 from onnxmill.store.tidying import tidying
 
@@ -18,7 +18,7 @@ Mover: TypeAlias = Literal["export", "hand"]
 _HISTORY_KEY = re.compile(r"history/[^/]+/\d+-[0-9a-f]+\.json")
 
 
-class Move(Record):
+class Move(StoredDocument):
     """The contents of `TAG.json`, and of each file in the tag's history."""
 
     # None when the tag was removed.

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxmill.errors import OnnxmillError
-from onnxmill.paths import work_dir
 from onnxmill.store.disk import explained
 from onnxmill.store.locks import locked
+from onnxmill.system.paths import work_dir
 
 _PREFIX = "onnxmill-work-"
 _RANDOM_BYTES = 6

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from onnxmill.api.config import KEY_VARIABLE, ApiConfig
 from onnxmill.api.server import open_server
+from onnxmill.config.api import KEY_VARIABLE, ApiConfig
 from onnxmill.engine.generation import Generation
 from onnxmill.engine.model import Model
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 import yaml
 
-from onnxmill.api.config import KEY_VARIABLE, ApiConfig
+from onnxmill.config.api import KEY_VARIABLE, ApiConfig
 from onnxmill.errors import BadInputError
 from tests.api.helpers import CHAT
 from tests.support.jobs import publish

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from onnxmill.api import intake
-from onnxmill.engine.chat_template import ChatTemplate
+from onnxmill.source.chat_template import ChatTemplate
 from tests.api.helpers import CHAT, JSON, open_requests, post
 from tests.support.prefect_server import wait_until
 

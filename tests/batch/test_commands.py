@@ -15,13 +15,13 @@ import psutil
 import pytest
 
 from onnxmill.batch.inbox_config import Inbox
-from onnxmill.batch.order import Order
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.resident import Share
 from onnxmill.batch.status import job_status
+from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory
-from onnxmill.topology import physical_cores
+from onnxmill.system.resources import available_memory
+from onnxmill.system.topology import physical_cores
 from tests.support.jobs import (
     is_alive,
     keys_in,
@@ -71,7 +71,7 @@ def test_the_flows_take_every_setting_with_its_default(prefect_api):
     from onnxmill.flows.generate import generate
     from onnxmill.flows.inbox import inbox
 
-    for flow, model in ((generate, Order), (inbox, Inbox)):
+    for flow, model in ((generate, JobParameters), (inbox, Inbox)):
         parameters = inspect.signature(flow.fn).parameters
         form = parameter_schema(flow).properties
         assert parameters.keys() == model.model_fields.keys()
@@ -104,7 +104,7 @@ def test_a_dask_worker_uses_its_cores_although_dask_sets_one_thread(monkeypatch)
         from onnxmill.tasks.generate_dask import share_of
 
         resident.physical_cores = lambda: 8
-        order = Order(input="a", model="b", output="c", scheduler="d")
+        order = JobParameters(input="a", model="b", output="c", scheduler="d")
         return os.environ["OMP_NUM_THREADS"], share_of(dask_worker, order, 1).threads()
 
     monkeypatch.delenv("OMP_NUM_THREADS")

@@ -11,8 +11,8 @@ import pytest
 from onnxmill.batch import inbox as inbox_module
 from onnxmill.batch.inbox import RejectedFilesError, empty_inbox
 from onnxmill.batch.inbox_config import Inbox, InboxConfig
-from onnxmill.batch.order import Settings
 from onnxmill.batch.shards import answer_here
+from onnxmill.config.job import JobSettings
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.store import open_storage
 from tests.support.jobs import keys_in, lines_of, mixed_rows, outcomes, publish, write_rows
@@ -21,7 +21,9 @@ from tests.support.prefect_server import wait_until
 
 def inbox_at(root, model, **fields):
     places = {"inbox": f"{root}/in", "outbox": f"{root}/out"}
-    return Inbox(**places, model=str(model), threads=1, defaults=Settings(max_tokens=6), **fields)
+    return Inbox(
+        **places, model=str(model), threads=1, defaults=JobSettings(max_tokens=6), **fields
+    )
 
 
 def answer(order, job, stop):
@@ -80,7 +82,9 @@ def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, ma
         (marker,) = Path(folder_of(inbox, entry.key)).glob(".rejected-*")
         marker.rename(marker.with_name(inbox_module._seen_name(entry)))
 
-    inbox = inbox.model_copy(update={"defaults": Settings(max_tokens=6, prompt_column="question")})
+    inbox = inbox.model_copy(
+        update={"defaults": JobSettings(max_tokens=6, prompt_column="question")}
+    )
     with pytest.raises(RejectedFilesError, match=r"(?s)answered: 2.*rate\.jsonl"):
         empty_inbox(inbox, answer)
     inbox = inbox.model_copy(update={"max_error_rate": 0.5})
@@ -117,7 +121,7 @@ def test_a_fault_that_is_not_the_files_is_tried_again(tmp_path, tiny_int8, fault
         empty_inbox(inbox, broken)
     with pytest.raises(BadInputError, match="no folder"):
         empty_inbox(inbox_at(tmp_path, tmp_path / "no-model"), answer)
-    other_defaults = inbox.model_copy(update={"defaults": Settings(max_tokens=1)})
+    other_defaults = inbox.model_copy(update={"defaults": JobSettings(max_tokens=1)})
     assert empty_inbox(other_defaults, answer) == {"answered": 1}
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow
 import pytest
 
-from onnxmill.batch.check import ErrorTally
-from onnxmill.batch.order import Settings
-from onnxmill.batch.readers import record
-from onnxmill.batch.rows import read_rows
-from onnxmill.batch.source import BadFileError, list_input
+from onnxmill.config.job import JobSettings
+from onnxmill.prompts.check import ErrorTally
+from onnxmill.prompts.files import BadFileError, list_input
+from onnxmill.prompts.readers import raw_row as record
+from onnxmill.prompts.rows import read_rows
 from onnxmill.store import open_storage
 from tests.support.prompt_files import asked, parquet, rows_when_saved, texts
 
@@ -260,7 +260,7 @@ def test_links_are_followed_for_reading_and_never_for_deleting(tmp_path, warning
     skipped = {"again": "real", "gone.txt": "nowhere", "loop": "loop", "up": ".."}
     for name, target in (followed | skipped).items():
         (tmp_path / "in" / name).symlink_to(target)
-    rows = read_rows(list_input(str(tmp_path / "in")), Settings())
+    rows = read_rows(list_input(str(tmp_path / "in")), JobSettings())
     assert [row.file for row in rows] == ["c.txt", "mounted/b.txt", "other/d.txt", "real/a.txt"]
     assert warnings_logged[0].endswith("'again', 'gone.txt', 'loop', 'other/back', 'up'.")
     (tmp_path / "in/loop").unlink()
@@ -278,7 +278,7 @@ def test_endless_blank_rows_are_refused(read, monkeypatch, name):
 def test_a_gzip_bomb_is_refused_before_its_first_row(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a\n" * 20_000_000))
     with pytest.raises(BadFileError, match="expands"):
-        next(read_rows(list_input(str(tmp_path)), Settings()))
+        next(read_rows(list_input(str(tmp_path)), JobSettings()))
 
 
 def test_a_row_costs_what_it_holds_however_wide_the_header(read):
@@ -297,10 +297,10 @@ def test_a_row_of_many_long_cells_is_refused(read):
 
 _ARROW_PEAK = """
 import sys, pyarrow
-from onnxmill.batch.order import Settings
-from onnxmill.batch.rows import read_rows
-from onnxmill.batch.source import list_input
-rows = read_rows(list_input(sys.argv[1]), Settings(), limit=2)
+from onnxmill.config.job import JobSettings
+from onnxmill.prompts.rows import read_rows
+from onnxmill.prompts.files import list_input
+rows = read_rows(list_input(sys.argv[1]), JobSettings(), limit=2)
 print(*(row.fault.code for row in rows), pyarrow.default_memory_pool().max_memory())
 """
 

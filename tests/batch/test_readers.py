@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxmill.batch.order import Settings
-from onnxmill.batch.readers.record import MAX_RECORD_CHARACTERS
-from onnxmill.batch.rows import read_requests, read_rows
-from onnxmill.batch.source import BadFileError, list_input
+from onnxmill.config.job import JobSettings
 from onnxmill.errors import BadInputError
+from onnxmill.prompts.files import BadFileError, list_input
+from onnxmill.prompts.readers.raw_row import MAX_RECORD_CHARACTERS
+from onnxmill.prompts.rows import read_requests, read_rows
 from onnxmill.store import open_storage
 from tests.support.prompt_files import parquet, rows_when_saved, texts
 
@@ -169,11 +169,11 @@ def test_a_folder_is_read_in_order_and_a_repeated_id_names_both_lines(any_uri):
     storage.write("naïve dir/b.csv", b"id,prompt\n,new\n007,again\n")
     for ignored in (".DS_Store", "_SUCCESS", "notes.pdf"):
         storage.write(ignored, b"\0")
-    rows = list(read_rows(list_input(any_uri), Settings()))
+    rows = list(read_rows(list_input(any_uri), JobSettings()))
     assert texts(rows) == [*EXPECTED, ("naïve dir/b.csv#1", "new"), ("007", "duplicate_custom_id")]
     assert rows[3].where == "naïve dir/b.csv, line 3"
     assert "a.jsonl, line 1" in rows[3].fault.message
-    assert len(list(read_rows(list_input(any_uri), Settings(), limit=3))) == 3
+    assert len(list(read_rows(list_input(any_uri), JobSettings(), limit=3))) == 3
     assert len(read_requests(f"{any_uri}/a.jsonl")) == 2
 
 
@@ -258,7 +258,7 @@ def test_any_text_survives_a_table_and_an_array(tmp_path_factory, prompts, delim
     with (folder / "a.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
     (folder / "b.json").write_text(json.dumps(prompts, indent=1), encoding=encoding)
-    rows = read_rows(list_input(str(folder)), Settings())
+    rows = read_rows(list_input(str(folder)), JobSettings())
     assert [text for _, text in texts(rows)] == prompts * 2
 
 
@@ -271,7 +271,7 @@ def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, pieces, suffix):
     path = tmp_path_factory.getbasetemp() / f"scraps.{suffix}"
     path.write_bytes(b"".join(pieces))
     try:
-        for row in read_rows(list_input(str(path)), Settings()):
+        for row in read_rows(list_input(str(path)), JobSettings()):
             assert (row.request is None) != (row.fault is None) and row.model_dump_json()
     except BadFileError as error:
         assert str(path) in str(error)

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from onnxmill import topology
 from onnxmill.artifact import SPEC
 from onnxmill.batch import staffing
 from onnxmill.batch.merge import merge_job
-from onnxmill.batch.order import Order
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.shards import answer_here, run_shard
 from onnxmill.batch.supervisor import _Child
+from onnxmill.config.job import JobParameters
+from onnxmill.system import topology
 from tests.support.jobs import write_rows
 
 CORES, NODES = 56, 2
@@ -91,14 +91,16 @@ def test_the_default_number_of_workers(server, monkeypatch, tiny_int8, facts, ex
     monkeypatch.setattr(staffing, "_rows_left", lambda *_: rows)
     monkeypatch.setitem(sys.modules, "__main__", main)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    order = Order(input="in", output="out", model=str(model), **facts)
+    order = JobParameters(input="in", output="out", model=str(model), **facts)
     job = SimpleNamespace(model=SimpleNamespace(ref=str(model)))
     assert staffing.choose_workers(order, job) == expected
 
 
 def test_only_the_rows_that_are_left_count(tmp_path, tiny_int8):
     input = write_rows(tmp_path / "in.txt", ["one", "two", "three"])
-    order = Order(input=input, output=str(tmp_path / "out"), model=str(tiny_int8), max_tokens=1)
+    order = JobParameters(
+        input=input, output=str(tmp_path / "out"), model=str(tiny_int8), max_tokens=1
+    )
     job = plan_job(order)
     assert staffing._rows_left(order, job) == 3
     run_shard(order, range(2))

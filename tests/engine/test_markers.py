@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from onnxmill.engine.request import RequestError, parse_request
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from tests.engine.test_tokenizer import byte_level, sentencepiece_like
 
 OWN = "<my_marker>"

@@ -1,7 +1,7 @@
 import pytest
 
 from onnxmill.errors import BadInputError
-from onnxmill.resources import available_memory, parse_size, usable_cores
+from onnxmill.system.resources import available_memory, parse_size, usable_cores
 
 V2 = {
     "proc/self/cgroup": "0::/pod/job\n",

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxmill.engine.limits import Limits
+from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 from onnxmill.engine.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 
 
 def limits(max_slots=4, cache_tokens=10**6, chunk_size=256, **rest):
-    return Limits(max_slots, cache_tokens, chunk_size, **rest)
+    return BatchLimits(max_slots, cache_tokens, chunk_size, **rest)
 
 
 def expected_cache(tokens, prompt_length, switch):

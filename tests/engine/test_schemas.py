@@ -20,7 +20,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 
 
 class Day(enum.StrEnum):

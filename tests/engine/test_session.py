@@ -12,7 +12,7 @@ import pytest
 
 import onnxmill
 from onnxmill.artifact import EXACT_INT8
-from onnxmill.engine.session import session_options
+from onnxmill.engine.runners.session import session_options
 
 CPU_INFO = Path("/proc/cpuinfo")
 HAS_VNNI = CPU_INFO.exists() and "vnni" in CPU_INFO.read_text()

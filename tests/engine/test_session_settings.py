@@ -10,11 +10,11 @@ import pytest
 
 import onnxmill
 from onnxmill.batch.inbox_config import InboxConfig
-from onnxmill.batch.order import Order
 from onnxmill.batch.resident import resident
-from onnxmill.config_file import validated
-from onnxmill.engine.session import session_options
-from onnxmill.engine.session_settings import AFFINITIES, SessionSettings
+from onnxmill.config.files import validated
+from onnxmill.config.job import JobParameters
+from onnxmill.config.session import AFFINITIES, SessionSettings
+from onnxmill.engine.runners.session import session_options
 from onnxmill.errors import BadInputError
 from tests.support.jobs import order_for, run_job, write_rows
 from tests.support.prefect_server import run_cli
@@ -103,9 +103,9 @@ def test_mistakes_are_named(given, message):
 
 def test_local_workers_cannot_share_affinities():
     order = {"input": "a", "output": "b", "model": "m", "session_options": pinned("1")}
-    assert validated(Order, order, "x").session_options == SessionSettings(**pinned("1"))
+    assert validated(JobParameters, order, "x").session_options == SessionSettings(**pinned("1"))
     with pytest.raises(BadInputError, match="would pin all workers"):
-        validated(Order, order | {"workers": 2}, "x")
+        validated(JobParameters, order | {"workers": 2}, "x")
 
 
 def test_the_flag_is_checked_before_any_work():

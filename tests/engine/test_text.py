@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxmill.engine.text import GrowingText
+from onnxmill.engine.tokens.text import GrowingText
 
 letters = st.sampled_from("abé😀")
 

@@ -7,10 +7,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.answer import Answer, Language
+from onnxmill.engine.choice_writer import ChoiceWriter, Language
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -58,7 +58,7 @@ def scripted(tokenizer, source, script):
     """The choice that results when the model's favourite tokens are `script`."""
     request = parse_request(source, {"temperature": 0})
     [prompt] = encode_prompts(request, tokenizer, SPEC)
-    answer = Answer(request, prompt, 0, Language(SPEC, tokenizer, tokenizer.grammars(SPEC)))
+    answer = ChoiceWriter(request, prompt, 0, Language(SPEC, tokenizer, tokenizer.grammars(SPEC)))
     for position in range(answer.row.first_scored, SPEC.context_length):
         token = script[max(position + 1 - len(prompt.tokens), 0)]
         answer.take(position, np.eye(300, dtype=np.float32)[token], token)

@@ -13,20 +13,21 @@ from safetensors.numpy import load_file, save_file
 
 import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
-from onnxmill.build import native, room
-from onnxmill.calibration import int4
-from onnxmill.calibration.int4 import Int4Build
-from onnxmill.calibration.settings import CalibrationSettings
-from onnxmill.calibration.text import starting_prompts, write_text
-from onnxmill.engine import tokenizer
+from onnxmill.config.calibration import CalibrationSettings
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.request import parse_request
+from onnxmill.engine.tokens import tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.exporting.builds import held_build
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import room
+from onnxmill.exporting.native.calibration import int4
+from onnxmill.exporting.native.calibration.int4 import Int4Build
+from onnxmill.exporting.native.calibration.text import starting_prompts, write_text
 from onnxmill.exporting.plan import read_prompts
-from onnxmill.parity.prompts import shipped_prompts
+from onnxmill.gate.prompts import shipped_prompts
 from onnxmill.progress import silent
-from onnxmill.recipe import resolve_recipe
-from onnxmill.resources import parse_size
+from onnxmill.system.resources import parse_size
 from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows, source_model
 from tests.support.models import build, tiny_model
 

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from onnxmill.artifact import WEIGHTS
-from onnxmill.build import native
+from onnxmill.config.gate import GateSettings
 from onnxmill.errors import BadInputError
-from onnxmill.parity.gate import validate
-from onnxmill.parity.reference import reference_logits
-from onnxmill.parity.settings import GateSettings
+from onnxmill.exporting.native import exporter as native
+from onnxmill.gate.reference import reference_logits
+from onnxmill.gate.validation import validate
 from onnxmill.source.checkpoint import Checkpoint
 from tests.export.running import mean_kl, padded_logits, random_rows, source_model
 from tests.support.models import build, real_config, tiny_model

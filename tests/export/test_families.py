@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, LOGITS_GRAPH, ModelSpec
-from onnxmill.build import native
-from onnxmill.build.schemes import choose_scheme
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native.schemes import choose_scheme
 from onnxmill.families.architecture import Layer
 from onnxmill.families.rope import as_rope, frequencies
-from onnxmill.parity.reference import reference_logits
+from onnxmill.gate.reference import reference_logits
 from onnxmill.quantize.blocks import quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.rotation import rotate

@@ -12,13 +12,13 @@ from tokenizers import Tokenizer
 
 import onnxmill
 from onnxmill.artifact import ModelSpec
-from onnxmill.build import native
+from onnxmill.config.gate import GateSettings
 from onnxmill.errors import BadInputError
-from onnxmill.parity import gate
-from onnxmill.parity.reference import reference_logits
-from onnxmill.parity.reference.tokenizer import compare_tokenizers
-from onnxmill.parity.reference.whole import WholeModel
-from onnxmill.parity.settings import GateSettings
+from onnxmill.exporting.native import exporter as native
+from onnxmill.gate import validation as gate
+from onnxmill.gate.reference import reference_logits
+from onnxmill.gate.reference.tokenizer import compare_tokenizers
+from onnxmill.gate.reference.whole import WholeModel
 from onnxmill.source import tokenizer_files
 from onnxmill.source.tokenizer_files import convert_tokenizer
 from tests.support.fine_tunes import (

@@ -7,7 +7,7 @@ import pytest
 
 import onnxmill
 from onnxmill.artifact import GENAI_CONFIG
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.source import tokenizer_files
 from tests.export.running import random_rows, source_model
 from tests.support.models import build

@@ -6,17 +6,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
-from onnxmill.build import native
-from onnxmill.calibration.cache import CacheFitter
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
-from onnxmill.engine.runner import Chunk, Slot
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.engine.runners.interface import Chunk, Slot
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native.calibration.cache import CacheFitter
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.quantize.cache import fit_cache
 from onnxmill.quantize.rotation import rotate
-from onnxmill.recipe import resolve_recipe
 from tests.export.running import mean_kl, random_rows, source_model
 from tests.export.test_families import MODELS
 from tests.support.models import build, tiny_model

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from onnxmill.build import native
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError
 from onnxmill.exporting import stages
+from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.preflight import check_export
-from onnxmill.recipe import resolve_recipe
 from onnxmill.store import open_storage
 from tests.flows.helpers import write_recipe
 from tests.support.models import real_config, tiny_model
@@ -95,7 +95,7 @@ def test_the_least_size_is_the_builders(tmp_path, name):
     source = tiny_model(tmp_path / "model", name)
 
     def builder(size):
-        job = stages.Job(resolve_recipe(str(source), max_size=size), None, tmp_path)
+        job = stages.ExportRun(resolve_recipe(str(source), max_size=size), None, tmp_path)
         stages.int4_build(job.recipe, native.export(source), job.prompts).check(tmp_path)
 
     with pytest.raises(BadInputError) as early:
@@ -114,7 +114,9 @@ def test_a_size_is_refused_before_weights_and_the_one_offered_is_not(
     mock_hub.push("team/bot", files_of(tiny_source) | {"config.json": config})
 
     def inspect(size):
-        stages.inspect(stages.Job(resolve_recipe("team/bot", max_size=size), None, tmp_path), False)
+        stages.inspect(
+            stages.ExportRun(resolve_recipe("team/bot", max_size=size), None, tmp_path), False
+        )
 
     with pytest.raises(BadInputError) as refusal:
         check("team/bot", max_size="50MB")

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from onnxmill.build import native
+from onnxmill.config import gate as settings
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError
+from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.flows.export import export
-from onnxmill.parity import gate, settings
-from onnxmill.recipe import resolve_recipe
+from onnxmill.gate import validation as gate
 from onnxmill.source import tokenizer_files
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import write_recipe

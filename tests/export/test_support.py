@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnxmill.build import native, room
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import room
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from tests.support.models import real_config

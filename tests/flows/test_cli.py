@@ -12,8 +12,8 @@ import pytest
 from onnxmill.cli.export import export
 from onnxmill.cli.main import app
 from onnxmill.cli.output import printable
-from onnxmill.cli.server import configured_api_url
-from onnxmill.recipe import Recipe
+from onnxmill.config.recipe import Recipe
+from onnxmill.pipeline.server import configured_api_url
 from tests.flows.helpers import StallingModel, background, is_gone, write_recipe
 from tests.support.prefect_server import ONNXMILL, run_cli, wait_until
 

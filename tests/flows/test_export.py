@@ -13,17 +13,18 @@ from pathlib import Path
 import pytest
 
 from onnxmill.batch.folder import JobConflictError, JobFolder
-from onnxmill.build import native, room
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, UnsupportedModelError
 from onnxmill.exporting import plan as exporting_plan
 from onnxmill.exporting import stages
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import room
 from onnxmill.flows.export import export
 from onnxmill.flows.export_and_generate import export_and_generate
-from onnxmill.recipe import resolve_recipe
-from onnxmill.resources import parse_size
 from onnxmill.source.stored import StoredSource
 from onnxmill.store import registry
 from onnxmill.store.registry import Registry
+from onnxmill.system.resources import parse_size
 from tests.flows.helpers import Api, write_recipe
 from tests.support.jobs import lines_of, write_rows
 from tests.support.models import tiny_model
@@ -49,7 +50,9 @@ class Team:
         return export(recipe, store=self.store, work_dir=str(self.work), **parameters)
 
     def plan(self, force=False, **keys):
-        job = stages.Job(resolve_recipe(self.recipe(**keys)), self.store, self.folder / "scratch")
+        job = stages.ExportRun(
+            resolve_recipe(self.recipe(**keys)), self.store, self.folder / "scratch"
+        )
         return stages.inspect(job, force)[1]
 
 

@@ -3,9 +3,16 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxmill.config_file import validated
+from onnxmill.config.files import validated
+from onnxmill.config.recipe import (
+    SHIPPED,
+    Recipe,
+    config_files,
+    load_recipe,
+    recipe_hint,
+    resolve_recipe,
+)
 from onnxmill.errors import BadInputError
-from onnxmill.recipe import SHIPPED, Recipe, config_files, load_recipe, recipe_hint, resolve_recipe
 
 
 @pytest.fixture

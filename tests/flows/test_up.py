@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnxmill.cli.server import QUICK_START
 from onnxmill.errors import BadInputError
 from onnxmill.flows.deployments import deployments
+from onnxmill.pipeline.server import QUICK_START
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import PREFECT, Api, StallingModel, background, is_gone, write_recipe
 from tests.support.models import tiny_model

@@ -9,10 +9,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
+from onnxmill.config.optimum import OptimumSettings
 from onnxmill.errors import BadInputError, UnsupportedModelError
-from onnxmill.optimum.export import check_support
-from onnxmill.optimum.rewrite import rewrite_to_int8
-from onnxmill.optimum.settings import OptimumSettings
+from onnxmill.exporting.optimum.exporter import check_support
+from onnxmill.exporting.optimum.rewrite import rewrite_to_int8
 
 pytestmark = pytest.mark.compat
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
+from onnxmill.config.gate import GateSettings
+from onnxmill.config.optimum import OptimumSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.optimum.export import write_artifact
-from onnxmill.optimum.settings import OptimumSettings
-from onnxmill.parity.gate import validate
-from onnxmill.parity.settings import GateSettings
+from onnxmill.exporting.optimum.exporter import write_artifact
+from onnxmill.gate.validation import validate
 from onnxmill.source.patches import apply_patches
 from tests.support.fine_tunes import VALUE_HEAD, WRAPPINGS, head_alone, resave
 from tests.support.models import tiny_model

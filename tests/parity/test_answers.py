@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxmill.engine.tokenizer import Tokenizer
-from onnxmill.parity.answers import endings, loop_period, samples
-from onnxmill.parity.figures import Endings
-from onnxmill.parity.metrics import Score
-from onnxmill.parity.traces import Trace
+from onnxmill.engine.tokens.tokenizer import Tokenizer
+from onnxmill.gate.answers import endings, loop_period, samples
+from onnxmill.gate.figures import Endings
+from onnxmill.gate.metrics import Score
+from onnxmill.gate.traces import Trace
 from tests.support.models import EOS
 
 PROSE = list(range(100, 140))

@@ -9,15 +9,15 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, WEIGHTS
-from onnxmill.engine.tokenizer import Tokenizer
+from onnxmill.config.gate import GateSettings
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
-from onnxmill.isolation import run_isolated
-from onnxmill.parity import gate
-from onnxmill.parity.figures import worst_layers
-from onnxmill.parity.prompts import filler
-from onnxmill.parity.reference import reference_logits
-from onnxmill.parity.reference.job import run_reference
-from onnxmill.parity.settings import GateSettings
+from onnxmill.gate import validation as gate
+from onnxmill.gate.figures import worst_layers
+from onnxmill.gate.prompts import filler
+from onnxmill.gate.reference import reference_logits
+from onnxmill.gate.reference.scoring import run_reference
+from onnxmill.system.isolation import run_isolated
 from tests.support import models
 from tests.support.models import tiny_model
 from tests.support.remote_model import patched_remote_model

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from onnxmill.errors import OnnxmillError, UnsupportedModelError
-from onnxmill.isolation import ChildDiedError, ChildFailedError, run_isolated
+from onnxmill.system.isolation import ChildDiedError, ChildFailedError, run_isolated
 
 
 @dataclass

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnxmill.parity import gate
-from onnxmill.parity.figures import LayerError, Piece, Sample
-from onnxmill.parity.page import render_page
-from onnxmill.parity.report import Origin, Report
-from onnxmill.parity.settings import GateSettings
+from onnxmill.config.gate import GateSettings
+from onnxmill.gate import validation as gate
+from onnxmill.gate.figures import LayerError, Piece, Sample
+from onnxmill.gate.page import render_page
+from onnxmill.gate.report import Origin, Report
 
 HOSTILE = (
     "\"'></title></style></pre></svg><script>window.ran=1</script>"

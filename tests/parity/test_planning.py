@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.config.gate import GateSettings
 from onnxmill.errors import BadInputError
-from onnxmill.parity import verdict
-from onnxmill.parity.cases import probe_cases, prompt_cases, short_cases, text_case
-from onnxmill.parity.figures import Figures, LayerError
-from onnxmill.parity.metrics import (
+from onnxmill.gate import verdict
+from onnxmill.gate.cases import probe_cases, prompt_cases, short_cases, text_case
+from onnxmill.gate.figures import Figures, LayerError
+from onnxmill.gate.metrics import (
     UnscorableError,
     kl_divergence,
     perplexity,
@@ -24,11 +25,10 @@ from onnxmill.parity.metrics import (
     summarize,
     summarize_by_position,
 )
-from onnxmill.parity.passes import ReferencePlan
-from onnxmill.parity.prompts import choose_prompts
-from onnxmill.parity.report import Report
-from onnxmill.parity.settings import GateSettings
-from onnxmill.parity.traces import Trace, append_logits
+from onnxmill.gate.passes import ReferencePlan
+from onnxmill.gate.prompts import choose_prompts
+from onnxmill.gate.report import Report
+from onnxmill.gate.traces import Trace, append_logits
 
 LOWEST = np.finfo(np.float32).min
 FIGURES = Figures(

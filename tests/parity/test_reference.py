@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from onnxmill.errors import BadInputError
-from onnxmill.parity.reference import blocks, reference_logits
-from onnxmill.parity.reference.loading import load_reference
-from onnxmill.parity.reference.whole import WholeModel
+from onnxmill.gate.reference import blocks, reference_logits
+from onnxmill.gate.reference.loading import load_reference
+from onnxmill.gate.reference.whole import WholeModel
 from tests.support.models import tiny_model
 from tests.support.remote_model import patched_remote_model
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from onnxmill.source.patch_edits import Edit, TargetGoneError
+from onnxmill.config.patches import Edit, TargetGoneError
 
 pytestmark = pytest.mark.compat
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from onnxmill.errors import OnnxmillError
-from onnxmill.parity.reference import reference_logits
-from onnxmill.parity.reference.weights import WeightFiles
+from onnxmill.gate.reference import reference_logits
+from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.source.patches import Patch, apply_patches
 from onnxmill.source.remote_weights import check_weights
 from tests.support.remote_model import patched_remote_model, tiny_remote_model

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from onnxmill.artifact import WEIGHTS
+from onnxmill.config.names import Reference, default_name
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.store import AccessError, DamagedObjectError
 from onnxmill.store.audit import audit
 from onnxmill.store.cache import open_model
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import MANIFEST, FileRecord, Validation, content_id, fingerprint
-from onnxmill.store.names import Reference, default_name
 from onnxmill.store.registry import Registry, UnknownModelError
 from onnxmill.store.transfer import pull
 from tests.support.registry import provenance, publish, write_report

@@ -9,9 +9,9 @@ import psutil
 
 from onnxmill.batch.attempt import working_on
 from onnxmill.batch.merge import merge_job
-from onnxmill.batch.order import Order
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.shards import answer_here
+from onnxmill.config.job import JobParameters
 from onnxmill.progress import silent
 from onnxmill.store import open_storage, split_uri
 from onnxmill.store.registry import Registry
@@ -28,7 +28,7 @@ def run_job(order, progress=silent):
 
 def order_for(input, model, output, **fields):
     fields = {"threads": 1, "max_tokens": 6} | fields
-    return Order(input=str(input), model=str(model), output=str(output), **fields)
+    return JobParameters(input=str(input), model=str(model), output=str(output), **fields)
 
 
 def changed(order, **fields):

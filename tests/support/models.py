@@ -14,10 +14,10 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from onnxmill.build import native
-from onnxmill.calibration.cache import CacheFitter
-from onnxmill.calibration.settings import CalibrationSettings
-from onnxmill.calibration.text import starting_prompts
+from onnxmill.config.calibration import CalibrationSettings
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native.calibration.cache import CacheFitter
+from onnxmill.exporting.native.calibration.text import starting_prompts
 
 CONFIGS = Path(__file__).with_name("configs")
 HEAD_SIZE, WINDOW, ROPE_SWITCH = 16, 24, 48

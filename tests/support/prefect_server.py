@@ -9,7 +9,7 @@ import time
 import httpx
 import pytest
 
-from onnxmill.cli.server import QUICK_START, local_server, prefect_settings
+from onnxmill.pipeline.server import QUICK_START, local_server, prefect_settings
 
 ONNXMILL = [sys.executable, "-P", "-m", "onnxmill"]
 

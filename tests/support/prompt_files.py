@@ -5,14 +5,14 @@ import io
 import pyarrow
 import pyarrow.parquet
 
-from onnxmill.batch.order import Settings
-from onnxmill.batch.rows import read_rows
-from onnxmill.batch.source import list_input
+from onnxmill.config.job import JobSettings
+from onnxmill.prompts.files import list_input
+from onnxmill.prompts.rows import read_rows
 
 
 def rows_when_saved(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_rows(list_input(str(folder / name)), Settings(**options)))
+    return list(read_rows(list_input(str(folder / name)), JobSettings(**options)))
 
 
 def parquet(content, **options):

@@ -1,0 +1,69 @@
+"""The YAML file of `onnxmill api`."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from onnxmill.config.files import beside, checked_by, model_beside, read_keys, validated
+from onnxmill.config.session import SessionSettings
+from onnxmill.system.resources import parse_size
+
+KEY_VARIABLE = "ONNXMILL_API_KEY"
+
+Size = Annotated[str, checked_by(parse_size)]
+
+
+class ApiConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(min_length=1)
+    store: str | None = None
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: SecretStr | None = None
+    max_requests: int = Field(256, ge=1)
+    max_body_size: Size = "2MB"
+    threads: int | None = Field(None, ge=1)
+    memory: Size | None = None
+    session_options: SessionSettings | None = None
+
+    @classmethod
+    def load(cls, path: Path, **overrides: Any) -> Self:
+        keys = read_keys(path)
+        if key := os.environ.get(KEY_VARIABLE):
+            keys["api_key"] = key
+        keys |= {name: value for name, value in overrides.items() if value is not None}
+        config = validated(cls, keys, path)
+        places = {
+            "model": model_beside(path, config.model),
+            "store": config.store and beside(path, config.store),
+        }
+        return config.model_copy(update=places)
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+            raise ValueError(f"it, or {KEY_VARIABLE}, must be ASCII text with no spaces")
+        return key
+
+    @model_validator(mode="after")
+    def _needs_a_key_off_loopback(self) -> Self:
+        if self.api_key is None and not is_loopback(self.host):
+            raise ValueError(
+                f"Other machines could reach {self.host}, so it needs an API key. Set "
+                f"{KEY_VARIABLE} or `api_key`, or listen on 127.0.0.1"
+            )
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    """Other names are not looked up: what they resolve to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

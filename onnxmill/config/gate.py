@@ -1,0 +1,76 @@
+"""The recipe's `gate:` key: what is scored, and how far from PyTorch an artifact may be."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from onnxmill.artifact import Precision
+
+_MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
+# Sound artifacts' worst prompt is about twice their mean, and their fp32 logits are within about
+# 0.0001. docs/gate.md has the measurements, and the reasons for the room above them.
+WORST_PROMPT_FACTOR = 4
+_MAX_FP32_LOGIT_ERROR = 0.005
+
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class GateLimits(BaseModel):
+    """The limits in force for one artifact. KL is KL(PyTorch ‖ artifact), in nats."""
+
+    model_config = ConfigDict(frozen=True)
+
+    max_kl: float
+    max_prompt_kl: float
+    max_logit_error: float | None
+
+
+class GateSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_kl: Limit | None = Field(
+        None, description="Limit on the mean KL, in nats. The default depends on the precision."
+    )
+    max_prompt_kl: Limit | None = Field(
+        None, description="Limit on the worst prompt's mean KL. The default follows max_kl."
+    )
+    max_logit_error: Limit | None = Field(
+        None, description="Limit on the largest error in one logit. Only fp32 has a default."
+    )
+    prompts: str | None = Field(
+        None, description="A prompt file, local or on S3, to score in place of the shipped one."
+    )
+    prompt_count: int = Field(32, ge=1, description="How many prompts are scored.")
+    positions: int = Field(
+        2048, ge=1, description="How many generated positions are scored, over all prompts."
+    )
+    max_length: int = Field(
+        16384,
+        ge=16,
+        description="The longest row, in tokens. A boundary beyond it is not probed.",
+    )
+
+    def limits(self, precision: Precision) -> GateLimits:
+        max_kl = self.max_kl or _MAX_KL[precision]
+        exact = precision == "fp32"
+        return GateLimits(
+            max_kl=max_kl,
+            max_prompt_kl=self.max_prompt_kl or WORST_PROMPT_FACTOR * max_kl,
+            max_logit_error=self.max_logit_error or (_MAX_FP32_LOGIT_ERROR if exact else None),
+        )
+
+    def loosened(self, precision: Precision) -> list[str]:
+        """One phrase for each way in which these settings ask for less proof than the defaults."""
+        default = GateSettings()
+        usual = dict(default.limits(precision))
+        higher = [
+            f"{name} is {value:g}, above the default {usual[name]:g}"
+            for name, value in self.limits(precision)
+            if usual[name] is not None and value > usual[name]
+        ]
+        fewer = [
+            f"{name} is {getattr(self, name)}, below the default {getattr(default, name)}"
+            for name in ("prompt_count", "positions", "max_length")
+            if getattr(self, name) < getattr(default, name)
+        ]
+        return higher + fewer

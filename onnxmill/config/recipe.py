@@ -1,0 +1,205 @@
+"""A recipe says which model to export, and how. Flags and flow parameters override it."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from onnxmill import configs
+from onnxmill.artifact import Exporter, KvCache, Precision, Provider
+from onnxmill.config.calibration import CalibrationSettings, Method
+from onnxmill.config.files import SUFFIXES, beside, checked_by, nearest_name, read_keys, validated
+from onnxmill.config.gate import GateSettings
+from onnxmill.config.names import DEFAULT_TAG, check_name, check_tag, default_name
+from onnxmill.config.optimum import OptimumSettings
+from onnxmill.config.schedule import Schedule
+from onnxmill.config.targets import check_target, default_precision
+from onnxmill.errors import BadInputError
+from onnxmill.source.patches import Patch
+from onnxmill.system.resources import parse_size
+
+SHIPPED = Path(configs.__file__).resolve().parent
+
+# Told apart by their form, so that a mistake in one is not also reported as not being the other.
+PatchEntry = Annotated[
+    Annotated[str, Tag("name")] | Annotated[Patch, Tag("patch")],
+    Discriminator(lambda entry: "name" if isinstance(entry, str) else "patch"),
+]
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    source: str = Field(min_length=1)
+    name: Annotated[str, checked_by(check_name)]
+    description: str | None = None
+    revision: str | None = None
+    precision: Precision
+    provider: Provider = "cpu"
+    exporter: Exporter = "native"
+    trust_remote_code: bool = False
+    patches: tuple[PatchEntry, ...] = ()
+    method: Method = "gptq"
+    max_size: Annotated[str, checked_by(parse_size)] | None = None
+    kv_cache: KvCache = "auto"
+    calibration: CalibrationSettings = CalibrationSettings()
+    gate: GateSettings = GateSettings()
+    optimum: OptimumSettings = OptimumSettings()
+    tag: Annotated[str, checked_by(check_tag)] = DEFAULT_TAG
+    schedule: Schedule | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _precision_follows_provider(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        provider: Provider = (
+            keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
+        )
+        usual = "int4" if keys.get("max_size") else default_precision(provider)
+        return {"precision": usual, **keys}
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether building needs the recipe's calibration prompts."""
+        fits_weights = self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
+        return fits_weights or self.kv_cache == "int8"
+
+    @property
+    def fits_cache(self) -> bool:
+        """Whether building tries an int8 KV cache."""
+        pays = self.variant in ("int8", "int4") and not self.max_size  # Its scales take bytes.
+        return self.kv_cache == "int8" or (self.kv_cache == "auto" and pays)
+
+    @property
+    def variant(self) -> str:
+        """What sets this artifact apart from others of the model, such as `cuda-fp16`."""
+        parts = (self.exporter, self.provider, self.precision)
+        return "-".join(part for part in parts if part not in ("native", "cpu"))
+
+
+def resolve_recipe(source: str, **overrides: object) -> Recipe:
+    """`source` is a recipe's name or file, a Hub id, a folder or an `s3://` prefix.
+
+    An override that is None leaves the recipe's value.
+    """
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if "max_size" in given:
+        given.setdefault("precision", "int4")
+    path = find_recipe(source)
+    if path is None:
+        keys = {"source": source, "name": given.get("name") or _name_of(source)}
+        return _overridden(keys, given)
+
+    recipe = load_recipe(path)
+    keys = _read(path)
+    if given.get("precision", "int4") != "int4":
+        keys.pop("max_size", None)  # The recipe's budget is for its own precision.
+    if keys.get("kv_cache") == "int8" and not _allows_int8_cache(keys | given):
+        del keys["kv_cache"]
+    chosen = _overridden(keys, given)
+    if "tag" in given or chosen.variant == recipe.variant:
+        return chosen
+    # An experiment must not replace what the recipe's readers get.
+    tag = chosen.variant if recipe.tag == DEFAULT_TAG else f"{recipe.tag}-{chosen.variant}"
+    check_tag(tag)
+    return chosen.model_copy(update={"tag": tag})
+
+
+def load_recipe(path: Path) -> Recipe:
+    return _checked(_read(path), path)
+
+
+def find_recipe(source: str) -> Path | None:
+    if source.lower().endswith(SUFFIXES) and "://" not in source:
+        return Path(source).expanduser().absolute()
+    recipes = named_recipes()
+    if source in recipes and (Path(source) / "config.json").is_file():
+        raise BadInputError(
+            f"{source} names both a recipe and a model folder here. "
+            f"Write ./{source} for the folder, or {recipes[source]} for the recipe."
+        )
+    return recipes.get(source)
+
+
+def named_recipes() -> dict[str, Path]:
+    """The shipped recipes, and over them those in the folder named by `ONNXMILL_CONFIGS`."""
+    own = os.environ.get("ONNXMILL_CONFIGS")
+    return config_files(SHIPPED) | (config_files(Path(own)) if own else {})
+
+
+def config_files(folder: Path) -> dict[str, Path]:
+    """A folder's YAML files, by their stems."""
+    folder = folder.expanduser().absolute()
+    if not folder.is_dir():
+        raise BadInputError(f"{folder} is not a folder. Name the folder that holds your recipes.")
+    files: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith("."):
+            if path.stem in files:
+                raise BadInputError(f"{files[path.stem]} and {path} share a name. Rename one.")
+            files[path.stem] = path
+    return files
+
+
+def recipe_hint(source: str) -> str:
+    """For a source that was not found: the recipe that the user may have meant, if any."""
+    nearest = None if "/" in source else nearest_name(source, list(named_recipes()))
+    return f" Did you mean the recipe `{nearest}`?" if nearest else ""
+
+
+def _overridden(keys: dict[str, Any], given: dict[str, object]) -> Recipe:
+    recipe = _checked(keys | given, "Bad option")
+    # A recipe of another precision may hold one, for runs that choose int4.
+    if "method" in given and recipe.precision != "int4":
+        raise BadInputError(
+            f"Bad option: method is for int4, and would do nothing at {recipe.precision}. "
+            "Remove it, or add --precision int4."
+        )
+    return recipe
+
+
+def _checked(keys: dict[str, Any], origin: object) -> Recipe:
+    recipe = validated(Recipe, keys, origin)
+    try:
+        check_target(recipe.precision, recipe.provider)
+    except BadInputError as error:
+        raise type(error)(f"{origin}: {error}") from None
+    if recipe.max_size and recipe.precision != "int4":
+        raise BadInputError(
+            f"{origin}: max_size is for int4, and {recipe.precision} has only one size. "
+            "Remove it, or choose int4."
+        )
+    if recipe.kv_cache == "int8" and not _allows_int8_cache(dict(recipe)):
+        raise BadInputError(
+            f"{origin}: an int8 kv_cache is for int8 and int4 on the cpu provider, with the native "
+            f"exporter, and this is {recipe.variant}. Choose `auto`."
+        )
+    return recipe
+
+
+def _allows_int8_cache(keys: dict[str, Any]) -> bool:
+    return (
+        keys.get("precision", "int8") in ("int8", "int4")
+        and keys.get("provider", "cpu") == "cpu"
+        and keys.get("exporter", "native") == "native"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    keys = {"name": default_name(path.stem), **read_keys(path)}
+    source = keys.get("source")
+    if isinstance(source, str) and (
+        source.startswith((".", "~")) or (path.parent / source).is_dir()
+    ):
+        keys["source"] = source and os.path.normpath(beside(path, source))
+    for section in (keys.get("gate"), keys.get("calibration")):
+        if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
+            section["prompts"] = (
+                prompts if "://" in prompts else os.path.normpath(beside(path, prompts))
+            )
+    return keys
+
+
+def _name_of(source: str) -> str:
+    # `.` and `..` are named after the folders that they stand for.
+    return default_name(source if "://" in source else os.path.normpath(Path(source).absolute()))

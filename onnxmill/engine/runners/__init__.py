@@ -1,0 +1,1 @@
+"""What turns tokens into logits. Only a runner knows graphs and the cache's layout."""

@@ -1,0 +1,127 @@
+"""Builds an int4 artifact: calibration text, then the size budget, then the layers."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxmill.artifact import ModelSpec, Provider
+from onnxmill.config.calibration import CalibrationSettings, Method
+from onnxmill.engine.request import Request
+from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import room
+from onnxmill.exporting.native.calibration.budget import Budget
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.layers import calibrate_layers
+from onnxmill.exporting.native.calibration.sensitivity import PROBE_TOKENS, measure_losses
+from onnxmill.exporting.native.calibration.text import check_token_ids, write_text
+from onnxmill.exporting.native.calibration.workbench import open_workbench
+from onnxmill.exporting.native.exporter import Exported
+from onnxmill.exporting.native.overhead import overhead_bytes
+from onnxmill.exporting.native.schemes import Scheme, block_scheme
+from onnxmill.exporting.native.weights_file import Rounded
+from onnxmill.graph.stages import stages
+from onnxmill.progress import Progress, silent
+from onnxmill.quantize.blocks import BlockScheme
+from onnxmill.source.tokenizer_files import convert_tokenizer
+from onnxmill.system.isolation import run_isolated
+
+_ROW_LENGTH = 512
+_FEWEST_ROWS = 2  # one to fit on, and one to probe with
+
+
+@dataclass(frozen=True)
+class Int4Build:
+    exported: Exported
+    provider: Provider
+    method: Method
+    settings: CalibrationSettings
+    prompts: list[Request]
+    max_size: int | None = None
+    fit_cache: native.CacheFit | None = None
+
+    def check(self, work_dir: Path) -> None:
+        """Stop before the work if the size cannot be met, or calibration cannot fit."""
+        if self._budget is None and self.method == "rtn":
+            return
+        architecture, widest = self.exported.architecture, self._widest_input
+        check_token_ids(self.prompts, architecture.vocab_size)
+        hidden, tokens = architecture.hidden_size, math.prod(self._text_shape)
+        # Sensitivity holds half of the text, and a probe for every matrix.
+        probed = (
+            tokens // 2 + PROBE_TOKENS * len(layer_schemes(self.exported)) if self.max_size else 0
+        )
+        # In float32: two streams, the moments in three forms, and a stage's matrices in three.
+        streams = max(2 * tokens, probed) * (hidden + widest)
+        layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
+        # The int8 build that writes the text, and later the saved codes, take a byte a weight.
+        parameters = self.exported.parameters
+        disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
+        remedy = "--method rtn with no --max-size" if self.max_size else "--method rtn"
+        room.require_room("Calibration", work_dir, disk, memory, remedy)
+
+    def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
+        """Work that an earlier call left in the folder `checkpoints` is not done again."""
+        exported, saved = self.exported, Checkpoints(checkpoints)
+        schemes, budget = layer_schemes(self.exported), self._budget
+        if budget or self.method == "gptq":
+            rows = self._text(saved, out, progress)
+            with open_workbench(exported, out) as bench:
+                if budget:
+                    arguments = (exported, bench, rows, schemes, self.method, progress)
+                    losses = saved.remembered("losses", lambda: measure_losses(*arguments))
+                    schemes = budget.spend(losses)
+                if self.method == "gptq":
+                    calibrate_layers(exported, bench, rows, schemes, saved, progress)
+
+        def encoding(name: str) -> Scheme | Rounded:
+            if name not in schemes:
+                return block_scheme(name, exported.weights[name].shape[1])
+            return saved.matrix(name) if self.method == "gptq" else schemes[name]
+
+        return native.write_artifact(
+            exported, out, "int4", self.provider, progress, encoding, self.fit_cache
+        )
+
+    def _text(self, saved: Checkpoints, scratch: Path, progress: Progress) -> NDArray[np.int64]:
+        def write() -> list[int]:
+            count, seed = math.prod(self._text_shape), self.settings.seed
+            with TemporaryDirectory(dir=scratch) as folder:
+                int8 = Path(folder)
+                native.write_artifact(self.exported, int8, "int8", progress=progress)
+                # In a child, which gives all of the model's memory back.
+                return run_isolated(write_text, int8, self.prompts, count, seed, progress=progress)
+
+        scratch.mkdir(parents=True, exist_ok=True)
+        return np.array(saved.remembered("text", write), np.int64).reshape(self._text_shape)
+
+    @cached_property
+    def _budget(self) -> Budget | None:
+        if self.max_size is None:
+            return None
+        exported, int8_cache = self.exported, self.fit_cache is not None
+        overhead = overhead_bytes(exported.architecture, exported.shapes, self.provider, int8_cache)
+        overhead += convert_tokenizer(exported.folder).size
+        return Budget(exported, layer_schemes(exported), self.max_size, overhead)
+
+    @property
+    def _widest_input(self) -> int:
+        return max(self.exported.weights[name].shape[1] for name in layer_schemes(self.exported))
+
+    @property
+    def _text_shape(self) -> tuple[int, int]:
+        """With fewer tokens than twice a matrix's inputs, rounding would fit the text's chance."""
+        architecture = self.exported.architecture
+        length = min(_ROW_LENGTH, architecture.context_length)
+        tokens = max(self.settings.tokens, 2 * self._widest_input)
+        return max(-(-tokens // length), _FEWEST_ROWS), length
+
+
+def layer_schemes(exported: Exported) -> dict[str, BlockScheme]:
+    """What each matrix of the layers gets without a budget."""
+    names = (name for stage in stages(exported.architecture) for name in stage.matrices)
+    return {name: block_scheme(name, exported.weights[name].shape[1]) for name in names}

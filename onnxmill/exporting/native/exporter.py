@@ -1,0 +1,154 @@
+"""The native exporter: a model folder becomes an artifact folder, without PyTorch."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnxmill import artifact
+from onnxmill.artifact import ModelSpec, Precision, Provider
+from onnxmill.config.targets import check_target
+from onnxmill.exporting.native.genai_config import genai_config
+from onnxmill.exporting.native.schemes import Scheme, choose_schemes
+from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
+from onnxmill.families.architecture import Architecture
+from onnxmill.families.catalog import describe
+from onnxmill.families.config import Config
+from onnxmill.families.weights import Shapes, Weight, bind
+from onnxmill.graph.index import StoredTensor, WeightIndex
+from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
+from onnxmill.graph.providers import check_provider
+from onnxmill.graph.rotary import rotary_tables
+from onnxmill.progress import Progress, silent
+from onnxmill.quantize.rotation import Floats
+from onnxmill.source.checkpoint import Checkpoint
+from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
+
+# A matrix's name -> how to round it, or the matrix as calibration rounded it
+Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
+# The weights so far, in their folder -> the scales of an int8 KV cache by name, or none for float32
+CacheFit: TypeAlias = Callable[[Architecture, WeightIndex, Path, Progress], dict[str, Floats]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A checked description of a model. Its weights stay in the checkpoint until they are read."""
+
+    folder: Path
+    architecture: Architecture
+    weights: dict[str, Weight]
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: weight.shape for name, weight in self.weights.items()}
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+
+def export(folder: Path) -> Exported:
+    architecture, layout = describe(Config.read(folder))
+    return Exported(folder, architecture, bind(layout, architecture, Checkpoint(folder)))
+
+
+def write_artifact(
+    exported: Exported,
+    out: Path,
+    precision: Precision,
+    provider: Provider = "cpu",
+    progress: Progress = silent,
+    encoding: Encoding | None = None,
+    fit_cache: CacheFit | None = None,
+) -> ModelSpec:
+    architecture = exported.architecture
+    check_target(precision, provider)
+    check_provider(architecture, provider)
+    out.mkdir(parents=True, exist_ok=True)
+    special_tokens = write_tokenizer(exported.folder, out)
+    encoding = encoding or choose_schemes(exported.weights, precision).__getitem__
+    index = _write_weights(exported, out / artifact.WEIGHTS, encoding, provider, progress)
+    if fit_cache:
+        scales = fit_cache(architecture, index, out.absolute(), progress)
+        with (out / artifact.WEIGHTS).open("ab") as file:
+            for name, values in scales.items():
+                index.tensors[name] = WeightsWriter(file).floats(name, [values], half=False)
+
+    graphs = build_graphs(architecture, index, provider)
+    for name, graph in graphs.items():
+        ir.save(graph, out / name)
+
+    spec = _spec(architecture, precision, provider, tuple(graphs), special_tokens)
+    if index.has_int8_cache:
+        spec = spec.with_int8_cache()
+    config = genai_config(spec, architecture.hidden_size, special_tokens.pad_token_id)
+    (out / artifact.GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    spec.write(out)
+    return spec
+
+
+def build_graphs(
+    architecture: Architecture, index: WeightIndex, provider: Provider
+) -> dict[str, ir.Model]:
+    graphs = {
+        artifact.GENAI_GRAPH: genai_graph(architecture, index, provider),
+        artifact.LOGITS_GRAPH: logits_graph(architecture, index),
+    }
+    if provider == "cpu":
+        return {artifact.ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
+    return graphs
+
+
+def _write_weights(
+    exported: Exported, path: Path, encoding: Encoding, provider: Provider, progress: Progress
+) -> WeightIndex:
+    with path.open("wb") as file:
+        writer = WeightsWriter(file)
+        index = WeightIndex({}, write_small_tensors(exported, writer, half=provider != "cpu"))
+        matrices = {name: w for name, w in exported.weights.items() if len(w.shape) == 2}
+        for done, (name, weight) in enumerate(matrices.items(), start=1):
+            index.matrices[name] = writer.matrix(name, weight, encoding(name))
+            progress("Writing matrices", done, len(matrices))
+    return index
+
+
+def write_small_tensors(
+    exported: Exported, writer: WeightsWriter, half: bool
+) -> dict[str, StoredTensor]:
+    """The rotary tables, norms and biases."""
+    tensors = {name: [table] for name, table in rotary_tables(exported.architecture).items()}
+    tensors |= {name: [w.read()] for name, w in exported.weights.items() if len(w.shape) == 1}
+    return {name: writer.floats(name, blocks, half) for name, blocks in tensors.items()}
+
+
+def _spec(
+    architecture: Architecture,
+    precision: Precision,
+    provider: Provider,
+    graphs: tuple[str, ...],
+    special_tokens: SpecialTokens,
+) -> ModelSpec:
+    sparsity, long_rope = architecture.sparsity, architecture.long_rope
+    return ModelSpec(
+        model_type=architecture.model_type,
+        precision=precision,
+        provider=provider,
+        graphs=graphs,
+        vocab_size=architecture.vocab_size,
+        context_length=architecture.context_length,
+        bos_token_id=special_tokens.bos_token_id,
+        eos_token_ids=tuple(special_tokens.eos_token_ids),
+        masked_token_ids=architecture.masked_token_ids,
+        layers=len(architecture.layers),
+        heads=architecture.heads,
+        kv_heads=architecture.kv_heads,
+        head_size=architecture.head_size,
+        kv_type="float32" if provider == "cpu" else "float16",
+        sliding_window=architecture.sliding_window,
+        sparse_window=sparsity.block_size * sparsity.local_blocks if sparsity else None,
+        rope_switch=long_rope.switch if long_rope else None,
+    )

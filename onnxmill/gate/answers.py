@@ -1,0 +1,87 @@
+"""Reads the gate's answers as a person would: how they end, and where PyTorch would differ."""
+
+from collections.abc import Collection, Sequence
+
+from onnxmill.engine.tokens.text import GrowingText
+from onnxmill.engine.tokens.tokenizer import Tokenizer
+from onnxmill.gate.figures import Endings, Piece, Sample
+from onnxmill.gate.metrics import Score
+
+# An answer loops if it ends in this many rounds of the same tokens, over at least this many tokens.
+_LOOP_ROUNDS = 3
+_LOOP_TOKENS = 16
+_SAMPLES = 6
+_PROMPT_CHARACTERS = 400
+
+
+def endings(scores: Sequence[Score], eos_ids: Collection[int]) -> Endings:
+    ended = reference_ended = looped = reference_looped = 0
+    for one in scores:
+        ours, theirs = _until_eos(one, eos_ids)
+        ended += ours[-1] in eos_ids
+        reference_ended += any(token in eos_ids for token in theirs)
+        if period := loop_period(ours):
+            looped += 1
+            reference_looped += ours[-period:] == theirs[-period:]
+    return Endings(
+        answers=len(scores),
+        longest=max(len(one.ours) for one in scores),
+        ended=ended,
+        reference_ended=reference_ended,
+        looped=looped,
+        reference_looped=reference_looped,
+    )
+
+
+def loop_period(tokens: Sequence[int]) -> int | None:
+    for period in range(1, len(tokens) // _LOOP_ROUNDS + 1):
+        span = max(period * _LOOP_ROUNDS, _LOOP_TOKENS)
+        if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
+            return period
+    return None
+
+
+def samples(
+    scores: Sequence[Score], tokenizer: Tokenizer, eos_ids: Collection[int]
+) -> list[Sample]:
+    """The worst answer, then the first few. Kinds take turns, so those are varied."""
+    worst = max(scores, key=lambda one: one.kl.mean())
+    chosen = [worst, *(one for one in scores if one is not worst)][:_SAMPLES]
+    return [
+        Sample(
+            name=one.name,
+            prompt=_prompt_end(one, tokenizer),
+            answer=_pieces(*_until_eos(one, eos_ids), tokenizer),
+            mean_kl=float(one.kl.mean()),
+        )
+        for one in chosen
+    ]
+
+
+def _until_eos(score: Score, eos_ids: Collection[int]) -> tuple[list[int], list[int]]:
+    """The gate generates past EOS to get its positions; a user would see none of that."""
+    stops = (index + 1 for index, token in enumerate(score.ours) if token in eos_ids)
+    end = next(stops, len(score.ours))
+    return score.ours[:end], score.theirs[:end]
+
+
+def _prompt_end(score: Score, tokenizer: Tokenizer) -> str:
+    trace = score.trace
+    text = tokenizer.decode(trace.tokens[: trace.first + 1], skip_special_tokens=False)
+    return text if len(text) <= _PROMPT_CHARACTERS else f"…{text[-_PROMPT_CHARACTERS:]}"
+
+
+def _pieces(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> list[Piece]:
+    """A token that ends inside a character passes its mark on to the one that completes it."""
+    pieces: list[Piece] = []
+    answer, shown, instead = GrowingText(), 0, None
+    for index, (token, other) in enumerate(zip(ours, theirs, strict=True), 1):
+        if instead is None and token != other:
+            instead = tokenizer.token_bytes(other).decode(errors="backslashreplace")
+        answer.extend(tokenizer.token_bytes(token), final=index == len(ours))
+        if text := answer.text[shown:]:
+            if instead is None and pieces and pieces[-1].instead is None:
+                text = pieces.pop().text + text
+            pieces.append(Piece(text=text, instead=instead))
+            shown, instead = len(answer.text), None
+    return pieces

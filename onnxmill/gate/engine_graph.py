@@ -1,0 +1,64 @@
+"""Generates through the engine that users will run, and records the logits that it samples from."""
+
+from pathlib import Path
+
+from onnxmill.engine.model import Model
+from onnxmill.engine.request import Request, RequestError
+from onnxmill.errors import NON_FINITE, BadInputError, OnnxmillError
+from onnxmill.gate.traces import TEXT, Case, Logits, Trace, append_logits
+from onnxmill.progress import Progress
+
+_PROGRESS_EVERY = 32
+
+
+def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress) -> list[Trace]:
+    generated = {index: case for index, case in enumerate(cases) if case.kind != TEXT}
+    # With fewer slots than rows, some rows start in a slot that another has used.
+    model = Model(artifact, max_slots=max(len(generated) * 3 // 4, 1))
+    requests = {
+        index: Request(
+            prompts=(tuple(case.prompt),),
+            max_tokens=case.new_tokens,
+            temperature=0.0,
+            ignore_eos=True,
+        )
+        for index, case in generated.items()
+    }
+    total = sum(case.new_tokens for case in generated.values())
+    done = 0
+
+    def record(index: int, position: int, logits: Logits) -> None:
+        nonlocal done
+        done += 1
+        append_logits(out / f"{index}.f32", logits)
+        if done % _PROGRESS_EVERY == 0 or done == total:
+            progress("Generating for the gate", done, total)
+
+    traces = {}
+    for index, answer in model.run(requests.items(), observe=record):
+        case = cases[index]
+        if isinstance(answer, RequestError):
+            raise _explain(answer, case)
+        tokens = [*case.prompt, *answer.token_ids[:-1]]
+        traces[index] = Trace(
+            case.name, case.kind, tokens, len(case.prompt) - 1, out / f"{index}.f32"
+        )
+    for index, case in enumerate(cases):
+        if case.kind == TEXT:
+            traces[index] = case.trace(out / f"{index}.f32")
+            try:
+                append_logits(traces[index].file, model.logits(case.tokens, case.new_tokens))
+            except RequestError as error:
+                raise _explain(error, case) from None
+    return [traces[index] for index in range(len(cases))]
+
+
+def _explain(error: RequestError, case: Case) -> OnnxmillError:
+    """A BadInputError counts against the artifact; a lack of memory does not."""
+    if error.code == "insufficient_memory":
+        return OnnxmillError(
+            f"There is too little free memory for the gate's row {case.name}. Free some, or set "
+            f"gate.max_length below {len(case.tokens)}."
+        )
+    fault = "it gave NaN or infinite logits." if error.code == NON_FINITE else error
+    return BadInputError(f"on {case.name}, {fault}")

@@ -1,0 +1,67 @@
+"""Draws a report as one HTML file, with no script and nothing to fetch."""
+
+import math
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, StrictUndefined
+
+from onnxmill.gate.figures import percent, worst_layers
+from onnxmill.system.resources import format_size
+
+if TYPE_CHECKING:
+    from onnxmill.gate.report import Report
+
+# Controls, which a browser drops, and the marks that reorder text, which could disguise a diff.
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_AXIS_STEPS = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
+
+
+def render_page(report: "Report") -> str:
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+        extensions=["jinja2.ext.do"],
+    )
+    environment.filters |= {
+        "axis_top": _axis_top,
+        "commas": "{:,}".format,
+        "figure": _figure,
+        "percent": percent,
+        "size": _size,
+        "token": _token,
+    }
+    source = (files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(source).render(report=report, worst=worst_layers(report.layers))
+
+
+def _visible(value: object) -> object:
+    # Markup, which macros return, is a subclass and has been through here already.
+    if type(value) is str:
+        return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
+    return value
+
+
+def _axis_top(values: Iterable[float | None]) -> float:
+    """The first round number that no value exceeds."""
+    largest = max(filter(None, values), default=1.0)
+    unit = 10.0 ** math.floor(math.log10(largest))
+    return next((step * unit for step in _AXIS_STEPS if step * unit >= largest), largest)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.{2 if value < 1 else 3}g}"
+
+
+def _size(count: int) -> str:
+    return format_size(count) if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def _token(text: str) -> str:
+    """A token on its own, where white space would not show."""
+    return text.strip() or text.translate(str.maketrans(" \n\t", "␣↵⇥")) or "∅"

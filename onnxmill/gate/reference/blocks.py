@@ -1,0 +1,71 @@
+"""Stand-ins that compute what a part of the model does, a block at a time."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from onnxmill.gate.reference.weights import WeightFiles
+
+BLOCKWISE_ATTENTION = "onnxmill_blocks"
+# No temporary tensor that we can split holds more floats than this (64 MB).
+BLOCK_FLOATS = 1 << 24
+_MLP_POSITIONS = 1024
+
+
+def spans(length: int, step: int) -> Iterator[slice]:
+    step = max(step, 1)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def _attend_in_blocks(
+    module: Any,
+    query: torch.Tensor,  # [1, heads, S, head_size]
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor,  # [1, 1, S, S], made by transformers
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """The family's own eager attention, which alone has softcap, on some queries at a time."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    _, heads, length, _ = query.shape
+    outputs = [
+        eager(module, query[:, :, span], key, value, attention_mask[:, :, span], **options)[0]
+        for span in spans(length, BLOCK_FLOATS // (heads * length))
+    ]
+    return torch.cat(outputs, dim=1), None  # [1, S, heads, head_size]
+
+
+AttentionInterface.register(BLOCKWISE_ATTENTION, _attend_in_blocks)
+AttentionMaskInterface.register(BLOCKWISE_ATTENTION, eager_mask)
+
+
+def split_positions(mlp: Any) -> None:
+    """Make a module that treats every position alike take a long row in pieces."""
+    whole = mlp.forward
+    mlp.forward = lambda x: torch.cat([whole(part) for part in x.split(_MLP_POSITIONS, 1)], 1)
+
+
+def stream_head(head: Any, files: WeightFiles, name: str) -> None:
+    """Make the output layer read its weight from the files, some rows at a time."""
+
+    def forward(hidden: torch.Tensor) -> torch.Tensor:
+        logits = hidden.new_empty(*hidden.shape[:-1], head.out_features)
+        for span in spans(head.out_features, BLOCK_FLOATS // head.in_features):
+            logits[..., span] = hidden @ files.read(name, span).T
+        return logits if head.bias is None else logits + head.bias
+
+    head.forward = forward
+
+
+def read_table_rows(files: WeightFiles, name: str, table: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Rows `ids` (sorted) of an embedding table, without ever holding the whole table."""
+    parts = []
+    for span in spans(table.num_embeddings, BLOCK_FLOATS // table.embedding_dim):
+        inside = ids[(ids >= span.start) & (ids < span.stop)]
+        if len(inside):
+            parts.append(files.read(name, span)[inside - span.start])
+    return torch.cat(parts)

@@ -1,0 +1,78 @@
+"""Everything that the gate asks of PyTorch and transformers, as one call for a child process."""
+
+import os
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxmill.artifact import ModelSpec
+from onnxmill.engine.limits import choose_threads
+from onnxmill.gate.passes import Pass
+from onnxmill.gate.prompts import GatePrompt
+from onnxmill.gate.traces import append_logits
+from onnxmill.progress import Progress
+
+
+@dataclass(frozen=True)
+class Findings:
+    description: str
+    checkpoint_size: int
+    tokenizer_cases: int
+    tokenizer_faults: list[str]
+    warnings: list[str]
+    # The largest magnitude, and the module that saw it. Only fp16 artifacts need it.
+    peak_activation: tuple[float, str] | None
+
+
+def run_reference(
+    artifact: Path,
+    model: Path,
+    prompts: list[GatePrompt],
+    passes: list[Pass],
+    trust_remote_code: bool,
+    progress: Progress,
+) -> Findings:
+    """Compare the tokenizers, then write each pass's logits to its file."""
+    progress("Loading PyTorch", 0, 1)
+    # Threads that spin while they wait make thousands of small products crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    import torch
+
+    from onnxmill.gate.reference.activations import ActivationPeak
+    from onnxmill.gate.reference.layerwise import LayerwiseModel
+    from onnxmill.gate.reference.loading import load_reference
+    from onnxmill.gate.reference.tokenizer import compare_tokenizers
+    from onnxmill.gate.reference.weights import checkpoint_size
+
+    torch.set_num_threads(choose_threads())
+    cases, faults, warnings = compare_tokenizers(artifact, model, prompts, trust_remote_code)
+    reference = load_reference(model, trust_remote_code)
+    progress("Loading PyTorch", 1, 1)
+
+    half = ModelSpec.read(artifact).float_type == "float16"
+    watcher = ActivationPeak(reference.module) if half else None
+    rows, positions = [one.tokens for one in passes], [one.positions for one in passes]
+
+    def keep(streams: list[NDArray[np.float32]]) -> None:
+        for one, stream in zip(passes, streams, strict=True):
+            if one.stream_tokens:
+                append_logits(one.stream_file, stream[: one.stream_tokens])
+
+    if isinstance(reference, LayerwiseModel):
+        results = reference.logits(rows, positions, progress, keep)
+    else:
+        results = reference.logits(rows, positions, progress)
+    for one, logits in zip(passes, results, strict=True):
+        append_logits(one.file, logits)
+    return Findings(
+        description=f"{type(reference.module).__name__} in fp32, with transformers "
+        f"{version('transformers')} and torch {version('torch')}",
+        checkpoint_size=checkpoint_size(model),
+        tokenizer_cases=cases,
+        tokenizer_faults=faults,
+        warnings=warnings,
+        peak_activation=watcher.peak if watcher else None,
+    )

@@ -1,0 +1,245 @@
+"""The gate: run every graph of an artifact, let PyTorch score the same tokens, and judge.
+
+Each graph, and then PyTorch, runs alone in a child process, so that peak memory is the largest of
+them rather than their sum.
+"""
+
+import logging
+import shutil
+import tempfile
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_GRAPH, ModelSpec
+from onnxmill.config.gate import GateSettings
+from onnxmill.engine.limits import choose_limits
+from onnxmill.engine.tokens.tokenizer import Tokenizer
+from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.gate import answers, metrics, verdict
+from onnxmill.gate.cases import (
+    SHORT_POSITIONS,
+    SHORT_TOKENS,
+    probe_cases,
+    prompt_cases,
+    short_cases,
+    text_case,
+)
+from onnxmill.gate.engine_graph import run_engine
+from onnxmill.gate.figures import LayerError, Perplexity
+from onnxmill.gate.layers import measure_layers
+from onnxmill.gate.metrics import Score, UnscorableError
+from onnxmill.gate.passes import ReferencePlan
+from onnxmill.gate.plain_graphs import run_genai_graph, run_logits_graph
+from onnxmill.gate.prompts import GatePrompt, choose_prompts, filler
+from onnxmill.gate.reference import runs_remote_code
+from onnxmill.gate.reference.scoring import run_reference
+from onnxmill.gate.report import Report
+from onnxmill.gate.traces import PROBE, TEXT, Case, Trace
+from onnxmill.progress import Progress, silent
+from onnxmill.store.manifest import MANIFEST
+from onnxmill.system.isolation import ChildDiedError, ChildFailedError, run_isolated
+from onnxmill.system.resources import format_size
+
+logger = logging.getLogger(__name__)
+
+
+class _GraphRunner(Protocol):
+    def __call__(
+        self, artifact: Path, cases: list[Case], out: Path, progress: Progress
+    ) -> list[Trace]: ...
+
+
+# The first of these that an artifact has generates; the others get short rows.
+_RUNNERS: dict[str, _GraphRunner] = {
+    ENGINE_GRAPH: run_engine,
+    OPTIMUM_GRAPH: run_engine,
+    GENAI_GRAPH: run_genai_graph,
+    LOGITS_GRAPH: run_logits_graph,
+}
+
+
+def validate(
+    artifact: Path,
+    model: Path,
+    settings: GateSettings,
+    work: Path,
+    *,
+    prompts: list[GatePrompt] | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = silent,
+) -> Report:
+    """Compare the artifact with the Hugging Face folder `model`. A refusal is a report too.
+
+    `prompts` are the settings' own, from a caller that has read them already.
+    """
+    runs_remote_code(model, trust_remote_code)  # Refuse untrusted code before the long part.
+    spec = ModelSpec.read(artifact)
+    tokenizer = Tokenizer(artifact)
+    prompts = prompts or choose_prompts(settings)
+    encoded = [(one.name, one.kind, one.encode(tokenizer, spec.vocab_size)) for one in prompts]
+    cases = prompt_cases(encoded, spec, settings)
+    fill = partial(filler, tokenizer)
+    probes, notes = probe_cases(fill, spec, settings)
+    rows = [*cases, *probes, text_case(fill, spec, settings)]
+    # Judge by what will really be scored: a file may hold few prompts, or the context be short.
+    scored = {"prompt_count": len(cases), "positions": sum(case.new_tokens for case in cases)}
+    limits = settings.limits(spec.precision)
+
+    work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="gate-", dir=work) as folder:
+        scratch = Path(folder)
+        _check_room(artifact, scratch, spec, rows)
+        traces, failures = _run_graphs(artifact, spec, rows, scratch, progress)
+        generated = next(iter(traces.values()), None) or _unanswered(cases, spec, scratch)
+        short = [case.trace(scratch) for case in short_cases(generated, spec)]
+        plan = ReferencePlan([*chain(*traces.values()), *short], spec.rope_switch, scratch)
+        for trace in short:
+            plan.keep_stream(trace)
+        findings = run_isolated(
+            run_reference,
+            artifact,
+            model,
+            prompts,
+            plan.passes,
+            trust_remote_code,
+            progress=progress,
+        )
+        scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
+        layers, unmeasured = _measure_layers(artifact, spec, short, plan, progress)
+
+    for warning in findings.warnings:
+        logger.warning("%s", warning)
+    figures = {graph: metrics.summarize(of_graph) for graph, of_graph in scores.items()}
+    breaches = {graph: verdict.breaches(graph, figures[graph], limits) for graph in figures}
+    too_far = {graph: figures[graph] for graph in figures if breaches[graph]}
+    peak = findings.peak_activation
+    reasons = [
+        *findings.tokenizer_faults,
+        *failures,
+        *unscorable,
+        *chain(*breaches.values()),
+        *(verdict.overflow(*peak) if peak else []),
+    ]
+    advice = verdict.advice(spec, too_far, limits, layers) if reasons else []
+    if findings.tokenizer_faults:
+        advice.append(verdict.TOKENIZER_REMEDY)
+    if not advice and (failures or unscorable):
+        advice = [verdict.NO_LIMIT_HELPS]
+
+    generator = next(iter(traces), "")
+    answered = [one for one in scores.get(generator, []) if one.kind != PROBE]
+    eos_ids = spec.eos_token_ids
+    return Report(
+        model_type=spec.model_type,
+        precision=spec.precision,
+        provider=spec.provider,
+        limits=limits,
+        sizes={file.name: file.stat().st_size for file in _model_files(artifact)},
+        checkpoint_size=findings.checkpoint_size,
+        reasons=reasons,
+        advice=advice,
+        loosened=settings.model_copy(update=scored).loosened(spec.precision),
+        notes=notes + unmeasured + findings.warnings,
+        figures=figures.get(generator),
+        graphs=figures,
+        kinds=metrics.summarize_by_kind(scores.get(generator, [])),
+        by_position=metrics.summarize_by_position(answered) if answered else [],
+        perplexity=perplexity,
+        endings=answers.endings(answered, eos_ids) if answered else None,
+        samples=answers.samples(answered, tokenizer, eos_ids) if answered else [],
+        layers=layers,
+        tokenizer_cases=findings.tokenizer_cases,
+        peak_activation=peak[0] if peak else None,
+        reference=findings.description,
+    )
+
+
+def _unanswered(cases: list[Case], spec: ModelSpec, scratch: Path) -> list[Trace]:
+    """If nothing could be generated, the prompts alone can still show what is at fault."""
+    last_id = spec.vocab_size - 1  # A wrong tokenizer may go beyond it.
+    return [
+        Trace(
+            case.name, case.kind, [min(token, last_id) for token in case.prompt] or [0], 0, scratch
+        )
+        for case in cases
+    ]
+
+
+def _model_files(artifact: Path) -> list[Path]:
+    """A published version's folder also holds its manifest and reports."""
+    return [file for file in sorted(artifact.iterdir()) if file.is_file() and file.name != MANIFEST]
+
+
+def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case]) -> None:
+    """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
+    choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
+    positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
+    # Our logits and PyTorch's, and its residual stream, which is at most about twice the heads.
+    stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
+    needed = 4 * (2 * positions * spec.vocab_size + stream)
+    free = shutil.disk_usage(scratch).free
+    if needed > free:
+        raise OnnxmillError(
+            f"The gate needs {format_size(needed)} for logits in {scratch.parent}, and "
+            f"{format_size(free)} is free. Free some space, or choose another --work-dir."
+        )
+
+
+def _run_graphs(
+    artifact: Path, spec: ModelSpec, cases: list[Case], scratch: Path, progress: Progress
+) -> tuple[dict[str, list[Trace]], list[str]]:
+    """Each graph's traces, the generating one first, and a reason for each graph that failed."""
+    graphs = [graph for graph in _RUNNERS if graph in spec.graphs]
+    if set(spec.graphs) - set(graphs) or graphs in ([], [LOGITS_GRAPH]):
+        return {}, [f"The gate cannot check an artifact with the graphs {list(spec.graphs)}."]
+
+    traces: dict[str, list[Trace]] = {}
+    failures = []
+    for graph in graphs:
+        (scratch / graph).mkdir()
+        rows = short_cases(traces[graphs[0]], spec) if traces else cases
+        try:
+            traces[graph] = run_isolated(
+                _RUNNERS[graph], artifact, rows, scratch / graph, progress=progress
+            )
+        except (ChildFailedError, BadInputError) as error:
+            failures.append(f"{graph} failed: {error}")
+            if not traces:
+                break
+    return traces, failures
+
+
+def _score_graphs(
+    traces: dict[str, list[Trace]], plan: ReferencePlan, spec: ModelSpec, progress: Progress
+) -> tuple[dict[str, list[Score]], Perplexity | None, list[str]]:
+    scores, perplexity, unscorable = {}, None, []
+    masked = spec.masked_token_ids
+    for done, (graph, of_graph) in enumerate(traces.items()):
+        progress("Comparing logits", done, len(traces))
+        try:
+            scores[graph] = [
+                metrics.score(trace, plan.expected(trace), masked)
+                for trace in of_graph
+                if trace.kind != TEXT
+            ]
+            for trace in of_graph:
+                if trace.kind == TEXT:
+                    perplexity = metrics.perplexity(trace, plan.expected(trace), masked)
+        except UnscorableError as error:
+            unscorable.append(f"{graph} could not be scored: {error}.")
+        progress("Comparing logits", done + 1, len(traces))
+    return scores, perplexity, unscorable
+
+
+def _measure_layers(
+    artifact: Path, spec: ModelSpec, rows: list[Trace], plan: ReferencePlan, progress: Progress
+) -> tuple[list[LayerError], list[str]]:
+    """The errors, or a note on why there are none. They explain a verdict, and never decide it."""
+    if spec.exporter != "native":
+        return [], ["Error by layer is measured only for the native exporter."]
+    try:
+        return run_isolated(measure_layers, artifact, rows, plan, progress=progress), []
+    except (ChildFailedError, ChildDiedError) as error:
+        return [], [f"Error by layer could not be measured: {error}"]

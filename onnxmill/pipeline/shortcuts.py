@@ -1,0 +1,98 @@
+"""`onnxmill.export` and `onnxmill.generate`: the flows, with a Prefect API if they need one.
+
+Everything is imported on use, so that `import onnxmill` stays quick.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxmill.errors import BadInputError
+
+if TYPE_CHECKING:
+    from onnxmill.batch.summary import Summary
+    from onnxmill.exporting.result import ExportResult
+
+# A private server's address is in the environment, where another thread would take it for the
+# user's own, and lose it when the first call ends. So such calls take turns.
+_PRIVATE_SERVER = threading.RLock()
+
+
+def export(source: str | Path, **options: Any) -> "ExportResult":
+    """Export a model, compare it with PyTorch, and publish it if it passes.
+
+    `options` are the flags of `onnxmill export`, with underscores.
+    """
+    from inspect import signature
+
+    from onnxmill.cli.export import export as command
+    from onnxmill.config.files import did_you_mean
+    from onnxmill.config.recipe import Recipe, resolve_recipe
+    from onnxmill.exporting.preflight import check_export
+
+    parameters = _with_plain_paths(source=source, **options)
+    known = [name for name in signature(command).parameters if name != "as_json"]
+    if unknown := next((name for name in options if name not in known), None):
+        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
+    # A mistake should not have to wait for Prefect to load, or for a server.
+    overrides = {name: parameters[name] for name in options if name in Recipe.model_fields}
+    check_export(resolve_recipe(parameters["source"], **overrides), parameters.get("store"))
+
+    from onnxmill.flows.export import export as export_flow
+
+    with _api():
+        result: ExportResult = export_flow(**parameters)
+    return result
+
+
+def generate(input: str | Path, model: str | Path, output: str | Path, **options: Any) -> "Summary":
+    """Answer a file or a folder of prompts. Call it again with the same output to resume.
+
+    `options` are the flags of `onnxmill generate`, with underscores.
+    """
+    from onnxmill.cli.generate import checked_parameters
+    from onnxmill.flows.generate import generate as generate_flow
+
+    fields = _with_plain_paths(input=input, model=model, output=output, **options)
+    params = checked_parameters(fields, has_api=_caller_has_api())
+    with _api():
+        summary: Summary = generate_flow(**dict(params))
+    return summary
+
+
+def _with_plain_paths(**values: Any) -> dict[str, Any]:
+    """Absolute, so that a folder is never taken for the name of a recipe or a model."""
+    return {
+        name: str(Path(value).expanduser().absolute()) if isinstance(value, os.PathLike) else value
+        for name, value in values.items()
+    }
+
+
+@contextmanager
+def _api() -> Iterator[None]:
+    """Prefect is imported by now. Imported inside the block, it would keep a temporary server's
+    address for the caller's own later flows."""
+    from onnxmill.pipeline.server import configured_api_url, prefect_api
+
+    if _caller_has_api():
+        yield
+        return
+    with _PRIVATE_SERVER:
+        configured = configured_api_url()
+    with nullcontext() if configured else _PRIVATE_SERVER, prefect_api():
+        yield
+
+
+def _caller_has_api() -> bool:
+    """Whether we are inside the caller's own run, or under settings that they made in code."""
+    from prefect.context import FlowRunContext, TaskRunContext
+    from prefect.settings import get_current_settings
+
+    from onnxmill.pipeline.server import configured_api_url
+
+    if FlowRunContext.get() or TaskRunContext.get():
+        return True
+    return bool(get_current_settings().api.url) and not configured_api_url()

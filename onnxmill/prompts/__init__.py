@@ -1,0 +1,1 @@
+"""From files to requests, for jobs, calibration and the gate."""

@@ -1,0 +1,183 @@
+"""From a record's fields to the request that they make, with flags filling in the rest."""
+
+import codecs
+import json
+from contextlib import suppress
+from typing import Any
+
+from onnxmill.config.job import JobSettings
+from onnxmill.engine import request as engine
+from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, Request, RequestError, parse_request
+from onnxmill.errors import BadInputError
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted
+from onnxmill.prompts.readers.raw_row import Note, RawRow, column_key, quoted
+from onnxmill.prompts.row_input import chosen_input, is_empty, own_input
+from onnxmill.prompts.template import Template, as_text
+
+# In a simple JSON row, these keys belong to the request, and all others are the user's own.
+REQUEST_KEYS = frozenset(engine.SamplingFields.model_fields) | {
+    *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
+    *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call", "system"),
+}
+# A table may well have a column `n` or `stop` that means something else, so it sets only these.
+TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
+# Flags that mean what the request field of their name does. --seed only seeds each row's own
+# seed, --echo is for raw prompts alone, and --logit-bias is JSON text.
+_PLAIN_DEFAULTS = {*engine.SamplingFields.model_fields, "stop"} - {"seed", "echo", "logit_bias"}
+
+
+class RequestMaker:
+    """Refuses bad settings at once, so that they do not fail every row."""
+
+    def __init__(self, settings: JobSettings) -> None:
+        if settings.template is not None and settings.prompt_column is not None:
+            raise BadInputError("Give --template or --prompt-column, not both.")
+        if settings.raw and settings.system is not None:
+            raise BadInputError("--raw prompts have no system message. Put it in a --template.")
+        if settings.encoding is not None:
+            _check_encoding(settings.encoding)
+        self._settings = settings
+        self._template = None if settings.template is None else Template(settings.template)
+        self._column = settings.prompt_column
+        # The columns that make a prompt.
+        self.wanted = self._template.wanted if self._template else PROMPT_COLUMNS
+        if self._column is not None:
+            self.wanted = Wanted(((column_key(self._column),),))
+        self._defaults = _defaults(settings)
+        self._parse({"prompt": "?"}, simple=True, system=settings.system)
+
+    @property
+    def chooses_columns(self) -> bool:
+        """Whether flags say what the prompt is. Every other column is then only data."""
+        return self._template is not None or self._column is not None
+
+    def make(self, record: RawRow, note: Note = lambda text: None) -> Request:
+        fields, system = record.fields, self._settings.system
+        if self.is_openai_line(record):
+            _check_envelope(fields)
+            return self._parse(fields["body"], simple=False, system=system, url=fields.get("url"))
+
+        cells = {column_key(name): value for name, value in fields.items()}
+        if self.chooses_columns:
+            body = self._chosen_body(cells, note)
+        else:
+            body = _row_settings(record, cells) | own_input(record, cells, self._settings.raw, note)
+        if len(cells) < len(fields):
+            _refuse_twins(fields, body.keys() | self.wanted.keys)
+        if isinstance(prompt := body.get("prompt"), str) and not prompt.strip():
+            raise RequestError("The prompt is empty.", "empty_prompt", "prompt")
+        return self._parse(body, simple=True, system=body.pop("system", system))
+
+    def is_openai_line(self, record: RawRow) -> bool:
+        fields = record.fields
+        return (
+            not (record.tabular or self.chooses_columns)
+            and ("body" in fields or "method" in fields)
+            and not ("prompt" in fields or "messages" in fields)
+        )
+
+    def _chosen_body(self, cells: dict[str, Any], note: Note) -> dict[str, Any]:
+        if absent := self.wanted.absent_from(cells):
+            message = f"The row has no {quoted(absent)}. It has {quoted(cells)}."
+            raise RequestError(message, "missing_column")
+        if self._template:
+            return {"prompt": self._template.render(cells)}
+        column = self._column or ""
+        return chosen_input(column, cells[column_key(column)], self._settings.raw, note)
+
+    def _parse(
+        self, body: dict[str, Any], *, simple: bool, system: str | None, url: str | None = None
+    ) -> Request:
+        settings, defaults = self._settings, dict(self._defaults)
+        chat = body.get("messages") is not None or (simple and not settings.raw)
+        if settings.logprobs is not None and body.get("logprobs") is None:
+            count = "top_logprobs" if chat else "logprobs"
+            defaults |= {"logprobs": True} | {count: settings.logprobs}
+        if settings.echo and not chat:
+            defaults["echo"] = True
+        raw = simple and settings.raw
+        return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
+
+
+def row_id(record: RawRow) -> str | None:
+    """The id that the user gave the row, as it was typed."""
+    ids = {column_key(name): value for name, value in record.fields.items()}
+    return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
+
+
+def row_setting(key: str, value: Any, tabular: bool) -> Any:
+    return _whole(_from_cell(key, value) if tabular else value)
+
+
+def _check_envelope(line: dict[str, Any]) -> None:
+    if line.get("method", "POST") != "POST":
+        raise RequestError("`method` must be POST.", param="method")
+    if line.get("url") not in (None, CHAT_URL, COMPLETIONS_URL):
+        raise RequestError(
+            f"The route {quoted([as_text(line['url'])])} is not served. Write the request for "
+            f"{CHAT_URL}, with `messages`, or for {COMPLETIONS_URL}, with `prompt`.",
+            "invalid_url",
+            "url",
+        )
+    if not isinstance(line.get("body"), dict):
+        raise RequestError("`body` must be an object that holds the request.", param="body")
+
+
+def _row_settings(record: RawRow, cells: dict[str, Any]) -> dict[str, Any]:
+    keys = TABLE_SETTINGS if record.tabular else REQUEST_KEYS
+    return {
+        key: row_setting(key, value, record.tabular)
+        for key, value in cells.items()
+        if key in keys and (value is not None if key == "stop" else not is_empty(value))
+    }
+
+
+def _from_cell(key: str, cell: Any) -> Any:
+    """A table's text as the type that its column needs. What cannot be is left to be refused."""
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            if key in ("temperature", "top_p"):
+                return float(cell.replace(",", "."))
+            if key in ("max_tokens", "seed"):
+                return int(cell.strip().removesuffix(".0"))  # but 1.000 may mean a thousand
+    return cell
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 5 as 5.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:
+    keys = [column_key(name) for name in fields]
+    if twins := sorted(key for key in used if keys.count(key) > 1):
+        message = f"Two columns are named {quoted(twins)}. Rename the one that is not meant."
+        raise RequestError(message, "ambiguous_column")
+
+
+def _defaults(settings: JobSettings) -> dict[str, Any]:
+    defaults = settings.model_dump(include=_PLAIN_DEFAULTS, exclude_defaults=True)
+    if settings.logit_bias is not None:
+        defaults["logit_bias"] = _json_flag("--logit-bias", settings.logit_bias)
+    if settings.response_format in ("text", "json_object"):
+        defaults["response_format"] = {"type": settings.response_format}
+    elif settings.response_format is not None:
+        given = _json_flag("--response-format", settings.response_format)
+        as_schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": given}}
+        is_openai = given.get("type") in ("text", "json_object", "json_schema")
+        defaults["response_format"] = given if is_openai else as_schema
+    return defaults
+
+
+def _json_flag(flag: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise BadInputError(f'{flag} must be a JSON object. For a file, use "$(cat FILE)".')
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise BadInputError(f"{name!r} is not an encoding. Try utf-8 or cp1251.") from None

@@ -1,0 +1,1 @@
+"""This machine: processes, memory, cores, folders and telemetry."""
