@@ -4,22 +4,17 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
-from onnxmill.config.files import beside, checked_by, model_beside, read_keys, validated
-from onnxmill.config.session import SessionSettings
-from onnxmill.system.resources import parse_size
+from onnxmill.config.files import beside, model_beside, read_keys, validated
+from onnxmill.config.runtime import RuntimeSettings, Size
 
 KEY_VARIABLE = "ONNXMILL_API_KEY"
 
-Size = Annotated[str, checked_by(parse_size)]
 
-
-class ApiConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class ApiConfig(RuntimeSettings):
     model: str = Field(min_length=1)
     store: str | None = None
     host: str = Field("127.0.0.1", min_length=1)
@@ -27,9 +22,6 @@ class ApiConfig(BaseModel):
     api_key: SecretStr | None = None
     max_requests: int = Field(256, ge=1)
     max_body_size: Size = "2MB"
-    threads: int | None = Field(None, ge=1)
-    memory: Size | None = None
-    session_options: SessionSettings | None = None
 
     @classmethod
     def load(cls, path: Path, **overrides: Any) -> Self:

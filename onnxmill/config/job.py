@@ -6,7 +6,8 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from onnxmill.config.session import AFFINITIES, SessionSettings
+from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.config.session import AFFINITIES
 
 Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
 
@@ -65,10 +66,8 @@ class JobSettings(BaseModel):
         return json.dumps(given, default=str) if isinstance(given, dict) else given
 
 
-class RunSettings(BaseModel):
+class RunSettings(RuntimeSettings):
     """How a job is run. These may differ between its runs, but not the version of the model."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str = Field(min_length=1, description="NAME, NAME:TAG, NAME@VERSION or a folder.")
     store: str | None = Field(None, description="The registry: a folder or s3://bucket/prefix.")
@@ -76,20 +75,10 @@ class RunSettings(BaseModel):
     max_error_rate: float = Field(
         0.05, ge=0, le=1, description="Stop and fail above this share of error rows."
     )
-    threads: int | None = Field(None, ge=1, description="Threads per worker.")
-    memory: str | None = Field(None, description="Memory per worker, such as 8GB.")
-    session_options: SessionSettings | None = Field(
-        None, description="ONNX Runtime's options, for each worker."
-    )
     workers: int | None = Field(
         None, ge=1, description="Processes on this machine. By default, as its size suggests."
     )
     scheduler: str | None = Field(None, description="The address of a Dask scheduler to run on.")
-
-    @field_validator("memory", mode="before")
-    @classmethod
-    def _bytes_as_text(cls, given: object) -> object:
-        return str(given) if isinstance(given, int) else given
 
     @model_validator(mode="after")
     def _check_pinning(self) -> Self:
