@@ -49,6 +49,13 @@ def test_an_accent_after_a_megabyte_counts(read):
     assert asked(read("a.txt", "\n".join(expected).encode("cp1252"))) == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("last", ["Bye", "Größe"])
+def test_control_codes_do_not_make_text_binary(read, encoding, last):
+    expected = ["GIF89a is what?", "\x1b[31mERROR\x1b[0m", last]
+    assert asked(read("a.txt", "\r\n".join([*expected, "\x1a"]).encode(encoding))) == expected
+
+
 def test_a_guess_of_windows_1252_shows_what_it_gave(read, warnings_logged):
     read("a.csv", "prompt\nПривет\n".encode("cp1251"))
     assert "'Ïðèâåò'" in warnings_logged[0] and "--encoding" in warnings_logged[0]
@@ -80,6 +87,11 @@ def test_a_repeated_header_may_add_a_column(read, warnings_logged):
     assert "Line 3 is a header" in warnings_logged[0]
 
 
+def test_a_repeated_header_may_rename_a_column(read):
+    rows = read("a.csv", "id,prompt,topic\n1,a,x\nprompt,subject,id\nb,y,2\n")
+    assert texts(rows) == [("1", "a"), ("2", "b")]
+
+
 @pytest.mark.parametrize("delimiter", "\t,")
 def test_stray_quotes_do_not_join_rows_in_silence(read, delimiter):
     content = 'id,prompt\n1,"Open\n2,River\n3,TV of 55"\n4,"def f():\n,pass"\n'
@@ -102,8 +114,9 @@ def test_an_empty_extra_cell_is_an_error_if_the_prompt_may_be_cut(read, rows, ex
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])
-def test_a_markdown_table(read, name):
-    content = '| id | prompt |\n|:--|---:|\n| 1 | "a \\| b |\n| 2 | C:\\new" |\n'
+@pytest.mark.parametrize("rule", ["|:--|---:|", "|-|:-:|"])
+def test_a_markdown_table(read, name, rule):
+    content = f'| id | prompt |\n{rule}\n| 1 | "a \\| b |\n| 2 | C:\\new" |\n'
     assert texts(read(name, content)) == [("1", '"a | b'), ("2", 'C:\\new"')]
 
 

@@ -16,7 +16,7 @@ from onnxmill.errors import BadInputError
 _HEADER_SEARCH_LINES = 50
 # Nothing, DOS's end-of-file mark, and the fence around a table that was copied from a chat.
 _FILLER = ("", "\x1a", "```")
-_MARKDOWN_RULE = re.compile(r"[ |:+]*+---?[-|:+ ]*\n?")
+_MARKDOWN_RULE = re.compile(r"[ |:+]*+-[-|:+ ]*\n?")
 
 # A row's first line number, its lines, and its cells unless its quotes are wrong.
 _SplitRow: TypeAlias = tuple[int, list[str], list[str] | None]

@@ -32,15 +32,16 @@ class Columns:
         }
 
     def is_repeated_by(self, cells: list[str]) -> bool:
-        """Whether a row is the header again, in any order, with some columns more or fewer."""
+        """Whether a row is the header again, in any order, and with a few columns changed."""
         if len(self._keys) == 1:
             return [cell.strip() for cell in cells] == self._titles
         if max(map(len, cells)) > _LONGEST_NAME:
             return False
         keys = _keys(cell.strip().strip('"') for cell in cells)
+        shared = len(keys & self._keys)
         return keys == self._keys or (
-            len(keys) > 1
-            and (keys < self._keys or keys > self._keys)
+            shared > 1
+            and (shared == len(keys) or 2 * shared > len(self._keys))
             and not self._wanted.absent_from(keys)
         )
 

@@ -11,15 +11,18 @@ from onnxmill.errors import BadInputError
 
 # Given every encoding to choose from, chardet misreads a quarter of short Windows-1252 files.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# The sample ends there, so that a damaged row further on costs only itself.
-_THROUGH_FIRST_ACCENT = re.compile(rb"[\0-\x7f]*+([^\n]{,4096})\n?\0*")
+# The sample is that line alone. Plain lines tell nothing, and chardet takes a log's colour codes
+# in them for binary data. A damaged row further on costs only itself.
+_FIRST_ACCENTED_LINE = re.compile(
+    rb"(?:[\x01-\x7f]*(?:\n(?!\0)|\Z))?([\0-\x7f]*+([^\n]{,4096})\n?\0*)"
+)
 _BLANK = re.compile(r"""[\s,;|"`]*+""")
 
 
 def open_text(stream: io.BufferedReader, encoding: str | None, note: Note) -> io.TextIOWrapper:
     """Bytes that cannot be decoded stay as lone surrogates, for their row to report."""
     if encoding is None:
-        sample, accented = next(_THROUGH_FIRST_ACCENT.finditer(stream.peek())).group(0, 1)
+        sample, accented = next(_FIRST_ACCENTED_LINE.finditer(stream.peek())).groups()
         encoding = chardet.detect(
             sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
         )["encoding"]
