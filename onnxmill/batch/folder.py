@@ -85,7 +85,10 @@ class JobFolder:
             self.storage.create(_next_key(job), _encoded(job))
         else:
             self.storage.create(JOB, _encoded(job))
-        return self.job() or job
+        first = self.job() or job
+        if first.key != job.key:  # or it would come into force, without parts, if that one failed
+            self.storage.delete(_next_key(job))
+        return first
 
     def amend(self, job: Job) -> None:
         """Write the job in force again, with a change that leaves its key as it is."""

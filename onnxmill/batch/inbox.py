@@ -21,6 +21,7 @@ from onnxmill.batch.plan import plan_job
 from onnxmill.batch.readers.record import quoted
 from onnxmill.batch.shards import Stop, remaining_shards
 from onnxmill.batch.source import BadFileError, InputFile, hash_input, visible_files
+from onnxmill.batch.verdict import reason_to_fail
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
@@ -128,7 +129,7 @@ def _handle(
             input=files.uri(entry.key),
             output=folder.uri,
             # New settings, such as more memory, may cure the rows that made it fail.
-            retry_errors=bool(earlier and job and job.key == earlier.job),
+            retry_errors=job is not None and _is_failing(folder, job, inbox.max_error_rate),
             **inbox.model_dump(include=set(Handling.model_fields)),
             **dict(inbox.defaults),
         )
@@ -155,6 +156,12 @@ def _handle(
             with suppress(OnnxmillError):  # The file is answered, and the next run tries again.
                 folder.storage.delete(stale.key)
     return outcome
+
+
+def _is_failing(folder: JobFolder, job: Job, max_error_rate: float) -> bool:
+    """The summary cannot tell, since a job that fails to replace another writes none."""
+    ledger = folder.parts(job).ledger()
+    return reason_to_fail(job, ledger.done, ledger.errors, max_error_rate) is not None
 
 
 def _plan(order: Order, progress: Progress) -> Job:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from onnxmill.batch.order import Handling, Settings
-from onnxmill.batch.plan import lies_within
+from onnxmill.batch.plan import lies_within, refuse_linked_output
 from onnxmill.batch.requests import RequestMaker
 from onnxmill.batch.sharing import require_shared
 from onnxmill.config_file import beside, model_beside, read_keys, validated
@@ -30,6 +30,7 @@ class Inbox(Handling):
                 f"The outbox {self.outbox} is inside its inbox {self.inbox}, so answers would be "
                 "read as prompts. Put them side by side."
             )
+        refuse_linked_output(self.inbox, self.outbox)
 
 
 class InboxConfig(Inbox):

@@ -42,14 +42,16 @@ def check_order(order: Order) -> None:
         )
 
 
-def _refuse_linked_output(order: Order) -> None:
-    root = Path(open_storage(order.input).uri())
+def refuse_linked_output(input: str, output: str) -> None:
+    if is_remote(input):
+        return
+    root = Path(open_storage(input).uri())
     for link in root.rglob("*") if root.is_dir() else ():
         followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
-        if followed and lies_within(order.output, str(link)):
+        if followed and lies_within(output, str(link)):
             raise BadInputError(
                 f"The input's link {link} leads to the output, so answers would be read as "
-                "prompts. Choose another --output."
+                "prompts. Remove the link, or choose another output."
             )
 
 
@@ -67,8 +69,7 @@ def look_up(order: Order) -> tuple[list[InputFile], Job | None, PinnedModel]:
     folder = JobFolder(order.output)
     files = list_input(order.input)
     outputs.refuse_to_replace_input(folder, files)
-    if not is_remote(order.input):
-        _refuse_linked_output(order)
+    refuse_linked_output(order.input, order.output)
     try:
         old = folder.job()
     except JobConflictError:

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from onnxmill.batch import inbox as inbox_module
+from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.inbox import RejectedFilesError, empty_inbox
 from onnxmill.batch.inbox_config import Inbox, InboxConfig
 from onnxmill.batch.order import Settings
-from onnxmill.batch.shards import answer_here
+from onnxmill.batch.shards import answer_here, run_shard
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.store import open_storage
 from tests.support.jobs import keys_in, lines_of, mixed_rows, outcomes, publish, write_rows
@@ -87,6 +88,31 @@ def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, ma
     assert empty_inbox(inbox, answer) == {"answered": 1}
     assert empty_inbox(inbox, answer) == {}
     assert not [key for key in keys_in(inbox.outbox) if re.search(r"error\.|reject|parts", key)]
+
+
+def test_error_rows_run_again_at_each_change_of_the_settings(tmp_path, tiny_int8):
+    inbox = inbox_at(tmp_path, tiny_int8, max_error_rate=0)
+    write_rows(f"{inbox.inbox}/a.jsonl", [{"prompt": "a"}, {"prompt": "b", "max_tokens": 10**9}])
+    waiting = []
+
+    def counting(order, job, stop):
+        waiting.append(job.rows - JobFolder(order.output).parts(job).ledger().done)
+        run_shard(order, range(1))  # or the error would stop the job with nothing to show
+        answer(order, job, stop)
+
+    for change in ({}, {"defaults": Settings(max_tokens=5)}, {"memory": "2GB"}):
+        inbox = inbox.model_copy(update=change)
+        with pytest.raises(RejectedFilesError):
+            empty_inbox(inbox, counting)
+    assert waiting == [2, 2, 1]
+
+
+def test_a_link_to_the_outbox_is_refused(tmp_path, tiny_int8):
+    for name in ("in", "out"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "in/answers").symlink_to(tmp_path / "out")
+    with pytest.raises(BadInputError, match="answers would be read as prompts"):
+        empty_inbox(inbox_at(tmp_path, tiny_int8), answer)
 
 
 def test_a_linked_folder_is_watched_too(tmp_path, tiny_int8):

@@ -85,6 +85,16 @@ def test_a_first_run_that_cannot_start_leaves_the_output_and_the_store_free(orde
     assert keys_in(order.output) == [] and not any("pins" in key for key in keys_in(store))
 
 
+def test_a_replacement_that_loses_a_race_leaves_nothing(order):
+    run_job(order)
+    folder, before = JobFolder(order.output), contents(order.output)
+    rivals = [folder.job().model_copy(update={"revision": 1, "limit": limit}) for limit in (7, 8)]
+    winner, loser = sorted(rivals, key=lambda job: job.key)
+    assert folder.claim(winner) == folder.claim(loser) == winner
+    folder.withdraw(winner)
+    assert contents(order.output) == before
+
+
 def test_a_replacement_with_too_many_errors_keeps_both_jobs(order, tmp_path):
     run_job(order)
     before = contents(order.output)
