@@ -25,6 +25,10 @@ class _Claim:
     # Decoding rounds that the others get before it prefills again.
     rounds_owed: int = 0
 
+    @property
+    def size(self) -> int:
+        return len(self.released) + len(self.held_back)
+
 
 class FairShare:
     def __init__(self, limits: Limits) -> None:
@@ -80,9 +84,16 @@ class FairShare:
         return row
 
     def is_crowded_out(self, row: Row) -> bool:
-        """Whether its request has no slot, while another has most of those in use."""
-        claim, seated = self._claims.get(row), [other.seated for other in self._requests]
-        return claim is not None and not claim.seated and 2 * max(seated) > sum(seated) + 1
+        """Whether its request has no slot, while another has most of those in use.
+
+        For a request of one row, large ones count as one. A small pool for each of those too would
+        double the decoding calls.
+        """
+        if (claim := self._claims.get(row)) is None or claim.seated:
+            return False
+        seated = [other.seated for other in self._requests]
+        large = sum(other.seated for other in self._requests if 1 < other.seated < other.size)
+        return 2 * max(*seated, large if claim.size == 1 else 0) > sum(seated) + 1
 
     def count_seat(self, row: Row) -> None:
         if claim := self._claims.get(row):

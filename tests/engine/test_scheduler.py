@@ -214,10 +214,15 @@ MANY_CHOICES = [([1] * 20, 400)] * 128
         ([MANY_CHOICES] * 3, {}),
         ([MANY_CHOICES], {"cache_tokens": 6000}),
         ([MANY_CHOICES], {"weight_tokens": 1}),
+        ([MANY_CHOICES] * 2, {"cache_tokens": 8000}),
+        ([MANY_CHOICES] * 3, {"weight_tokens": 1}),
         ([[([i] * 100, 1) for i in range(1024)]], {}),
         ([[([i] * 700, 2) for i in range(200)]], {}),
     ],
-    ids=["n", "three at once", "little memory", "few slots pay", "scoring", "long prompts"],
+    ids=[
+        *("n", "three at once", "little memory", "few slots pay"),
+        *("two in little memory", "three where few slots pay", "scoring", "long prompts"),
+    ],
 )
 def test_large_requests_do_not_starve_a_small_one(crowd, chosen, head_start, packs):
     for prompt in ([2, 2], [2] * 600):
