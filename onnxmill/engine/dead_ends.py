@@ -1,9 +1,8 @@
 """Schemas that llguidance compiles, only to fail in the middle of an answer."""
 
-from collections.abc import Iterator
 from itertools import groupby
 
-from onnxmill.engine.schema_reading import Probe, Schema, UnenforceableError
+from onnxmill.engine.schema_reading import Probe, Schema, UnenforceableError, objects_in
 
 # Its parser follows 2,000 possibilities at once, and each property that may come next takes four.
 _MOST_OPTIONAL_IN_A_ROW = 490
@@ -11,19 +10,11 @@ _MOST_OPTIONAL_IN_A_ROW = 490
 
 def remove_dead_ends(schema: Schema, probe: Probe) -> None:
     """In place."""
-    for node in list(_objects_in(schema)):
+    for node in list(objects_in(schema)):
         if isinstance(node.get("properties"), dict):
             _check_optional_properties(node)
         if isinstance(node.get("patternProperties"), dict):
             _close_spent_patterns(node, probe)
-
-
-def _objects_in(node: object) -> Iterator[Schema]:
-    if isinstance(node, dict):
-        yield node
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _objects_in(child)
 
 
 def _check_optional_properties(node: Schema) -> None:

@@ -15,7 +15,7 @@ from onnxmill.engine.dead_ends import remove_dead_ends
 from onnxmill.engine.grammar_vocabulary import grammar_vocabulary
 from onnxmill.engine.narrowing import Narrowing
 from onnxmill.engine.request import RequestError
-from onnxmill.engine.schema_reading import Schema, UnenforceableError
+from onnxmill.engine.schema_reading import Schema, UnenforceableError, objects_in
 
 # llguidance reports some faults only once an answer has begun.
 _TRIAL_TOKENS = 3
@@ -27,6 +27,7 @@ _REASONS = {
     "circular": "a `$ref` that leads back to itself has other rules beside it. Move them inside",
     "disjoint": "a key can match two of its `patternProperties`. Make them exclusive",
     "properties only": "it counts properties that are optional. Require them, or drop the count",
+    "float range": "a number's `minimum` or `maximum` is too large to spell out. Remove it",
     **dict.fromkeys(
         ("too ", "fuel", "limit", "exceed", "max is", "unable to determine"), _TOO_COMPLEX
     ),
@@ -89,7 +90,7 @@ class Grammars:
             remove_dead_ends(schema, self._is_answerable)
             if isinstance(matcher := self._tried(schema), str):
                 matcher = self._tried_narrowed(schema)
-            elif '"discriminator"' in text:  # pydantic needs a tag that the schema leaves optional.
+            elif _leaves_a_tag_optional(schema):
                 with suppress(UnenforceableError):
                     tagged = self._tried_narrowed(schema)
                     matcher = matcher if isinstance(tagged, str) else tagged
@@ -126,6 +127,19 @@ class Grammars:
                 if not trial.is_error():
                     trial.consume_token(int(np.unpackbits(bits, bitorder="little").argmax()))
         return trial.get_error() or matcher
+
+
+def _leaves_a_tag_optional(schema: Schema) -> bool:
+    """pydantic needs a discriminated union's tag, even where it writes a default for it."""
+    nodes = list(objects_in(schema))
+    notes = [node.get("discriminator") for node in nodes if "oneOf" in node]
+    tags = [str(note.get("propertyName")) for note in notes if isinstance(note, dict)]
+    models = [node for node in nodes if node.get("type") == "object"]
+    return any(
+        tag in model.get("properties", ()) and tag not in model.get("required", ())
+        for tag in tags
+        for model in models
+    )
 
 
 def _in_our_words(error: str) -> str:

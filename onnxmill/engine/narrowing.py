@@ -168,7 +168,12 @@ class Narrowing:
         node["properties"] |= {name: value for name in required if name not in listed}
         node["additionalProperties"] = False
         if self._reader.values(rules) is not None and not patterns:
-            names = self._valid_values(rules)
+            if not (names := self._valid_values(rules)):
+                logger.warning(
+                    "The schema's object at %s stays empty: JSON's keys are text, and its "
+                    "`propertyNames` allows none. Use an enum of strings.",
+                    at,
+                )
             node["properties"] |= {name: value for name in names if name not in listed}
         else:
             [(pattern, value)] = patterns.items() or [(None, value)]

@@ -42,6 +42,14 @@ def identity(value: object) -> object:
     return (bool, value) if isinstance(value, bool) else value
 
 
+def objects_in(node: object) -> Iterator[Schema]:
+    if isinstance(node, dict):
+        yield node
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from objects_in(child)
+
+
 class SchemaReader:
     def __init__(self, root: Schema) -> None:
         self._root = root

@@ -190,6 +190,29 @@ def test_narrowing_keeps_the_choices(language):
     assert {day for days in answers(dict[Day, bool]) for day in days} == set(Day)
 
 
+def test_a_tag_with_a_default_is_stated_beside_a_required_one(language):
+    adapter = TypeAdapter(tagged(Line | RedPen))
+    for answer in random_answers(language, adapter.json_schema()):
+        adapter.validate_json(answer)
+
+
+def test_a_schema_that_needs_no_narrowing_keeps_every_member(language):
+    def holding(**properties):
+        closed = {"type": "object", "additionalProperties": False}
+        return closed | {"properties": properties, "required": list(properties)}
+
+    by_type = [{"type": "null"}, holding(a={"type": "boolean"}), holding(a={"type": "null"})]
+    pen = TypeAdapter(tagged(RedPen | BluePen, "ink")).json_schema()
+    schema = {"$defs": pen.pop("$defs"), **holding(discriminator={"oneOf": by_type}, pen=pen)}
+    assert any('{"a": null}' in answer for answer in random_answers(language, schema, 60))
+
+
+def test_keys_that_no_text_can_be_get_a_warning(language, caplog):
+    schema = TypeAdapter(dict[enum.IntEnum("Stars", "ONE TWO"), bool]).json_schema()
+    assert set(random_answers(language, schema)) == {"{}"}
+    assert "stays empty" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
@@ -198,6 +221,7 @@ def test_narrowing_keeps_the_choices(language):
         ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, "could fit at once"),
         ({"items": {"type": "string"}, "uniqueItems": True, "minItems": 2}, "Use a plain list"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "no value can satisfy it"),
+        ({"type": "number", "minimum": -1e308, "maximum": 1e308}, "too large to spell out"),
         ({"$ref": "#/$defs/none"}, "names no part of it"),
         ({"$ref": "#"}, "cannot be enforced"),
         ({"items": {"properties": {str(i): {} for i in range(500)}}}, "optional keys"),
