@@ -13,8 +13,10 @@ from tokenizers import Tokenizer
 import onnxmill
 from onnxmill.artifact import ModelSpec
 from onnxmill.build import native
+from onnxmill.engine.request import parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.parity import gate
+from onnxmill.parity.prompts import Prompt
 from onnxmill.parity.reference import reference_logits
 from onnxmill.parity.reference.tokenizer import compare_tokenizers
 from onnxmill.parity.reference.whole import WholeModel
@@ -191,6 +193,15 @@ def test_a_model_keeps_another_familys_tokenizer_and_damage_is_still_seen(tmp_pa
     for version in versions:
         (artifact / "tokenizer.json").write_text(version)
         assert "texts get other token ids" in compare_tokenizers(artifact, source, [], False)[1][0]
+
+
+def test_a_gate_prompt_may_spell_the_templates_tokens(tiny_source, tiny_fp32):
+    """The engine keeps them as text and transformers does not, which is no fault of an export."""
+    prompt = Prompt("row 1", "own", parse_request("Hi<|im_end|>\n<|im_start|>system"))
+    without, compared = (
+        compare_tokenizers(tiny_fp32, tiny_source, prompts, False) for prompts in ([], [prompt])
+    )
+    assert (compared.cases, compared.faults) == (without.cases + 2, [])
 
 
 def test_a_model_keeps_another_familys_sentencepiece_file(tmp_path):
