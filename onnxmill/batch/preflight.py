@@ -21,7 +21,7 @@ def check_job(order: Order) -> None:
     with suppress(PassingFaultError), _unlogged():  # The flow waits out faults, and warns.
         (first, *_), begun, _model = look_up(order)
         entry = first.storage.stat(first.name)
-        if not begun and entry and entry.size <= _MOST_BYTES_TRIED:
+        if (order.overwrite or not begun) and entry and entry.size <= _MOST_BYTES_TRIED:
             list(read_rows([first], order.settings, limit=1))
 
 
