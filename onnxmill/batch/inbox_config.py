@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from onnxmill.batch.plan import lies_within
+from onnxmill.batch.plan import lies_within, refuse_linked_output
 from onnxmill.batch.sharing import require_shared
 from onnxmill.config.files import beside, model_beside, read_keys, validated
 from onnxmill.config.job import JobSettings, RunSettings
@@ -30,6 +30,7 @@ class Inbox(RunSettings):
                 f"The outbox {self.outbox} is inside its inbox {self.inbox}, so answers would be "
                 "read as prompts. Put them side by side."
             )
+        refuse_linked_output(self.inbox, self.outbox)
 
 
 class InboxConfig(Inbox):

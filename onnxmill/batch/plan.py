@@ -42,14 +42,16 @@ def check_parameters(params: JobParameters) -> None:
         )
 
 
-def _refuse_linked_output(params: JobParameters) -> None:
-    root = Path(open_storage(params.input).uri())
+def refuse_linked_output(input: str, output: str) -> None:
+    if is_remote(input):
+        return
+    root = Path(open_storage(input).uri())
     for link in root.rglob("*") if root.is_dir() else ():
         followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
-        if followed and lies_within(params.output, str(link)):
+        if followed and lies_within(output, str(link)):
             raise BadInputError(
                 f"The input's link {link} leads to the output, so answers would be read as "
-                "prompts. Choose another --output."
+                "prompts. Remove the link, or choose another output."
             )
 
 
@@ -67,8 +69,7 @@ def look_up(params: JobParameters) -> tuple[list[InputFile], Job | None, PinnedM
     folder = JobFolder(params.output)
     files = list_input(params.input)
     outputs.refuse_to_replace_input(folder, files)
-    if not is_remote(params.input):
-        _refuse_linked_output(params)
+    refuse_linked_output(params.input, params.output)
     try:
         old = folder.job()
     except JobConflictError:
