@@ -19,6 +19,7 @@ test-optimum: .venv-optimum/installed tools
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports
 	.venv/bin/mypy --strict onnxmill
 
 # The S3 server for the tests.

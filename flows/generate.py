@@ -5,9 +5,9 @@ from typing import Any
 
 from prefect import flow
 
-from onnxmill.batch.attempt import working_on
+from onnxmill.batch.preflight import require_shared
+from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import never
-from onnxmill.batch.sharing import require_shared
 from onnxmill.batch.summary import Summary
 from onnxmill.config.files import validated
 from onnxmill.config.job import Format, JobParameters, with_line_breaks

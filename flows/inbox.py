@@ -3,7 +3,7 @@
 from prefect import flow
 
 from onnxmill.batch.inbox_config import Inbox
-from onnxmill.batch.sharing import require_shared
+from onnxmill.batch.preflight import require_shared
 from onnxmill.config.files import validated
 from onnxmill.config.job import Format, JobSettings
 from onnxmill.config.session import SessionSettings

@@ -20,9 +20,8 @@ from prefect.states import Failed
 from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
-from onnxmill.progress import Progress
+from onnxmill.progress import Progress, terminal_progress
 from onnxmill.tasks.outage import UiCourier, keep_runs_that_lose_their_lease
-from onnxmill.tasks.terminal import terminal_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 from prefect.artifacts import create_markdown_artifact
 
-from onnxmill.batch.pins import model_for
+from onnxmill.batch.plan import model_for
 from onnxmill.exporting import stages
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.plan import Plan

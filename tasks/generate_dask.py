@@ -17,8 +17,8 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.resident import Share
 from onnxmill.batch.shards import ANSWERING, Stop, remaining_shards, run_shard
+from onnxmill.batch.workers import MachineShare
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.progress import Progress
@@ -51,14 +51,14 @@ def answer_shard(
         run_shard(params, range(start, stop), share=share, stop=unwanted)
 
 
-def share_of(worker: distributed.Worker, params: JobParameters, workers: int) -> Share:
+def share_of(worker: distributed.Worker, params: JobParameters, workers: int) -> MachineShare:
     """`workers` is how many its machine has."""
     # Only our own local workers are numbered, and known to have the machine to themselves.
     pinned = not (params.scheduler or params.threads or params.session_options)
     processors = own_processors(worker.name, workers) if pinned else None
     # `dask worker` sets this for the worker under its nanny, whatever the machine's size.
     set_by_dask = bool(params.scheduler and worker.nanny) and os.getenv("OMP_NUM_THREADS") == "1"
-    return Share(workers, worker.memory_manager.memory_limit, processors, set_by_dask)
+    return MachineShare(workers, worker.memory_manager.memory_limit, processors, set_by_dask)
 
 
 class Cluster:

@@ -4,8 +4,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from onnxmill.batch.job import Job
-from onnxmill.batch.resident import resident
-from onnxmill.batch.staffing import choose_workers
+from onnxmill.batch.workers import choose_workers, resident
 from onnxmill.config.job import JobParameters
 
 if TYPE_CHECKING:

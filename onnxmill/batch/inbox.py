@@ -10,15 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, TypeAlias
 
-from onnxmill.batch.attempt import working_on
 from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.job import Job
 from onnxmill.batch.merge import JobFailedError, merge_job, tidy_up
-from onnxmill.batch.pins import unpin
 from onnxmill.batch.plan import plan_job
+from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import Stop, remaining_shards
-from onnxmill.batch.verdict import reason_to_fail
+from onnxmill.batch.summary import reason_to_fail
 from onnxmill.config.job import JobParameters, RunSettings
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
@@ -178,7 +177,7 @@ def _report(params: JobParameters, folder: JobFolder, error: OnnxmillError) -> N
     folder.storage.write(REPORT, text.encode(errors="replace"))
     if job := folder.job():
         for model in (*job.replaced_models, job.model):
-            unpin(model, params.store, folder.uri)
+            model.unpin(params.store, folder.uri)
 
 
 def _seen_name(entry: Entry) -> str:

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from onnxmill.batch.plan import lies_within, refuse_linked_output
-from onnxmill.batch.sharing import require_shared
+from onnxmill.batch.preflight import lies_within, refuse_linked_output, require_shared
 from onnxmill.config.files import beside, model_beside, read_keys, validated
 from onnxmill.config.job import JobSettings, RunSettings
 from onnxmill.config.schedule import Schedule

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from onnxmill.config.job import Format, JobSettings
 from onnxmill.engine.request import Request
+from onnxmill.store.registry import Registry
 
 FORMAT_VERSION = 3
 
@@ -36,9 +37,18 @@ class PinnedModel(Stored):
     def label(self) -> str:
         return f"{self.name}@{self.version}"
 
+    def pin(self, store: str | None, output: str) -> None:
+        """Keeps `models prune` away while the job in `output` needs this version."""
+        if self.in_store:
+            Registry(store).pin(self.name, self.version, output)
+
+    def unpin(self, store: str | None, output: str) -> None:
+        if self.in_store:
+            Registry(store).unpin(self.name, self.version, output)
+
 
 class JobIdentity(Stored):
-    """What the parts of a job follow from."""
+    """All that a job's parts depend on. It is known before the input is read."""
 
     format_version: int = FORMAT_VERSION
     input: str
@@ -55,7 +65,7 @@ class JobIdentity(Stored):
 
     @property
     def key(self) -> str:
-        """Names the folder of the parts, so that those of different terms can never mix."""
+        """Names the folder of the parts, so that those of different jobs can never mix."""
         settings = self.settings.model_dump(exclude_defaults=True)
         identity = [self.input_sha256, self.model.version, settings, self.limit, self.format]
         versioned = [] if self.format_version == 1 else [self.format_version]
@@ -70,6 +80,8 @@ class JobIdentity(Stored):
 
 
 class Job(JobIdentity):
+    """A planned job: its identity, and what reading the input showed."""
+
     rows: int
     unreadable: int  # rows found bad without a model
     block_starts: list[int]

@@ -17,7 +17,7 @@ class OutputLine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LineWriter:
+class LineFormatter:
     """Nothing here depends on when or where a row is answered, so any run writes the same bytes."""
 
     batch: str
@@ -60,5 +60,5 @@ def row_index(line: bytes) -> int:
     return int(line[: line.index(b'",')].rpartition(b"_")[2])
 
 
-def line_writer(job: JobIdentity) -> LineWriter:
-    return LineWriter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))
+def line_writer(job: JobIdentity) -> LineFormatter:
+    return LineFormatter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))

@@ -13,10 +13,8 @@ from onnxmill.batch import outputs
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
 from onnxmill.batch.parts import Ledger, LostPartError, busy_seconds
-from onnxmill.batch.pins import unpin
-from onnxmill.batch.summary import ERRORS, Summary
+from onnxmill.batch.summary import ERRORS, Summary, reason_to_fail
 from onnxmill.batch.tables import open_table
-from onnxmill.batch.verdict import reason_to_fail
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
@@ -42,7 +40,7 @@ def merge_job(params: JobParameters, job: Job, progress: Progress = silent) -> S
         summary = completed
     if summary.reason:
         if summary.answered + summary.errors == job.rows and not folder.is_replacement(job):
-            unpin(job.model, params.store, folder.uri)
+            job.model.unpin(params.store, folder.uri)
         raise JobFailedError(_explain(folder, job, summary))
     tidy_up(folder, job, params.store)
     return summary
@@ -57,7 +55,7 @@ def tidy_up(folder: JobFolder, job: Job, store: str | None) -> None:
 
     def unpin_all() -> None:
         for model in (*job.replaced_models, job.model):
-            unpin(model, store, folder.uri)
+            model.unpin(store, folder.uri)
 
     for step in (unpin_all, remove_parts, folder.abort_unfinished_writes):
         try:

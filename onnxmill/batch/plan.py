@@ -6,80 +6,24 @@ import logging
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
-from pathlib import Path
 
 from onnxmill.batch import outputs
 from onnxmill.batch.blocks import write_blocks
 from onnxmill.batch.folder import JobConflictError, JobFolder
-from onnxmill.batch.heartbeat import beating
 from onnxmill.batch.job import Job, JobIdentity, PinnedModel
 from onnxmill.batch.lines import OutputLine, row_index
 from onnxmill.batch.parts import busy_seconds
-from onnxmill.batch.pins import pin
+from onnxmill.batch.preflight import look_up
+from onnxmill.batch.runs import beating
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
 from onnxmill.config.job import JobParameters, JobSettings, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.prompts.files import InputFile, hash_input, list_input
-from onnxmill.prompts.requests import RequestMaker
-from onnxmill.store import is_remote, open_storage
-from onnxmill.store.cache import identify_model
+from onnxmill.prompts.files import InputFile, hash_input
+from onnxmill.store import open_storage
 from onnxmill.store.registry import Registry
-from onnxmill.system.resources import parse_size
 
 logger = logging.getLogger(__name__)
-
-
-def check_parameters(params: JobParameters) -> None:
-    """The mistakes that show without reading anything."""
-    RequestMaker(params.settings)
-    if params.memory:
-        parse_size(params.memory)
-    if lies_within(params.output, params.input):
-        raise BadInputError(
-            f"The output {params.output} is inside the input {params.input}, so answers would be "
-            "read as prompts. Choose an --output outside it."
-        )
-
-
-def refuse_linked_output(input: str, output: str) -> None:
-    if is_remote(input):
-        return
-    root = Path(open_storage(input).uri())
-    for link in root.rglob("*") if root.is_dir() else ():
-        followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
-        if followed and lies_within(output, str(link)):
-            raise BadInputError(
-                f"The input's link {link} leads to the output, so answers would be read as "
-                "prompts. Remove the link, or choose another output."
-            )
-
-
-def lies_within(inner: str, outer: str) -> bool:
-    def real(uri: str) -> str:
-        whole = open_storage(uri).uri()
-        return (whole if is_remote(whole) else str(Path(whole).resolve())).rstrip("/") + "/"
-
-    return real(inner).startswith(real(outer))
-
-
-def look_up(params: JobParameters) -> tuple[list[InputFile], Job | None, PinnedModel]:
-    """The input's files, the job that the output holds, and the model. It writes nothing."""
-    check_parameters(params)
-    folder = JobFolder(params.output)
-    files = list_input(params.input)
-    outputs.refuse_to_replace_input(folder, files)
-    refuse_linked_output(params.input, params.output)
-    try:
-        old = folder.job()
-    except JobConflictError:
-        if not params.overwrite:
-            raise
-        old = None
-    if old and old.model.requested == params.model and old.model.in_store and not params.overwrite:
-        return files, old, old.model  # even if its tag has moved
-    name, version, ref = identify_model(params.model, params.store)
-    return files, old, PinnedModel(requested=params.model, name=name, version=version, ref=ref)
 
 
 def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
@@ -118,8 +62,19 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
         with beating(folder.storage):
             job = _plan_anew(params, folder, files, identity, old, summary, progress)
     if not folder.completion(job):
-        pin(job.model, params.store, folder.uri)
+        job.model.pin(params.store, folder.uri)
     return job
+
+
+def model_for(output: str, exported: str, store: str | None) -> str:
+    """`exported`, unless that only rebuilds the version of the job that is in `output` already."""
+    job = JobFolder(output).job()
+    if job and job.model.in_store:
+        registry = Registry(store)
+        begun = registry.manifest(job.model.name, job.model.version)
+        if begun and registry.resolve(exported).provenance.is_rebuild_of(begun.provenance):
+            return job.model.requested
+    return exported
 
 
 def _needs_no_new_plan(

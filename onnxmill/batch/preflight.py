@@ -1,15 +1,22 @@
-"""The mistakes in a job that should not have to wait for a server."""
+"""The mistakes in a job that show before anything is written, or a server is started."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from onnxmill.batch.plan import look_up
-from onnxmill.batch.sharing import require_shared
-from onnxmill.config.job import JobParameters
-from onnxmill.errors import PassingFaultError
+from onnxmill.batch import outputs
+from onnxmill.batch.folder import JobConflictError, JobFolder
+from onnxmill.batch.job import Job, PinnedModel
+from onnxmill.config.job import JobParameters, RunSettings
+from onnxmill.errors import BadInputError, PassingFaultError
+from onnxmill.prompts.files import InputFile, list_input
+from onnxmill.prompts.requests import RequestMaker
 from onnxmill.prompts.rows import read_rows
+from onnxmill.store import is_remote, open_storage
+from onnxmill.store.cache import identify_model
 from onnxmill.system.paths import default_store
+from onnxmill.system.resources import parse_size
 
 # Parquet is fetched whole for its first row, so a larger file is left to the job itself.
 _MOST_BYTES_TRIED = 32 * 2**20
@@ -25,6 +32,58 @@ def check_job(params: JobParameters) -> None:
             list(read_rows([first], params.settings, limit=1))
 
 
+def check_parameters(params: JobParameters) -> None:
+    """The mistakes that show without reading anything."""
+    RequestMaker(params.settings)
+    if params.memory:
+        parse_size(params.memory)
+    if lies_within(params.output, params.input):
+        raise BadInputError(
+            f"The output {params.output} is inside the input {params.input}, so answers would be "
+            "read as prompts. Choose an --output outside it."
+        )
+
+
+def refuse_linked_output(input: str, output: str) -> None:
+    if is_remote(input):
+        return
+    root = Path(open_storage(input).uri())
+    for link in root.rglob("*") if root.is_dir() else ():
+        followed = link.is_symlink() and link.is_dir() and not lies_within(str(root), str(link))
+        if followed and lies_within(output, str(link)):
+            raise BadInputError(
+                f"The input's link {link} leads to the output, so answers would be read as "
+                "prompts. Remove the link, or choose another output."
+            )
+
+
+def lies_within(inner: str, outer: str) -> bool:
+    def real(uri: str) -> str:
+        whole = open_storage(uri).uri()
+        return (whole if is_remote(whole) else str(Path(whole).resolve())).rstrip("/") + "/"
+
+    return real(inner).startswith(real(outer))
+
+
+def look_up(params: JobParameters) -> tuple[list[InputFile], Job | None, PinnedModel]:
+    """The input's files, the job that the output holds, and the model. It writes nothing."""
+    check_parameters(params)
+    folder = JobFolder(params.output)
+    files = list_input(params.input)
+    outputs.refuse_to_replace_input(folder, files)
+    refuse_linked_output(params.input, params.output)
+    try:
+        old = folder.job()
+    except JobConflictError:
+        if not params.overwrite:
+            raise
+        old = None
+    if old and old.model.requested == params.model and old.model.in_store and not params.overwrite:
+        return files, old, old.model  # even if its tag has moved
+    name, version, ref = identify_model(params.model, params.store)
+    return files, old, PinnedModel(requested=params.model, name=name, version=version, ref=ref)
+
+
 @contextmanager
 def _unlogged() -> Iterator[None]:
     logger = logging.getLogger("onnxmill.prompts")
@@ -34,3 +93,19 @@ def _unlogged() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
+
+
+def require_shared(settings: RunSettings, **places: str) -> None:
+    if settings.scheduler is None:
+        return
+    if (settings.workers or 1) > 1:
+        raise BadInputError("Give --workers or --scheduler, not both: a scheduler has its own.")
+    model = settings.model
+    local = [f"the {name} {uri}" for name, uri in places.items() if not is_remote(uri)]
+    if "/" in model or Path(model).is_dir():
+        local.append(f"the model {model}")
+    if local:
+        raise BadInputError(
+            f"A scheduler's workers share only the object store, and cannot see {', '.join(local)}"
+            ". Use s3:// locations and a model in that store, or --workers N for this machine."
+        )

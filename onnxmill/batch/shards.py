@@ -13,9 +13,9 @@ from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
 from onnxmill.batch.lines import OutputLine
 from onnxmill.batch.parts import Ledger, LostPartError, Parts
-from onnxmill.batch.resident import Share, resident
+from onnxmill.batch.summary import reason_to_fail
 from onnxmill.batch.supervisor import Pending
-from onnxmill.batch.verdict import reason_to_fail
+from onnxmill.batch.workers import MachineShare, resident
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError
 from onnxmill.progress import Progress, silent
@@ -70,7 +70,7 @@ def run_shard(
     params: JobParameters,
     shard: range,
     *,
-    share: Share | None = None,
+    share: MachineShare | None = None,
     progress: Progress = silent,
     stop: Stop = never,
 ) -> None:
@@ -80,7 +80,7 @@ def run_shard(
     if job is None:
         raise OnnxmillError(f"There is no job in {folder.uri}. Can this worker see that storage?")
     parts = folder.parts(job)
-    with resident.engine(job.model, params, share or Share()) as engine:
+    with resident.engine(job.model, params, share or MachineShare()) as engine:
         ledger = parts.ledger()
         checkpoint = _Checkpoint(job, parts, ledger, progress)
         rows = _pending_rows(job, parts, ledger, shard)

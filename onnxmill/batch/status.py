@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxmill.batch.folder import JobFolder
-from onnxmill.batch.heartbeat import is_attended
 from onnxmill.batch.parts import busy_seconds
+from onnxmill.batch.runs import is_attended
 from onnxmill.errors import BadInputError
 
 _RATE_WINDOW_SECONDS = 300

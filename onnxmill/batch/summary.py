@@ -1,12 +1,15 @@
-"""`summary.json`: how a job ended."""
+"""How a job ends: when it has too many errors to go on, and `summary.json`."""
 
 from datetime import datetime
 from typing import Literal
 
-from onnxmill.batch.job import Stored
+from onnxmill.batch.job import Job, Stored
 
 RESULTS = "results.jsonl"
 ERRORS = "errors.jsonl"
+FEWEST_ROWS_JUDGED = 100
+# Errors come back sooner than answers, and often in runs, so early ones are spread over this many.
+_SAMPLE_ROWS = 1000
 
 
 class Summary(Stored):
@@ -50,3 +53,20 @@ class Summary(Stored):
 
     def error_counts(self) -> str:
         return ", ".join(f"{count:,} {kind}" for kind, count in self.errors_by_kind.items())
+
+
+def reason_to_fail(job: Job, done: int, errors: int, max_error_rate: float) -> str | None:
+    """`done` and `errors` include the unreadable rows, which are all known from the start."""
+    if errors == job.rows:
+        return f"No row was answered: all {job.rows:,} are errors."
+    if job.rows < FEWEST_ROWS_JUDGED and max_error_rate > 0:
+        return None
+    readable = job.rows - job.unreadable
+    sample = max(done - job.unreadable, min(readable, _SAMPLE_ROWS))
+    expected = job.unreadable + (errors - job.unreadable) * readable / sample
+    if expected / job.rows <= max_error_rate:
+        return None
+    return (
+        f"{errors:,} of {job.rows:,} rows are errors, with {job.rows - done:,} not yet run: "
+        f"a rate of {expected / job.rows:.1%}, above --max-error-rate {max_error_rate:g}."
+    )

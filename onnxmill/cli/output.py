@@ -12,8 +12,7 @@ from typing import Annotated
 
 import typer
 
-from onnxmill.progress import Progress
-from onnxmill.tasks.terminal import terminal_progress
+from onnxmill.progress import Progress, terminal_progress
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 StoreOption = Annotated[

@@ -13,10 +13,10 @@ from onnxmill.config.files import SUFFIXES, beside, checked_by, nearest_name, re
 from onnxmill.config.gate import GateSettings
 from onnxmill.config.names import DEFAULT_TAG, check_name, check_tag, default_name
 from onnxmill.config.optimum import OptimumSettings
+from onnxmill.config.patches import Patch
 from onnxmill.config.schedule import Schedule
 from onnxmill.config.targets import check_target, default_precision
 from onnxmill.errors import BadInputError
-from onnxmill.source.patches import Patch
 from onnxmill.system.resources import parse_size
 
 SHIPPED = Path(configs.__file__).resolve().parent

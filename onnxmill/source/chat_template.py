@@ -12,9 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from onnxmill.engine.request import RequestError
-from onnxmill.engine.tokens.disguise import VARIABLE, Disguise, SeeThrough
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, RequestError
+from onnxmill.source.chat_disguise import VARIABLE, Disguise, SeeThrough
 
 _SAMPLE_CHATS = (
     ("system", "user"),

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from onnxmill.batch.resident import resident
+from onnxmill.batch.workers import resident
 from tests.support.jobs import mixed_rows, order_for, outcomes, run_job, write_rows
 
 

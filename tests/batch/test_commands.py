@@ -16,8 +16,8 @@ import pytest
 
 from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.plan import plan_job
-from onnxmill.batch.resident import Share
 from onnxmill.batch.status import job_status
+from onnxmill.batch.workers import MachineShare
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError
 from onnxmill.system.resources import available_memory
@@ -93,17 +93,17 @@ def test_the_inbox_flow(prefect_api, tmp_path, tiny_int8):
 
 
 def test_a_worker_takes_its_share_of_the_machine():
-    assert Share(workers=2).threads() == max(1, physical_cores() // 2)
-    assert Share(workers=100).memory() < available_memory() / 50
-    assert Share(memory_limit=10**6).memory() < 10**6
+    assert MachineShare(workers=2).threads() == max(1, physical_cores() // 2)
+    assert MachineShare(workers=100).memory() < available_memory() / 50
+    assert MachineShare(memory_limit=10**6).memory() < 10**6
 
 
 def test_a_dask_worker_uses_its_cores_although_dask_sets_one_thread(monkeypatch):
     def threads(dask_worker):
-        from onnxmill.batch import resident
+        from onnxmill.batch import workers
         from onnxmill.tasks.generate_dask import share_of
 
-        resident.physical_cores = lambda: 8
+        workers.physical_cores = lambda: 8
         order = JobParameters(input="a", model="b", output="c", scheduler="d")
         return os.environ["OMP_NUM_THREADS"], share_of(dask_worker, order, 1).threads()
 
@@ -200,7 +200,7 @@ def test_a_killed_run_shows_as_idle_at_once(tmp_path, tiny_int8):
 
 HOLD_A_JOB = """
 import sys, time
-from onnxmill.batch.heartbeat import beating
+from onnxmill.batch.runs import beating
 from onnxmill.store import open_storage
 
 with beating(open_storage(sys.argv[1])):

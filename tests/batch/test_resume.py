@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from onnxmill.batch import heartbeat, shards
-from onnxmill.batch.attempt import working_on
+from onnxmill.batch import runs, shards
 from onnxmill.batch.folder import JobConflictError
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.parts import LostPartError
 from onnxmill.batch.plan import plan_job
-from onnxmill.batch.resident import resident
+from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import remaining_shards, run_shard
 from onnxmill.batch.status import job_status
 from onnxmill.batch.supervisor import Supervisor
+from onnxmill.batch.workers import resident
 from onnxmill.engine.model import Model
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.store import open_storage
@@ -98,7 +98,7 @@ def test_status_tells_whether_anybody_is_working(small, monkeypatch):
     with working_on(other, plan_job(other)):
         assert job_status(other.output).state == "running"
         # From another machine, only its age tells that a heartbeat has stopped.
-        monkeypatch.setattr(heartbeat, "_machine", lambda: "elsewhere")
+        monkeypatch.setattr(runs, "_machine", lambda: "elsewhere")
         assert job_status(other.output).state == "running"
         (beat,) = Path(other.output).glob("parts/runs/*")
         os.utime(beat, (0, 0))
@@ -106,11 +106,11 @@ def test_status_tells_whether_anybody_is_working(small, monkeypatch):
 
 
 def test_a_heartbeat_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
-    with heartbeat.beating(output := open_storage(tmp_path)):
+    monkeypatch.setattr(runs, "BEAT_SECONDS", 0.01)
+    with runs.beating(output := open_storage(tmp_path)):
         (beat,) = output.list()
         os.utime(tmp_path / beat.key, (0, 0))
-        wait_until(lambda: heartbeat.is_attended(output), "the next beat")
+        wait_until(lambda: runs.is_attended(output), "the next beat")
     assert keys_in(tmp_path) == []
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from onnxmill.artifact import SPEC
-from onnxmill.batch import staffing
+from onnxmill.batch import workers as staffing
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.shards import answer_here, run_shard

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from onnxmill.batch.resident import resident
+from onnxmill.batch.workers import resident
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from tests.support.jobs import order_for, outcomes, run_job, write_rows

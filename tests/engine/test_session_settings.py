@@ -10,7 +10,7 @@ import pytest
 
 import onnxmill
 from onnxmill.batch.inbox_config import InboxConfig
-from onnxmill.batch.resident import resident
+from onnxmill.batch.workers import resident
 from onnxmill.config.files import validated
 from onnxmill.config.job import JobParameters
 from onnxmill.config.session import AFFINITIES, SessionSettings

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from onnxmill.batch.attempt import working_on
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.plan import plan_job
+from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import answer_here
 from onnxmill.config.job import JobParameters
 from onnxmill.progress import silent

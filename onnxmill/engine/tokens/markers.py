@@ -6,8 +6,8 @@ from datetime import datetime
 import tokenizers
 
 from onnxmill.engine.request import RequestError
-from onnxmill.engine.tokens.disguise import Disguise
 from onnxmill.engine.tokens.encoder import Span
+from onnxmill.source.chat_disguise import Disguise
 from onnxmill.source.chat_template import ChatTemplate
 
 

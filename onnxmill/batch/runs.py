@@ -1,5 +1,9 @@
-"""Who is working on a job: each run keeps an object in `parts/runs/` fresh while it lives."""
+"""A run of a job: how it shows that it is alive, and what it leaves behind if it ends early.
 
+Each run keeps an object in `parts/runs/` fresh while it lives.
+"""
+
+import logging
 import os
 import secrets
 import socket
@@ -11,8 +15,11 @@ from datetime import UTC, datetime, timedelta
 import psutil
 from pydantic import ValidationError
 
-from onnxmill.batch.job import Stored
-from onnxmill.errors import OnnxmillError
+from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.job import Job, Stored
+from onnxmill.batch.outputs import has_written
+from onnxmill.config.job import JobParameters
+from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.store import MissingObjectError, Storage
 
 BEAT_SECONDS = 20.0
@@ -20,6 +27,38 @@ _SILENCE = timedelta(seconds=90)
 _RUNS = "parts/runs"
 # An outage must not hold up a run that is ending. Its heartbeat then goes stale instead.
 _FAREWELL_SECONDS = 10
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def working_on(params: JobParameters, job: Job) -> Iterator[None]:
+    """Goes around answering and merging. A run that fails with nothing to show is undone."""
+    folder = JobFolder(params.output)
+    try:
+        with beating(folder.storage):
+            yield
+    except PassingFaultError:
+        raise  # Storage may be what is down, and the same command will do.
+    except Exception:
+        with suppress(OnnxmillError):  # which must not hide why the run failed
+            if job.just_planned and _has_nothing_to_show(folder, job):
+                folder.withdraw(job)
+                if job.model.label not in (model.label for model in job.replaced_models):
+                    job.model.unpin(params.store, folder.uri)
+        raise
+    except BaseException:  # Ctrl-C and SIGTERM
+        logger.info("Finished rows are saved in %s. The next run goes on from there.", folder.uri)
+        raise
+
+
+def _has_nothing_to_show(folder: JobFolder, job: Job) -> bool:
+    return not (
+        folder.completion(job)
+        or folder.parts(job).ledger().has_new_answers
+        or has_written(folder, job)
+        or is_attended(folder.storage)
+    )
 
 
 class _Heartbeat(Stored):
