@@ -1,12 +1,12 @@
 """What an artifact folder holds, and the facts that its readers need about the model."""
 
-import json
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from onnxmill.errors import BadInputError, refuse_newer
+from onnxmill.errors import BadInputError
+from onnxmill.system.versioned import Versioned
 
 Precision: TypeAlias = Literal["int8", "int4", "fp32", "fp16"]
 Provider: TypeAlias = Literal["cpu", "cuda", "dml"]
@@ -24,16 +24,14 @@ SPEC = "onnxmill.json"
 # Without this session entry, int8 products saturate on x86 CPUs that lack VNNI.
 EXACT_INT8 = "session.x64quantprecision"
 
-# An artifact states the oldest format that can hold it, so that older releases run what they can.
-FORMAT_VERSION = 2
 
-
-class ModelSpec(BaseModel):
+class ModelSpec(Versioned):
     """The contents of `onnxmill.json`. It is hashed into the version, so it holds no times."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
+    # An artifact states the oldest format that can hold it, so older releases run what they can.
+    newest_format = 2
 
-    format_version: int = 1
     exporter: Exporter = "native"
     model_type: str
     precision: Precision
@@ -76,19 +74,17 @@ class ModelSpec(BaseModel):
         return self.model_copy(update={"format_version": 2, "kv_type": "int8"})
 
     def write(self, folder: Path) -> None:
-        (folder / SPEC).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (folder / SPEC).write_bytes(self.encode())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / SPEC
         try:
-            stored = json.loads(path.read_bytes())
-            refuse_newer(stored, FORMAT_VERSION, folder)
-            return cls.model_validate(stored)
+            stored = path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             raise BadInputError(
                 f"{folder} is not an onnxmill artifact: it has no {SPEC}. "
                 "Make one with `onnxmill export`, then `onnxmill pull`."
             ) from None
-        except (ValueError, TypeError, ValidationError):
-            raise BadInputError(f"{path} is damaged. Pull the model again.") from None
+        damaged = BadInputError(f"{path} is damaged. Pull the model again.")
+        return cls.decode(stored, folder, damaged=damaged)

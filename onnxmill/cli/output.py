@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 import time
@@ -13,6 +12,7 @@ from typing import Annotated
 import typer
 
 from onnxmill.progress import Progress, terminal_progress
+from onnxmill.system.debug import debugging as debugging
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 StoreOption = Annotated[
@@ -26,11 +26,6 @@ StoreOption = Annotated[
 
 _SECONDS_BETWEEN_LINES = 10
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def debugging() -> bool:
-    """Whether the user asked for tracebacks and Prefect's own logs."""
-    return os.environ.get("ONNXMILL_DEBUG", "") not in ("", "0")
 
 
 def printable(text: str) -> str:

@@ -1,16 +1,17 @@
 """The gate's verdict and figures, as `parity.json` and as a summary in Markdown."""
 
-import json
+# ruff: noqa: RUF012 - pydantic copies defaults
+
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import computed_field
 
 from onnxmill.artifact import Precision, Provider
 from onnxmill.config.gate import GateLimits
-from onnxmill.errors import BadInputError, refuse_newer
+from onnxmill.errors import BadInputError
 from onnxmill.gate.figures import (
     Endings,
     Figures,
@@ -22,17 +23,15 @@ from onnxmill.gate.figures import (
 )
 from onnxmill.gate.page import render_page
 from onnxmill.system.resources import format_size
+from onnxmill.system.versioned import Frozen, Versioned
 
-FORMAT_VERSION = 1
 PARITY_JSON = "parity.json"
 README = "README.md"
 PAGE = "report.html"
 
 
-class Origin(BaseModel):
+class Origin(Frozen):
     """What the export flow knows about the model, and the gate does not."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     source: str
@@ -41,10 +40,7 @@ class Origin(BaseModel):
     diff: str
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    format_version: int = FORMAT_VERSION
+class Report(Versioned):
     model_type: str
     precision: Precision
     provider: Provider
@@ -153,19 +149,14 @@ class Report(BaseModel):
         (folder / README).write_text(self.markdown(), encoding="utf-8")
         (folder / PAGE).write_text(render_page(self), encoding="utf-8")
         # Last, since a rerun takes it as the sign of a finished verdict.
-        (folder / PARITY_JSON).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (folder / PARITY_JSON).write_bytes(self.encode())
 
     @classmethod
     def parse(cls, stored: bytes) -> Self:
         """Read back the contents of a `parity.json`."""
-        try:
-            fields = json.loads(stored)
-            refuse_newer(fields, FORMAT_VERSION, f"This {PARITY_JSON}")
-            return cls.model_validate(fields)
-        except (ValueError, TypeError, RecursionError):
-            raise BadInputError(
-                f"This {PARITY_JSON} is damaged. Export the model again with --force."
-            ) from None
+        name = f"This {PARITY_JSON}"
+        damaged = BadInputError(f"{name} is damaged. Export the model again with --force.")
+        return cls.decode(stored, name, damaged=damaged)
 
 
 def _list(title: str, items: list[str]) -> str:

@@ -5,7 +5,6 @@ them rather than their sum.
 """
 
 import logging
-import shutil
 import tempfile
 from functools import partial
 from itertools import chain
@@ -16,7 +15,7 @@ from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_G
 from onnxmill.config.gate import GateSettings
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.tokens.tokenizer import Tokenizer
-from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.errors import BadInputError
 from onnxmill.gate import answers, metrics, verdict
 from onnxmill.gate.cases import (
     SHORT_POSITIONS,
@@ -40,7 +39,7 @@ from onnxmill.gate.traces import PROBE, TEXT, Case, Trace
 from onnxmill.progress import Progress, silent
 from onnxmill.store.manifest import MANIFEST
 from onnxmill.system.isolation import ChildDiedError, ChildFailedError, run_isolated
-from onnxmill.system.resources import format_size
+from onnxmill.system.resources import require_disk
 
 logger = logging.getLogger(__name__)
 
@@ -179,12 +178,7 @@ def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case
     # Our logits and PyTorch's, and its residual stream, which is at most about twice the heads.
     stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
     needed = 4 * (2 * positions * spec.vocab_size + stream)
-    free = shutil.disk_usage(scratch).free
-    if needed > free:
-        raise OnnxmillError(
-            f"The gate needs {format_size(needed)} for logits in {scratch.parent}, and "
-            f"{format_size(free)} is free. Free some space, or choose another --work-dir."
-        )
+    require_disk("The gate's logits need", needed, scratch.parent, "choose another --work-dir")
 
 
 def _run_graphs(

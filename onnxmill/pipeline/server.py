@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from onnxmill.cli.output import debugging
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.system.debug import debugging
 
 _QUIET_CLIENT = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",

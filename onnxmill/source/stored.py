@@ -1,6 +1,5 @@
 """A model in a folder or under an S3 prefix, where files can be overwritten at any time."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,7 +13,7 @@ from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import FileRecord, fingerprint
 from onnxmill.store.verifying import with_progress
-from onnxmill.system.resources import format_size
+from onnxmill.system.resources import require_disk
 
 _REVISION_LENGTH = 40
 
@@ -136,9 +135,4 @@ def _revision_of(storage: Storage, files: dict[str, Entry]) -> str:
 def check_room(size: int, dest: Path, way_out: str) -> None:
     with explained(dest):
         dest.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(dest).free
-    if size > free:
-        raise OnnxmillError(
-            f"The weights need {format_size(size)}, and {dest} has {format_size(free)} free. "
-            f"Free some disk space, or {way_out}."
-        )
+        require_disk("The weights need", size, dest, way_out)

@@ -13,8 +13,9 @@ from pydantic_core import to_jsonable_python
 from onnxmill.config.names import VERSION_LENGTH, check_name
 from onnxmill.errors import BadInputError
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.records import Frozen, StoredDocument
+from onnxmill.store.records import StoredDocument
 from onnxmill.store.storage import Storage, check_key
+from onnxmill.system.versioned import Frozen
 
 MANIFEST = "manifest.json"
 REPORTS = "reports"

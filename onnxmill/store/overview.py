@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from onnxmill.store.manifest import Manifest
-from onnxmill.store.records import Frozen
 from onnxmill.store.registry import Registry
 from onnxmill.store.tags import Move
+from onnxmill.system.versioned import Frozen
 
 
 class Overview(Frozen):

@@ -1,44 +1,28 @@
-"""The small JSON files of the registry: each states its format, and is checked when read."""
+"""The small JSON files of the registry."""
 
-import json
 from datetime import UTC, datetime
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
-
-from onnxmill.errors import refuse_newer
 from onnxmill.store.storage import DamagedObjectError, MissingObjectError, Storage
-
-FORMAT_VERSION = 1
+from onnxmill.system.versioned import Versioned
 
 
 def now() -> datetime:
     return datetime.now(UTC)
 
 
-class Frozen(BaseModel):
-    """Unknown keys are ignored, so that a later release can add some within the same format."""
-
-    model_config = ConfigDict(frozen=True)
-
-
-class StoredDocument(Frozen):
-    format_version: int = FORMAT_VERSION
-
+class StoredDocument(Versioned):
     def write(self, storage: Storage, key: str) -> None:
-        storage.write(key, f"{self.model_dump_json(indent=2)}\n".encode())
+        storage.write(key, self.encode())
 
     @classmethod
     def read(cls, storage: Storage, key: str) -> Self | None:
         """None if there is no such object."""
+        damaged = DamagedObjectError(
+            f"{storage.uri(key)} is damaged. Restore it from a backup, or delete it and "
+            "repeat the command that made it."
+        )
         try:
-            stored = json.loads(storage.read(key))
-            refuse_newer(stored, FORMAT_VERSION, storage.uri(key))
-            return cls.model_validate(stored)
+            return cls.decode(storage.read(key), storage.uri(key), damaged=damaged)
         except MissingObjectError:
             return None
-        except (ValueError, TypeError, RecursionError) as error:
-            raise DamagedObjectError(
-                f"{storage.uri(key)} is damaged. Restore it from a backup, or delete it and "
-                "repeat the command that made it."
-            ) from error

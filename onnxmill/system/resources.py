@@ -1,9 +1,10 @@
-"""The cores and memory that this process may really use, container limits included."""
+"""The cores, memory and disk that this process may really use, container limits included."""
 
 import math
 import os
 import re
 import resource
+import shutil
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, OnnxmillError
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -34,6 +35,15 @@ def parse_size(size: str | int) -> int:
 
 def format_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def require_disk(who_needs: str, size: int, folder: Path, remedy: str) -> None:
+    """Fail now, and not hours into the work. `who_needs` begins the message: "The gate needs"."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OnnxmillError(
+            f"{who_needs} {format_size(size)} of disk in {folder}, which has "
+            f"{format_size(free)} free. Free some, or {remedy}."
+        )
 
 
 def allowed_processors() -> list[int]:
