@@ -10,6 +10,7 @@ import onnxruntime as ort
 from pydantic import BaseModel
 
 from onnxmill.artifact import Precision
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.runners.pools import slot_capacity
@@ -83,16 +84,14 @@ class BenchResult(Workload):
 def run_bench(
     ref: str,
     workload: Workload,
+    runtime: RuntimeSettings,
     store: str | None = None,
-    threads: int | None = None,
-    memory: str | None = None,
-    session_options: str | None = None,
     progress: Progress = silent,
 ) -> BenchResult:
     with open_model(ref, store, progress) as local:
         started = time.perf_counter()
         rows = workload.batch_size * workload.num_beams
-        model = Model(local.folder, threads, memory, session_options, max_slots=rows)
+        model = Model(local.folder, max_slots=rows, runtime=runtime)
         load_seconds = time.perf_counter() - started
         _check_room(model, workload)
 

@@ -10,9 +10,11 @@ import pytest
 
 from onnxmill import bench
 from onnxmill.bench import Latency, Workload, run_bench
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.errors import BadInputError
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json
 
+ONE_THREAD = RuntimeSettings(threads=1)
 SMALL = {"input_tokens": 9, "new_tokens": 5, "batch_size": 3, "num_beams": 1}
 SMALL |= {"warmup": 1, "iterations": 2}
 FLAGS = [text for name, n in SMALL.items() for text in (f"--{name.replace('_', '-')}", str(n))]
@@ -49,7 +51,7 @@ def test_figures_follow_from_the_clock(tiny_int8, monkeypatch):
         perf_counter = itertools.count().__next__  # a second for each look
 
     monkeypatch.setattr(bench, "time", Clock)
-    result = run_bench(str(tiny_int8), Workload(**SMALL | {"batch_size": 1}), threads=1)
+    result = run_bench(str(tiny_int8), Workload(**SMALL | {"batch_size": 1}), ONE_THREAD)
     one_second = Latency(mean=1000, p50=1000, p90=1000, p99=1000)
     assert result.first_token_ms == result.next_token_ms == one_second
     assert (result.seconds, result.generated_tokens) == (2 * (5 + 1), 2 * 5)
@@ -60,7 +62,7 @@ def test_figures_follow_from_the_clock(tiny_int8, monkeypatch):
 @pytest.mark.parametrize("new_tokens", [1, 5])
 def test_beams_count_as_one_answer(tiny_int8, new_tokens):
     workload = Workload(**SMALL | {"num_beams": 4, "new_tokens": new_tokens})
-    result = run_bench(str(tiny_int8), workload, threads=1)
+    result = run_bench(str(tiny_int8), workload, ONE_THREAD)
     assert result.generated_tokens == 2 * 3 * new_tokens
     assert ("Next token" in result.text()) == (new_tokens > 1)
 
@@ -75,4 +77,6 @@ def test_beams_count_as_one_answer(tiny_int8, new_tokens):
 )
 def test_a_workload_that_cannot_run_is_refused(tiny_int8, change, message):
     with pytest.raises(BadInputError, match=message):
-        run_bench(str(tiny_int8), Workload(**SMALL | change), threads=1, memory="200MB")
+        run_bench(
+            str(tiny_int8), Workload(**SMALL | change), RuntimeSettings(threads=1, memory="200MB")
+        )

@@ -24,6 +24,8 @@ def bench(
 ) -> None:
     """Measure a model's latency, throughput and peak memory on this machine."""
     from onnxmill.bench import Workload, run_bench
+    from onnxmill.config.files import validated
+    from onnxmill.config.runtime import RuntimeSettings
 
     workload = Workload(
         input_tokens=input_tokens,
@@ -33,6 +35,8 @@ def bench(
         warmup=warmup,
         iterations=iterations,
     )
+    given = {"threads": threads, "memory": memory, "session_options": session_options}
+    runtime = validated(RuntimeSettings, given, "bench")
     with show_progress() as progress:
-        result = run_bench(ref, workload, store, threads, memory, session_options, progress)
+        result = run_bench(ref, workload, runtime, store, progress)
     print_result(result.model_dump(mode="json"), result.text(), as_json)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.choice_writer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
@@ -36,7 +37,8 @@ class Model:
     """The engine over one artifact folder.
 
     `memory` bounds the weights and one call's cache together. None of the settings changes an
-    answer, except `session_options` that change the graph's optimization.
+    answer, except `session_options` that change the graph's optimization. `threads`,
+    `memory` and `session_options` override those of `runtime`.
     """
 
     def __init__(
@@ -47,8 +49,13 @@ class Model:
         session_options: session.OptionsLike | None = None,
         max_slots: int | None = None,
         chunk_size: int | None = None,
+        *,
+        runtime: RuntimeSettings | None = None,
     ) -> None:
-        folder = Path(folder)
+        folder, runtime = Path(folder), runtime or RuntimeSettings()
+        threads = runtime.threads if threads is None else threads
+        memory = runtime.memory if memory is None else memory
+        session_options = runtime.session_options if session_options is None else session_options
         self.spec = ModelSpec.read(folder)
         check_runnable(self.spec)
         self.tokenizer = Tokenizer(folder)
@@ -61,6 +68,10 @@ class Model:
         if self.spec.precision == "int8":
             session.check_int8_is_exact(options)
         self._runner = _open_runner(folder, self.spec, options)
+
+    @classmethod
+    def with_settings(cls, folder: Path | str, runtime: RuntimeSettings) -> Self:
+        return cls(folder, runtime=runtime)
 
     def generate(
         self, requests: RequestLike | Iterable[RequestLike], **defaults: Any

@@ -21,7 +21,7 @@ WITHOUT_VNNI = """
 import json, sys
 import onnxruntime as ort
 from onnxmill.engine.model import Model
-from onnxmill.engine.session import check_int8_is_exact
+from onnxmill.engine.runners.session import check_int8_is_exact
 from onnxmill.errors import BadInputError
 
 def refusal(attempt):
