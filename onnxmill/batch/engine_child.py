@@ -1,14 +1,10 @@
 """The process that holds the model. `supervisor` starts it, feeds it rows, and outlives it."""
 
-import os
-import queue
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection
-from typing import Any
 
 from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.lines import line_writer
@@ -16,31 +12,27 @@ from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.errors import OnnxmillError
 from onnxmill.prompts.rows import PromptRow, RowError
+from onnxmill.system.children import exit_with_parent
 
 
 def serve(parent: Connection) -> None:
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
     try:
-        folder, threads, memory, options = inbox.get()
-        model = Model(folder, threads=threads, memory=memory, session_options=options)
+        model = Model.with_settings(*parent.recv())
         while True:
             parent.send("idle")
-            _answer(model, parent, inbox, inbox.get())
+            _answer(model, parent, parent.recv())
     except OnnxmillError as error:
         parent.send(error)
 
 
-def _answer(
-    model: Model, parent: Connection, inbox: queue.SimpleQueue[Any], job: JobIdentity
-) -> None:
+def _answer(model: Model, parent: Connection, job: JobIdentity) -> None:
     writer = line_writer(job)
     rows: dict[int, PromptRow] = {}
 
     def requests() -> Iterator[tuple[int, Request]]:
         while True:
             parent.send("more")
-            if not (lines := inbox.get()):
+            if not (lines := parent.recv()):
                 return
             for index, line in lines:
                 row = rows[index] = PromptRow.model_validate_json(line)
@@ -56,17 +48,9 @@ def _answer(
             parent.send(writer.result(index, rows.pop(index), outcome))
 
 
-def _listen(parent: Connection, inbox: queue.SimpleQueue[Any]) -> None:
-    """The connection closes however the parent ends, and this process ends with it."""
-    try:
-        while True:
-            inbox.put(parent.recv())
-    finally:
-        os._exit(0)
-
-
 if __name__ == "__main__":
     # Signals to the whole group are for the parent, which has rows to save first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    exit_with_parent()
     serve(Connection(int(sys.argv[1])))

@@ -7,10 +7,7 @@ was switched off. Markers in storage could not.
 import logging
 import os
 import selectors
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -20,9 +17,10 @@ from typing import Any, TypeAlias
 
 from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.lines import OutputLine, line_writer
-from onnxmill.config.session import SessionSettings
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.errors import CRASHED, OnnxmillError
 from onnxmill.prompts.rows import PromptRow, RowError
+from onnxmill.system.children import Child
 
 _ROWS_PER_MESSAGE = 64
 _TICK_SECONDS = 0.25
@@ -43,16 +41,11 @@ class _CrashError(Exception):
 
 class Supervisor:
     def __init__(
-        self,
-        folder: Path,
-        threads: int | None,
-        memory: int | None,
-        session_options: SessionSettings | None = None,
-        processors: frozenset[int] | None = None,
+        self, folder: Path, runtime: RuntimeSettings, processors: frozenset[int] | None = None
     ) -> None:
         self._processors = processors
-        self._setup = (folder, threads, memory, session_options)
-        self._child: _Child | None = None
+        self._setup = (folder, runtime)
+        self._child: _EngineChild | None = None
 
     def answer(self, rows: Iterator[Pending], job: JobIdentity) -> Answers:
         while True:
@@ -72,7 +65,7 @@ class Supervisor:
 
     def close(self) -> None:
         if self._child:
-            self._child.kill()
+            self._child.close()
             self._child = None
 
     def _try_alone(self, suspect: Pending, job: JobIdentity) -> Answers:
@@ -105,8 +98,8 @@ class Supervisor:
             self.close()  # it is dead, or busy with rows that nobody is waiting for
             raise
 
-    def _start(self, tries: int = 2) -> Generator[None, None, "_Child"]:
-        child = self._child = _Child(self._processors)
+    def _start(self, tries: int = 2) -> Generator[None, None, "_EngineChild"]:
+        child = self._child = _EngineChild(self._processors)
         try:
             child.send(self._setup)
             while child.receive() is None:
@@ -119,25 +112,18 @@ class Supervisor:
         return child
 
 
-class _Child:
+class _EngineChild(Child):
     def __init__(self, processors: frozenset[int] | None) -> None:
         self._connection, theirs = Pipe()
         self._ready = selectors.PollSelector()
         self._ready.register(self._connection, selectors.EVENT_READ)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # Not `multiprocessing.Process`: a Dask worker is a daemon, and may have none.
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onnxmill.batch.engine_child", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
+            descriptor = theirs.fileno()
+            super().__init__("onnxmill.batch.engine_child", str(descriptor), pass_fds=[descriptor])
         # Before it loads the model, so that the weights go to the memory of those cores' node.
         if processors and sys.platform == "linux":
             with suppress(OSError):
-                os.sched_setaffinity(self._process.pid, processors)
+                os.sched_setaffinity(self.process.pid, processors)
 
     def send(self, message: object) -> None:
         with suppress(ConnectionError):  # `receive` gets its last answers, then sees it is dead
@@ -148,23 +134,12 @@ class _Child:
         try:
             message = self._connection.recv() if self._ready.select(_TICK_SECONDS) else None
         except (EOFError, OSError):
-            raise _CrashError(self._cause_of_death()) from None
+            hint = " (--memory sets what it uses)" if self.was_killed() else ""
+            raise _CrashError(self.cause_of_death() + hint) from None
         if isinstance(message, OnnxmillError):
             raise message
         return message
 
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+    def close(self) -> None:
+        super().close()
         self._connection.close()
-        self._log.close()
-
-    def _cause_of_death(self) -> str:
-        code = self._process.wait()
-        if code == -signal.SIGKILL:
-            return "was killed, most likely for lack of memory (--memory sets what it uses)"
-        if code < 0:
-            return f"crashed ({signal.strsignal(-code)})"
-        self._log.seek(0)
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"failed ({last_line[:500] or f'exit code {code}'})"

@@ -13,10 +13,11 @@ from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job, PinnedModel
 from onnxmill.batch.supervisor import Supervisor
 from onnxmill.config.job import JobParameters
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.limits import THREADS_PER_BATCH, token_bytes
 from onnxmill.errors import BadInputError
 from onnxmill.store.cache import open_model
-from onnxmill.system.resources import available_memory, parse_size
+from onnxmill.system.resources import available_memory
 from onnxmill.system.topology import allowed_cores, physical_cores
 
 # The rest is for Python, tokenizers and the activations of a step.
@@ -46,6 +47,13 @@ class MachineShare:
         share = available_memory() // self.workers
         return int(USABLE_MEMORY * min(share, self.memory_limit or share))
 
+    def complete(self, asked: RuntimeSettings) -> RuntimeSettings:
+        """With this share's threads and memory, where the user has chosen none."""
+        options = asked.session_options
+        threads = asked.threads or (None if options and options.sets_threads else self.threads())
+        chosen = {"threads": threads, "memory": asked.memory or self.memory()}
+        return RuntimeSettings.model_validate(dict(asked) | chosen)
+
 
 class _ResidentEngine:
     """The one engine of this process, kept loaded from shard to shard and from job to job.
@@ -63,14 +71,7 @@ class _ResidentEngine:
         self, model: PinnedModel, params: JobParameters, share: MachineShare
     ) -> Iterator[Supervisor]:
         """Threads take turns: one engine already uses all the cores that the process has."""
-        wanted = (
-            model.ref,
-            model.version,
-            params.threads,
-            params.memory,
-            params.session_options,
-            share,
-        )
+        wanted = (model.ref, model.version, params.runtime, share)
         with self._turn:
             if self._loaded is None or self._loaded[0] != wanted:
                 self.release()
@@ -89,10 +90,7 @@ class _ResidentEngine:
                 f"{model.ref} no longer holds {model.label}, which this job began with. "
                 "Put it back, or pass --overwrite to start again."
             )
-        memory = parse_size(params.memory) if params.memory else share.memory()
-        options = params.session_options
-        threads = params.threads or (None if options and options.sets_threads else share.threads())
-        supervisor = Supervisor(local.folder, threads, memory, options, share.processors)
+        supervisor = Supervisor(local.folder, share.complete(params.runtime), share.processors)
         return self._open.enter_context(closing(supervisor))
 
 

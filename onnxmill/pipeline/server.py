@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.system.children import Child
 from onnxmill.system.debug import debugging
 
 _QUIET_CLIENT = {
@@ -69,39 +70,36 @@ def prefect_api() -> Iterator[str]:
 
 @contextmanager
 def local_server(home: Path, *, port: int = 0, temporary: bool = False) -> Iterator[str]:
-    """Yields the API's URL at once: requests queue on its socket until the server is up."""
+    """Yields the API's URL at once: requests queue on its socket until the server is up.
+
+    Not Prefect's `SubprocessASGIServer`, which starts slower and outlives a parent that is killed.
+    """
     home.mkdir(parents=True, exist_ok=True)
-    log = home / "server.log"
-    with _listen(port) as listener, log.open("wb") as output:
+    with _listen(port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        arguments = [str(listener.fileno()), str(home), "temporary" if temporary else "lasting"]
-        server = subprocess.Popen(
-            [sys.executable, "-P", "-m", "onnxmill.pipeline.server_process", *arguments],
+        server = Child(
+            "onnxmill.pipeline.server_process",
+            str(listener.fileno()),
+            str(home),
+            "temporary" if temporary else "lasting",
+            log=home / "server.log",
             env=_server_environment(home, url, temporary),
             cwd=home,
             pass_fds=[listener.fileno()],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
             # Out of Ctrl-C's reach: an interrupted run still has to report its last state.
             start_new_session=True,
         )
-    with server:
-        try:
-            yield url
-        except Exception as error:
-            if server.poll() is None:
-                raise
-            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise OnnxmillError(
-                f"Prefect's server stopped with status {server.returncode}. {last_words}"
-            ) from error
-        finally:
+    try:
+        yield url
+    except Exception as error:
+        if server.process.poll() is None:
+            raise
+        raise OnnxmillError(f"Prefect's server {server.cause_of_death()}.") from error
+    finally:
+        with closing(server), suppress(subprocess.TimeoutExpired):
             if not temporary:
-                server.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    server.wait(10)
-            server.kill()
+                server.process.terminate()
+                server.process.wait(10)
 
 
 @contextmanager

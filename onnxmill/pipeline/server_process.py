@@ -1,21 +1,12 @@
 """The child process that `server` starts: Prefect's server on an inherited socket."""
 
 import gc
-import os
 import shutil
 import socket
 import sys
-import threading
 from pathlib import Path
 
-
-def _exit_with_parent(discard: Path | None) -> None:
-    # The parent holds the other end of stdin, which closes however the parent ends.
-    while os.read(0, 1):
-        pass
-    if discard:
-        shutil.rmtree(discard, ignore_errors=True)
-    os._exit(0)
+from onnxmill.system.children import exit_with_parent
 
 
 def _create_tables(database: Path) -> None:
@@ -36,9 +27,11 @@ def _create_tables(database: Path) -> None:
 
 
 def serve(listener: socket.socket, home: Path, *, temporary: bool) -> None:
-    watch = threading.Thread(target=_exit_with_parent, args=[home if temporary else None])
-    watch.daemon = True
-    watch.start()
+    def discard_if_temporary() -> None:
+        if temporary:
+            shutil.rmtree(home, ignore_errors=True)
+
+    exit_with_parent(discard_if_temporary)
 
     # Start-up makes millions of objects that all stay alive: collecting among them is wasted.
     gc.disable()

@@ -8,17 +8,14 @@ import errno
 import json
 import os
 import pickle
-import signal
 import site
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from pathlib import Path
+from contextlib import closing, suppress
 from typing import Any, ParamSpec, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
@@ -27,6 +24,7 @@ from pydantic_core import to_jsonable_python
 from onnxmill import errors
 from onnxmill.errors import OnnxmillError
 from onnxmill.progress import Progress, silent
+from onnxmill.system.children import Child, exit_with_parent
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +32,7 @@ R = TypeVar("R")
 # A list of what may pass, since no list of the names that hold secrets is ever complete.
 _INHERITED_NAMES = frozenset({"CONDA_PREFIX", "LANG", "PATH", "TMPDIR", "TZ", "VIRTUAL_ENV"})
 _INHERITED_PREFIXES = ("DYLD_", "KMP_", "LC_", "LD_", "MALLOC_", "MKL_", "OMP_", "PYTHON")
-_LAST_WORDS_BYTES = 600
+_LAST_WORDS = 600  # characters
 
 
 class ChildFailedError(OnnxmillError):
@@ -54,32 +52,20 @@ def run_isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) ->
     """
     progress: Any = kwargs.get("progress", silent)
     relayed = {**kwargs, "progress": None} if "progress" in kwargs else kwargs
-    job = pickle.dumps((sys.path, pickle.dumps((function, args, relayed))))
+    call = pickle.dumps((sys.path, pickle.dumps((function, args, relayed))))
 
     with (
         tempfile.TemporaryDirectory(prefix="onnxmill-child-") as home,
-        (Path(home) / "output.log").open("w+b") as log,
+        closing(Child(__name__, stdout=subprocess.PIPE, env=_clean_environment(home))) as child,
     ):
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=_clean_environment(home),
-        )
-        assert child.stdin is not None and child.stdout is not None
-        with suppress(BrokenPipeError), child:
-            try:
-                child.stdin.write(job)
-                child.stdin.flush()
-                outcome = _follow(child.stdout, progress)
-                if outcome is not None:
-                    return _unpack(outcome, function)
-                child.wait()
-            finally:
-                child.kill()
-        log.seek(0)
-        raise _death(function.__name__, child.wait(), log.read()[-_LAST_WORDS_BYTES:])
+        assert child.process.stdin and child.process.stdout
+        with suppress(BrokenPipeError):  # It has died already, and its log says why.
+            child.process.stdin.write(call)
+            child.process.stdin.flush()
+        outcome = _follow(child.process.stdout, progress)
+        if outcome is None:
+            raise _death(function.__name__, child)
+        return _unpack(outcome, function)
 
 
 def _clean_environment(home: str) -> dict[str, str]:
@@ -124,19 +110,15 @@ def _unpack(outcome: dict[str, Any], function: Callable[..., R]) -> R:
     raise failure
 
 
-def _death(job: str, code: int, last_words: bytes) -> ChildDiedError:
-    if code == -signal.SIGKILL:
-        return ChildDiedError(
-            f"The process running {job} was killed, most likely for lack of memory. "
-            "Free some, or use a larger machine."
-        )
-    how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    output = last_words.decode(errors="replace").strip() or "(nothing)"
-    return ChildDiedError(f"The process running {job} died ({how}). It last wrote: {output}")
+def _death(function: str, child: Child) -> ChildDiedError:
+    cause = f"The process running {function} {child.cause_of_death()}."
+    if child.was_killed():
+        return ChildDiedError(f"{cause} Free some, or use a larger machine.")
+    return ChildDiedError(f"{cause} It last wrote: {child.output()[-_LAST_WORDS:] or '(nothing)'}")
 
 
 def _serve() -> None:
-    """The child's side: read the job, run it, and answer in JSON lines."""
+    """The child's side: read the call, run it, and answer in JSON lines."""
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # What libraries print goes to the log, not into our messages.
 
@@ -144,8 +126,7 @@ def _serve() -> None:
         print(json.dumps(message), file=channel, flush=True)
 
     sys.path[:], call = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
-    sys.stdin = Path(os.devnull).open()  # noqa: SIM115  A question would wait for ever.
+    exit_with_parent()
     sys.addaudithook(_refuse_network)
     try:
         function, args, kwargs = pickle.loads(call)
@@ -164,12 +145,6 @@ def _describe(error: Exception) -> tuple[type, str]:
         return OnnxmillError, "The disk is full. Free some space, or choose another --work-dir."
     ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     return next(ours, type(error)), str(error)
-
-
-def _exit_with_parent(lifeline: int) -> None:
-    """The parent holds the pipe's other end, which closes however the parent ends."""
-    os.read(lifeline, 1)
-    os._exit(1)
 
 
 def _refuse_network(event: str, args: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ from onnxmill.batch import workers as staffing
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.shards import answer_here, run_shard
-from onnxmill.batch.supervisor import _Child
+from onnxmill.batch.supervisor import _EngineChild
 from onnxmill.config.job import JobParameters
 from onnxmill.system import topology
 from tests.support.jobs import write_rows
@@ -113,8 +113,8 @@ def test_only_the_rows_that_are_left_count(tmp_path, tiny_int8):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins")
 def test_the_engine_is_pinned():
     last = max(os.sched_getaffinity(0))
-    child = _Child(frozenset([last]))
+    child = _EngineChild(frozenset([last]))
     try:
-        assert psutil.Process(child._process.pid).cpu_affinity() == [last]
+        assert psutil.Process(child.process.pid).cpu_affinity() == [last]
     finally:
-        child.kill()
+        child.close()
