@@ -27,22 +27,20 @@ def our_model(model: Path, variant: str) -> Path:
 
 def _write(model: Path, variant: str, out: Path) -> None:
     from onnxmill.config.recipe import resolve_recipe
-    from onnxmill.exporting.native import exporter as native
+    from onnxmill.exporting.native import steps
     from onnxmill.exporting.plan import read_prompts
-    from onnxmill.exporting.stages import cache_fitter, int4_build
+    from onnxmill.progress import silent
 
     precision, *options = variant.split("-")
     keys = dict(_OPTIONS.get(option, ("max_size", option)) for option in options)
     provider = "cuda" if precision == "fp16" else "cpu"
     recipe = resolve_recipe(str(model), precision=precision, provider=provider, **keys)
-    exported, prompts = native.export(model), read_prompts(recipe)
     partial = out.with_name(f"partial-{out.name}")
     shutil.rmtree(partial / "artifact", ignore_errors=True)
-    if precision == "int4":
-        int4_build(recipe, exported, prompts).write(partial / "artifact", partial / "checkpoints")
-    else:
-        fit = cache_fitter(recipe, prompts)
-        native.write_artifact(exported, partial / "artifact", precision, provider, fit_cache=fit)
+    partial.mkdir(parents=True, exist_ok=True)
+    prompts = read_prompts(recipe).calibration
+    exported = steps.export(recipe, model, partial, silent)
+    steps.quantize(recipe, exported, prompts, partial / "artifact", partial / "checkpoints", silent)
     (partial / "artifact").rename(out)
     shutil.rmtree(partial)
 

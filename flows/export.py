@@ -2,18 +2,19 @@
 
 import logging
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
 
 from prefect import flow
+from prefect.utilities.annotations import quote
 
 from onnxmill.artifact import Exporter, KvCache, Precision, Provider
 from onnxmill.config.calibration import Method
 from onnxmill.config.recipe import resolve_recipe
 from onnxmill.exporting.advice import has_own_recipe
 from onnxmill.exporting.builds import Build, held_build
-from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
-from onnxmill.exporting.stages import ExportRun, earlier_refusal
-from onnxmill.source.download import Source
+from onnxmill.exporting.stages import ExportRun, Inspection, earlier_refusal
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.work import work_folder
 from onnxmill.system import paths
@@ -76,27 +77,31 @@ def export(
     parent = Path(work_dir).expanduser().absolute() if work_dir else paths.work_dir()
     with work_folder(parent) as scratch:
         run = ExportRun(recipe, store, scratch, has_own_recipe(source))
-        model, plan = tasks.inspect(run, force)
+        found = tasks.inspect(run, force)
+        plan = found.plan
         if plan.published and plan.work == "nothing":
             return tasks.tag(run, plan, plan.published)
         with held_build(parent, plan.provenance.build_fingerprint) as build:
-            return tasks.tag(run, plan, _prove_and_publish(run, model, plan, build, force))
+            return tasks.tag(run, plan, _prove_and_publish(run, found, build, force))
 
 
-def _prove_and_publish(
-    run: ExportRun, source: Source, plan: Plan, build: Build, force: bool
-) -> Manifest:
+def _prove_and_publish(run: ExportRun, found: Inspection, build: Build, force: bool) -> Manifest:
+    plan, patches, artifact = found.plan, found.patches, build.artifact
+    # Unquoted, Prefect would search every prompt for futures, before each task.
+    found = cast(Inspection, quote(found))
     if not force and (report := earlier_refusal(plan, build)):
-        tasks.refuse(run, plan, report, repeated=True)
-    tasks.download(run, source)
-    patches = tasks.patch(run)
-    if build.artifact.exists() and not force:
+        tasks.refuse(run, plan, build, report, repeated=True)
+    model = tasks.patch(run, tasks.download(found), patches)
+    if artifact.exists() and not force:
         logger.info("Using the artifact that an earlier run built.")
     elif plan.work == "build":
-        tasks.quantize(run, source, tasks.export(run, patches.folder, build), build, force)
-    report = tasks.validate(run, source, plan, build, patches.folder)
+        # A traced graph can be four times the artifact's size, and the gate needs the room.
+        with TemporaryDirectory(dir=run.scratch) as scratch:
+            exported = tasks.export(run, model, Path(scratch))
+            artifact = tasks.quantize(run, found, exported, build, afresh=force)
+    report = tasks.validate(run, found, artifact, model)
     if not report.passed:
-        tasks.refuse(run, plan, report)
-    manifest = tasks.publish(run, plan, build, patches, report)
+        tasks.refuse(run, plan, build, report, repeated=False)
+    manifest = tasks.publish(run, found, artifact, report)
     build.discard()
     return manifest

@@ -14,10 +14,9 @@ from onnxmill.exporting import stages
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.plan import Plan
 from onnxmill.exporting.result import ExportResult
-from onnxmill.exporting.stages import ExportRun, Writer
+from onnxmill.exporting.stages import ExportRun, Inspection
 from onnxmill.gate.report import Report
 from onnxmill.prompts.files import list_input
-from onnxmill.source.download import Source
 from onnxmill.source.patches import PatchRecord
 from onnxmill.store.manifest import Manifest
 from onnxmill.tasks.common import run_progress, stage
@@ -26,54 +25,53 @@ logger = logging.getLogger(__name__)
 
 
 @stage("inspect", timedelta(hours=2))
-def inspect(run: ExportRun, force: bool) -> tuple[Source, Plan]:
-    source, plan = stages.inspect(run, force)
+def inspect(run: ExportRun, force: bool) -> Inspection:
+    found = stages.inspect(run, force)
     intent = {"build": "Building", "validate": "Validating again", "nothing": "Nothing to do"}
-    logger.info("%s: %s.", intent[plan.work], plan.reason)
-    if plan.work == "build" and plan.repairs:
-        logger.info("The tokenizer is repaired: %s.", plan.repairs)
-    return source, plan
+    logger.info("%s: %s.", intent[found.plan.work], found.plan.reason)
+    if found.plan.work == "build" and found.plan.repairs:
+        logger.info("The tokenizer is repaired: %s.", found.plan.repairs)
+    return found
 
 
 @stage("download", timedelta(hours=6))
-def download(run: ExportRun, source: Source) -> None:
-    logger.info("Downloading %s at %s.", source.origin, source.revision[:12])
-    stages.download(run, source, run_progress())
+def download(found: Inspection) -> Path:
+    logger.info("Downloading %s at %s.", found.source.origin, found.source.revision[:12])
+    return stages.download(found, run_progress())
 
 
 @stage("patch", timedelta(minutes=10))
-def patch(run: ExportRun) -> PatchRecord:
-    patches = stages.patch(run)
+def patch(run: ExportRun, original: Path, patches: PatchRecord) -> Path:
     logger.info("%s", patches.note)
-    return patches
+    return stages.patch(run, original, patches)
 
 
-@stage("export", timedelta(hours=1))
-def export(run: ExportRun, model: Path, build: Build) -> Writer:
-    return stages.export(run, model, build)
+@stage("export", timedelta(hours=12))
+def export(run: ExportRun, model: Path, scratch: Path) -> object:
+    return stages.export(run.recipe, model, scratch, run_progress())
 
 
 @stage("quantize", timedelta(hours=12))
 def quantize(
-    run: ExportRun, source: Source, write: Writer, build: Build, afresh: bool = False
-) -> None:
+    run: ExportRun, found: Inspection, exported: object, build: Build, afresh: bool
+) -> Path:
     logger.info("Writing the %s artifact for %s.", run.recipe.precision, run.recipe.provider)
-    stages.quantize(source, write, build, run_progress(), afresh)
+    return stages.quantize(run.recipe, found, exported, build, afresh, run_progress())
 
 
 @stage("validate", timedelta(hours=12))
-def validate(run: ExportRun, source: Source, plan: Plan, build: Build, model: Path) -> Report:
+def validate(run: ExportRun, found: Inspection, artifact: Path, model: Path) -> Report:
     logger.info("Comparing it with PyTorch.")
-    report = stages.validate(run, source, plan, build, model, run_progress())
+    report = stages.validate(run, found, artifact, model, run_progress())
     _show(run, report)
     return report
 
 
 @stage("refuse", timedelta(hours=1))
-def refuse(run: ExportRun, plan: Plan, report: Report, repeated: bool = False) -> None:
+def refuse(run: ExportRun, plan: Plan, build: Build, report: Report, repeated: bool) -> None:
     if repeated:
         _show(run, report)
-    raise stages.refusal(run, plan, report, repeated)
+    raise stages.refusal(run, plan, build, report, repeated)
 
 
 def _show(run: ExportRun, report: Report) -> None:
@@ -85,10 +83,8 @@ def _show(run: ExportRun, report: Report) -> None:
 
 
 @stage("publish", timedelta(hours=6))
-def publish(
-    run: ExportRun, plan: Plan, build: Build, patches: PatchRecord, report: Report
-) -> Manifest:
-    return stages.publish(run, plan, build, patches, report, run_progress())
+def publish(run: ExportRun, found: Inspection, artifact: Path, report: Report) -> Manifest:
+    return stages.publish(run, found, artifact, report, run_progress())
 
 
 @stage("tag", timedelta(hours=1))

@@ -1,4 +1,4 @@
-"""The patch stage: make a patched copy of a model's folder, and record what changed."""
+"""Works out what patches change in a model's files, and writes the patched copy."""
 
 import ast
 import difflib
@@ -17,8 +17,6 @@ from onnxmill.source.patch_transformers4 import older_keys_patch
 from onnxmill.source.remote_code import needs_remote_code, remote_classes
 from onnxmill.source.tokenizer_settings import read_json
 
-__all__ = ["Edit", "Patch", "PatchRecord", "apply_patches", "check_code_unchanged"]
-
 DIFF = "patches.diff"
 REMOTE_CODE = "remote_code.json"
 FORMAT_VERSION = 1
@@ -30,11 +28,12 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 @dataclass(frozen=True)
 class PatchRecord:
-    folder: Path
     names: tuple[str, ...]
     diff: str = field(repr=False)
     # The model's Python files before patching; empty if none of them will run.
     sources: Mapping[str, str] = field(repr=False)
+    # Those and every edited file, after patching.
+    texts: Mapping[str, str] = field(repr=False)
 
     @property
     def code(self) -> dict[str, str]:
@@ -50,30 +49,26 @@ class PatchRecord:
         code = "The model has " + ("remote code" if self.sources else "no remote code to run")
         return f"{code}; " + (f"applied {', '.join(self.names)}." if self.names else "no patches.")
 
-    def write(self, artifact: Path) -> None:
-        """Add the diff, and the code that the next run compares with, to an artifact."""
-        if self.diff:
-            (artifact / DIFF).write_text(self.diff, encoding="utf-8")
+    def published_files(self) -> dict[str, bytes]:
+        """The diff, and the code that the next run compares with."""
+        files = {DIFF: self.diff} if self.diff else {}
         if self.sources:
             stored = {"format_version": FORMAT_VERSION, "files": dict(self.sources)}
-            (artifact / REMOTE_CODE).write_text(json.dumps(stored, indent=1, sort_keys=True))
+            files[REMOTE_CODE] = json.dumps(stored, indent=1, sort_keys=True)
+        return {name: text.encode() for name, text in files.items()}
 
 
-def apply_patches(
-    folder: Path, dest: Path, patches: Sequence[str | Patch] = (), trust_remote_code: bool = False
+def plan_patches(
+    folder: Path, patches: Sequence[str | Patch] = (), trust_remote_code: bool = False
 ) -> PatchRecord:
-    """Make `dest` a patched copy of `folder`, which is only read. Weights become symlinks."""
-    outer, inner = sorted([folder.resolve(), dest.resolve()])
-    if inner.is_relative_to(outer):
-        raise BadInputError(f"The patched copy {dest} overlaps {folder}. Use another work folder.")
-    files = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+    """Make the edits in memory. It needs no weights, so a run can tell early what has changed."""
+    files = _files_in(folder)
     python = [name for name in files if name.endswith(".py")]
     require_trust(folder, files, trust_remote_code)
     if needs_remote_code(folder):
         model_type = str(read_json(folder / "config.json").get("model_type"))
         automatic = (*_local_class_patches(folder), *_BY_MODEL_TYPE.get(model_type, ()))
     else:
-        # Code that is not needed stays behind, so that nothing can run it.
         files, python, automatic = [name for name in files if name not in python], [], ()
 
     chosen = _choose((older_keys_patch(folder), *automatic), patches)
@@ -84,13 +79,31 @@ def apply_patches(
         for edit in patch.edits:
             after[edit.file] = _apply(patch.name, edit, after.get(edit.file))
 
-    _replace_copy(folder, dest, files, after)
-    return PatchRecord(
-        folder=dest,
-        names=tuple(patch.name for patch in chosen),
-        diff=_diff(before, after),
-        sources={name: before[name] for name in python},
-    )
+    names = tuple(patch.name for patch in chosen)
+    return PatchRecord(names, _diff(before, after), {name: before[name] for name in python}, after)
+
+
+def write_patched(folder: Path, dest: Path, record: PatchRecord) -> Path:
+    """Make `dest` a patched copy of `folder`, which is only read. Weights become symlinks."""
+    outer, inner = sorted([folder.resolve(), dest.resolve()])
+    if inner.is_relative_to(outer):
+        raise BadInputError(f"The patched copy {dest} overlaps {folder}. Use another work folder.")
+    # A note beside the copy lists its files, so that nothing else is ever taken for one.
+    note = dest.with_name(f".{dest.name}.onnxmill")
+    ours = note.read_text(encoding="utf-8").splitlines() if note.exists() else []
+    held = (path.relative_to(dest).as_posix() for path in dest.rglob("*") if not path.is_dir())
+    if dest.is_file() or set(held) - set(ours):
+        raise BadInputError(f"{dest} holds files that onnxmill did not write. Name a new folder.")
+    # Code that is not in the record is not needed. It stays behind, so that nothing can run it.
+    names = {name for name in _files_in(folder) if not name.endswith(".py")} | record.texts.keys()
+    dest.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{dest.name}-", dir=dest.parent) as scratch:
+        _write_copy(folder, Path(scratch, "new"), names, record.texts)
+        if dest.exists():
+            dest.rename(Path(scratch, "old"))
+        note.write_text("\n".join(sorted(names)), encoding="utf-8")
+        Path(scratch, "new").rename(dest)
+    return dest
 
 
 def require_trust(folder: Path, files: Iterable[str], trust_remote_code: bool) -> None:
@@ -200,25 +213,13 @@ def _read(path: Path) -> str:
     raise BadInputError(f"{path.name} is not UTF-8 text, so it cannot be patched or reviewed.")
 
 
-def _replace_copy(folder: Path, dest: Path, files: list[str], texts: dict[str, str]) -> None:
-    """A note beside the copy lists its files, so that nothing else is ever taken for one."""
-    note = dest.with_name(f".{dest.name}.onnxmill")
-    ours = note.read_text(encoding="utf-8").splitlines() if note.exists() else []
-    held = (path.relative_to(dest).as_posix() for path in dest.rglob("*") if not path.is_dir())
-    if dest.is_file() or set(held) - set(ours):
-        raise BadInputError(f"{dest} holds files that onnxmill did not write. Name a new folder.")
-    dest.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{dest.name}-", dir=dest.parent) as scratch:
-        _write_copy(folder, Path(scratch, "new"), files, texts)
-        if dest.exists():
-            dest.rename(Path(scratch, "old"))
-        note.write_text("\n".join(sorted({*files, *texts})), encoding="utf-8")
-        Path(scratch, "new").rename(dest)
+def _files_in(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
-def _write_copy(folder: Path, dest: Path, files: list[str], texts: dict[str, str]) -> None:
+def _write_copy(folder: Path, dest: Path, names: Iterable[str], texts: Mapping[str, str]) -> None:
     dest.mkdir()
-    for name in {*files, *texts}:
+    for name in names:
         target = dest / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if name in texts:

@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
-from onnxmill.source.patches import apply_patches
 from tests.support.models import tiny_model
+from tests.support.patching import apply_patches
 from tests.support.remote_model import patched_remote_model
 
 PADDED_LENGTH = 256

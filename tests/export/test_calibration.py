@@ -18,9 +18,9 @@ from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.request import parse_request
 from onnxmill.engine.tokens import tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.exporting import room
 from onnxmill.exporting.builds import held_build
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native import room
 from onnxmill.exporting.native.calibration import int4
 from onnxmill.exporting.native.calibration.int4 import Int4Build
 from onnxmill.exporting.native.calibration.text import starting_prompts, write_text

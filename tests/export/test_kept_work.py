@@ -7,7 +7,7 @@ import pytest
 from onnxmill.errors import BadInputError
 from onnxmill.exporting.builds import held_build
 from onnxmill.source import patches
-from onnxmill.source.patches import apply_patches
+from tests.support.patching import apply_patches
 
 
 def write(file, text):

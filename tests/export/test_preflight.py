@@ -11,7 +11,11 @@ from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError
 from onnxmill.exporting import stages
 from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import steps
+from onnxmill.exporting.native.calibration.int4 import Int4Build
+from onnxmill.exporting.plan import read_prompts
 from onnxmill.exporting.preflight import check_export
+from onnxmill.progress import silent
 from onnxmill.store import open_storage
 from tests.flows.helpers import write_recipe
 from tests.support.models import real_config, tiny_model
@@ -91,12 +95,14 @@ def test_a_patch_may_mend_the_config(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "Qwen2.5-7B", "Phi-4-mini-instruct"])
-def test_the_least_size_is_the_builders(tmp_path, name):
+def test_the_least_size_is_the_builders(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(Int4Build, "write", lambda *_: None)  # Its check comes first.
     source = tiny_model(tmp_path / "model", name)
 
     def builder(size):
-        job = stages.ExportRun(resolve_recipe(str(source), max_size=size), None, tmp_path)
-        stages.int4_build(job.recipe, native.export(source), job.prompts).check(tmp_path)
+        recipe = resolve_recipe(str(source), max_size=size)
+        exported, prompts = native.export(source), read_prompts(recipe).calibration
+        steps.quantize(recipe, exported, prompts, tmp_path / "out", tmp_path / "saved", silent)
 
     with pytest.raises(BadInputError) as early:
         check(source, max_size="1kB")

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError, OnnxmillError
-from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native import room
+from onnxmill.exporting import room
+from onnxmill.exporting.native import steps as native
+from onnxmill.exporting.optimum import steps as optimum
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from tests.support.models import real_config
@@ -18,7 +20,8 @@ LLAMA, PHI3_SMALL = "Llama-3.1-8B-Instruct", "Phi-3-small-8k-instruct"
 
 def check(folder, name, precision="int8", provider="cpu", **overrides):
     (folder / "config.json").write_text(json.dumps(real_config(name) | overrides))
-    native.check_support(folder, precision, provider)
+    recipe = resolve_recipe("team/bot", precision=precision, provider=provider)
+    native.check_support(recipe, folder, has_tokenizer=False)
 
 
 @pytest.mark.parametrize(
@@ -104,17 +107,17 @@ def test_directml_refuses_what_it_would_ignore(tmp_path, name, feature):
 def test_a_malformed_config_is_named(tmp_path, content):
     (tmp_path / "config.json").write_text(content)
     with pytest.raises(BadInputError, match=r"config\.json"):
-        native.check_support(tmp_path, "int8", "cpu")
+        native.check_support(resolve_recipe("team/bot"), tmp_path, has_tokenizer=False)
 
 
-@pytest.mark.parametrize("check", [room.check_room, room.check_room_to_trace])
+@pytest.mark.parametrize("check", [native.check_room, optimum.check_room])
 def test_too_little_disk_or_memory_stops_the_export_early(
     check, tiny_source, tmp_path, monkeypatch
 ):
-    check(tiny_source, "int8", tmp_path)
+    check(resolve_recipe("team/bot"), tiny_source, tmp_path)
     monkeypatch.setattr(room, "available_memory", lambda: 1000)
     with pytest.raises(OnnxmillError, match="MB of memory"):
-        check(tiny_source, "int8", tmp_path)
+        check(resolve_recipe("team/bot"), tiny_source, tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OnnxmillError, match=r"MB of disk.*--work-dir"):
-        check(tiny_source, "int8", tmp_path)
+        check(resolve_recipe("team/bot"), tiny_source, tmp_path)

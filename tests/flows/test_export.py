@@ -1,6 +1,7 @@
 """The export flow with the real builder, gate and registry."""
 
 import json
+import pickle
 import re
 import shutil
 import signal
@@ -18,9 +19,10 @@ from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, Unsu
 from onnxmill.exporting import plan as exporting_plan
 from onnxmill.exporting import stages
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native import room
+from onnxmill.exporting.native import steps
 from onnxmill.flows.export import export
 from onnxmill.flows.export_and_generate import export_and_generate
+from onnxmill.gate import validation
 from onnxmill.source.stored import StoredSource
 from onnxmill.store import registry
 from onnxmill.store.registry import Registry
@@ -53,7 +55,7 @@ class Team:
         job = stages.ExportRun(
             resolve_recipe(self.recipe(**keys)), self.store, self.folder / "scratch"
         )
-        return stages.inspect(job, force)[1]
+        return stages.inspect(job, force).plan
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +95,41 @@ def test_the_stages_run_in_order_and_publish(first, prefect_api):
     shown = Api(prefect_api).get("artifacts/parity-bot/latest")
     assert shown["data"] == Path(result.report).with_name("README.md").read_text()
     assert list(team.work.iterdir()) == []
+
+
+def test_stages_hand_over_plain_data_and_patches_are_made_once(team, monkeypatch):
+    calls = []
+
+    def through_pickle(stage):
+        def run(*given):
+            calls.append(stage.__name__)
+            # The one function that a stage gets is its progress bar.
+            copies = [one if callable(one) else pickle.loads(pickle.dumps(one)) for one in given]
+            return pickle.loads(pickle.dumps(stage(*copies)))
+
+        return run
+
+    names = [
+        "inspect",
+        "plan_patches",
+        "download",
+        "patch",
+        "export",
+        "quantize",
+        "validate",
+        "publish",
+        "tag",
+    ]
+    for name in names:
+        monkeypatch.setattr(stages, name, through_pickle(getattr(stages, name)))
+    monkeypatch.setattr(
+        validation, "run_isolated", lambda job, *args, **kwargs: job(*args, **kwargs)
+    )
+    result = team.export({"patches": [PATCH]})
+    assert calls == names
+    assert (
+        b'"n": 1' in team.registry.published_code(team.registry.resolve(result.ref))["patches.diff"]
+    )
 
 
 def test_an_unchanged_rerun_does_no_work_and_says_why(team, forbid):
@@ -192,7 +229,7 @@ def test_a_refusal_then_a_looser_limit(team, forbid):
 
 DIE_AFTER_A_LAYER = """
 import os, signal
-from onnxmill.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.cli.main import main
 
 save = Checkpoints.save_streams
@@ -223,7 +260,7 @@ def test_max_size_is_refused_or_kept_and_a_killed_run_resumes(tmp_path):
 def test_prompts_are_read_once_so_that_the_work_matches_its_fingerprint(team, monkeypatch):
     prompts = team.folder / "own.txt"
     prompts.write_text("Where is my parcel?\nCancel my order.\nI moved.\n")
-    monkeypatch.setattr(room, "check_room", lambda *_: prompts.unlink(missing_ok=True))
+    monkeypatch.setattr(steps, "check_room", lambda *_: prompts.unlink(missing_ok=True))
     gate = {"prompts": "own.txt", "max_kl": 10}
     keys = {"precision": "int4", "gate": gate, "calibration": {"prompts": "own.txt", "tokens": 1}}
     assert team.export(keys).parity.prompts == 2

@@ -10,9 +10,10 @@ import onnxruntime as ort
 import pytest
 
 from onnxmill.config.optimum import OptimumSettings
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.errors import BadInputError, UnsupportedModelError
-from onnxmill.exporting.optimum.exporter import check_support
 from onnxmill.exporting.optimum.rewrite import rewrite_to_int8
+from onnxmill.exporting.optimum.steps import check_support
 
 pytestmark = pytest.mark.compat
 
@@ -102,12 +103,14 @@ def test_a_pointless_exclusion_is_refused(pattern, complaint):
 )
 def test_what_the_route_cannot_build_is_refused(tmp_path, config, precision, provider, complaint):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **config}))
+    target = {"precision": precision, "provider": provider}
+    recipe = resolve_recipe("team/bot", exporter="optimum").model_copy(update=target)
     with pytest.raises(UnsupportedModelError, match=complaint):
-        check_support(tmp_path, precision, provider)
+        check_support(recipe, tmp_path, has_tokenizer=False)
 
 
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
     with pytest.raises(BadInputError, match=r"pip install 'onnxmill\[optimum\]'"):
-        check_support(tmp_path, "int8", "cpu")
+        check_support(resolve_recipe("team/bot", exporter="optimum"), tmp_path, has_tokenizer=False)

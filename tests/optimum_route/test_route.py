@@ -9,14 +9,16 @@ import transformers
 
 from onnxmill.config.gate import GateSettings
 from onnxmill.config.optimum import OptimumSettings
+from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.exporting.optimum.exporter import write_artifact
+from onnxmill.exporting.optimum import steps
 from onnxmill.gate.validation import validate
-from onnxmill.source.patches import apply_patches
+from onnxmill.progress import silent
 from tests.support.fine_tunes import VALUE_HEAD, WRAPPINGS, head_alone, resave
 from tests.support.models import tiny_model
+from tests.support.patching import apply_patches
 from tests.support.prefect_server import run_json
 
 pytestmark = [
@@ -32,7 +34,10 @@ PROMPTS.append([*PROMPTS[2][:50], 9, 8])
 
 def export(source, out, precision="fp32", **settings):
     patched = apply_patches(source, out.with_suffix(".patched")).folder
-    write_artifact(patched, out, precision, OptimumSettings(**settings))
+    recipe = resolve_recipe("team/bot", exporter="optimum", precision=precision)
+    recipe = recipe.model_copy(update={"optimum": OptimumSettings(**settings)})
+    traced = steps.export(recipe, patched, out.parent, silent)
+    steps.quantize(recipe, traced, [], out, out.with_suffix(".checkpoints"), silent)
     return patched
 
 

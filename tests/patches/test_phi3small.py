@@ -4,11 +4,12 @@ import tiktoken
 import torch
 import transformers
 
+from onnxmill.config.patches import Patch
 from onnxmill.errors import OnnxmillError
 from onnxmill.gate.reference import reference_logits
 from onnxmill.gate.reference.weights import WeightFiles
-from onnxmill.source.patches import Patch, apply_patches
 from onnxmill.source.remote_weights import check_weights
+from tests.support.patching import apply_patches
 from tests.support.remote_model import patched_remote_model, tiny_remote_model
 
 pytestmark = pytest.mark.compat

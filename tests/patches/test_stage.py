@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from onnxmill.config.patches import Patch
 from onnxmill.errors import BadInputError
-from onnxmill.source.patches import Patch, apply_patches, check_code_unchanged
+from onnxmill.source.patches import check_code_unchanged
+from tests.support.patching import apply_patches
 from tests.support.remote_model import tiny_remote_model
 
 pytestmark = pytest.mark.compat
@@ -55,7 +57,7 @@ def test_a_cache_of_symlinks_is_never_written_through(source, tmp_path):
 def test_the_published_diff_turns_the_source_into_the_copy(source, tmp_path):
     (source / MODELING).write_text((source / MODELING).read_text().rstrip())
     record = patch(source, own(code="1.702", new="1.7"))
-    record.write(tmp_path)
+    (tmp_path / "patches.diff").write_bytes(record.published_files()["patches.diff"])
     subprocess.run(["git", "apply", tmp_path / "patches.diff"], cwd=source, check=True)
     assert contents(source) == contents(record.folder)
     assert record.names[-1] == "mine"
@@ -145,9 +147,8 @@ def test_a_fine_tune_that_points_at_its_base_uses_its_own_files(source):
         patch(source)
 
 
-def test_changed_code_stops_the_run_and_shows_the_diff(source, tmp_path):
-    patch(source).write(tmp_path)
-    published = (tmp_path / "remote_code.json").read_bytes()
+def test_changed_code_stops_the_run_and_shows_the_diff(source):
+    published = patch(source).published_files()["remote_code.json"]
     check_code_unchanged(patch(source, own(code="1.702", new="1.7")), published, "abc")
 
     rewrite(source / MODELING, "import torch\n", "import torch\nimport os  # \x1b[2K\n")
@@ -170,10 +171,10 @@ def test_the_stage_and_the_tokenizer_need_no_torch(source, tmp_path):
     script = """
 import sys
 from pathlib import Path
-from onnxmill.source.patches import apply_patches
+from onnxmill.source.patches import plan_patches, write_patched
 from onnxmill.source.tokenizer_files import write_tokenizer
 source, patched, out = map(Path, sys.argv[1:])
-write_tokenizer(apply_patches(source, patched, trust_remote_code=True).folder, out)
+write_tokenizer(write_patched(source, patched, plan_patches(source, (), True)), out)
 print({"torch", "transformers"} & sys.modules.keys())
 """
     command = [sys.executable, "-c", script, source, tmp_path / "patched", tmp_path / "out"]

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoTokenizer
 
-from onnxmill.source.patches import apply_patches
+from tests.support.patching import apply_patches
 
 pytestmark = pytest.mark.compat
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from onnxmill.source.patches import apply_patches
+from tests.support.patching import apply_patches
 
 CODE = Path(__file__).with_name("remote_model_code")
 SPECIAL_TOKEN_COUNT = 96

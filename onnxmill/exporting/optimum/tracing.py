@@ -23,8 +23,9 @@ _GEMM_SUFFIX = "_MatMul"
 
 @dataclass(frozen=True)
 class Traced:
-    """The graph's file, and what only the loaded model can tell."""
+    """A model's folder, its graph in float32, and what only the loaded model can tell."""
 
+    model: Path
     graph: Path
     model_type: str
     vocab_size: int
@@ -34,17 +35,14 @@ class Traced:
     value_heads: list[str]
 
 
-def trace(
-    model: Path, scratch: Path, dynamic_int8: OptimumSettings | None, trust_remote_code: bool
-) -> Traced:
-    """Export `model` into `scratch`, through ORTQuantizer too if `dynamic_int8` is given."""
+def trace(model: Path, scratch: Path, trust_remote_code: bool) -> Traced:
     from optimum.onnxruntime import ORTModelForCausalLM
 
     tempfile.tempdir = str(scratch)  # optimum's own copy can outgrow the system's folder
     try:
-        model, names = loadable_model(model, scratch / "plain", trust_remote_code)
+        loadable, names = loadable_model(model, scratch / "plain", trust_remote_code)
         exported = ORTModelForCausalLM.from_pretrained(
-            model, export=True, use_cache=True, trust_remote_code=trust_remote_code
+            loadable, export=True, use_cache=True, trust_remote_code=trust_remote_code
         )
     except (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedModelError(
@@ -54,11 +52,8 @@ def trace(
     folder = scratch / "fp32"
     exported.save_pretrained(folder)
     config = exported.config.get_text_config()
-    del exported
-
-    if dynamic_int8 is not None:
-        folder = _quantize(folder, scratch / "int8", dynamic_int8)
     return Traced(
+        model=model,
         graph=folder / _GRAPH,
         model_type=config.model_type,
         vocab_size=config.vocab_size,
@@ -69,10 +64,12 @@ def trace(
     )
 
 
-def _quantize(source: Path, out: Path, settings: OptimumSettings) -> Path:
+def quantize_dynamically(traced: Path, scratch: Path, settings: OptimumSettings) -> Path:
+    """ORTQuantizer's int8, from one graph's file to another."""
     from optimum.onnxruntime import AutoQuantizationConfig, ORTQuantizer
 
-    graph = onnx.load(source / _GRAPH, load_external_data=False).graph
+    tempfile.tempdir, out = str(scratch), scratch / "int8"
+    graph = onnx.load(traced, load_external_data=False).graph
     weights = {tensor.name for tensor in graph.initializer}
     excluded = settings.excluded(
         node.name
@@ -83,10 +80,8 @@ def _quantize(source: Path, out: Path, settings: OptimumSettings) -> Path:
         is_static=False,
         nodes_to_exclude=[name + suffix for name in excluded for suffix in ("", _GEMM_SUFFIX)],
     )
-    ORTQuantizer(source / _GRAPH).quantize(
-        config, out, file_suffix=None, use_external_data_format=True
-    )
-    return out
+    ORTQuantizer(traced).quantize(config, out, file_suffix=None, use_external_data_format=True)
+    return out / _GRAPH
 
 
 def _context_length(config: Any) -> int:

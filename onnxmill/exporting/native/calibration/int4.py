@@ -13,7 +13,6 @@ from onnxmill.artifact import ModelSpec, Provider
 from onnxmill.config.calibration import CalibrationSettings, Method
 from onnxmill.engine.request import Request
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native import room
 from onnxmill.exporting.native.calibration.budget import Budget
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.layers import calibrate_layers
@@ -24,6 +23,7 @@ from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.overhead import overhead_bytes
 from onnxmill.exporting.native.schemes import Scheme, block_scheme
 from onnxmill.exporting.native.weights_file import Rounded
+from onnxmill.exporting.room import require_room
 from onnxmill.graph.stages import stages
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
@@ -62,7 +62,7 @@ class Int4Build:
         parameters = self.exported.parameters
         disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
         remedy = "--method rtn with no --max-size" if self.max_size else "--method rtn"
-        room.require_room("Calibration", work_dir, disk, memory, remedy)
+        require_room("Calibration", work_dir, disk, memory, remedy)
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""

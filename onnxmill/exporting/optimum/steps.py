@@ -1,5 +1,6 @@
-"""Builds an artifact through optimum, for the architectures that onnxmill does not write itself."""
+"""`ExporterSteps` through optimum, for the architectures that onnxmill does not write itself."""
 
+import math
 import shutil
 import tempfile
 from importlib import metadata
@@ -8,14 +9,17 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from onnxmill.artifact import OPTIMUM_GRAPH, WEIGHTS, ModelSpec, Precision, Provider
-from onnxmill.config.optimum import OptimumSettings
+from onnxmill.artifact import OPTIMUM_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.config.recipe import Recipe
+from onnxmill.engine.request import Request
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.exporting.optimum.rewrite import rewrite_to_int8
-from onnxmill.exporting.optimum.tracing import trace
+from onnxmill.exporting.optimum.tracing import Traced, quantize_dynamically, trace
+from onnxmill.exporting.room import require_room
 from onnxmill.families.catalog import check_unquantized
 from onnxmill.families.config import Config
-from onnxmill.progress import Progress, silent
+from onnxmill.progress import Progress
+from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.remote_code import needs_remote_code
 from onnxmill.source.tensor_names import warn_of_value_heads
 from onnxmill.source.tokenizer_files import write_tokenizer
@@ -26,15 +30,15 @@ _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 _EXPORTING = "Exporting with optimum"
 
 
-def check_support(folder: Path, precision: Precision, provider: Provider) -> None:
-    """Refuse what can be refused before any weights are fetched."""
+def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
+    precision, provider = recipe.precision, recipe.provider
     if provider != "cpu" or precision not in ("fp32", "int8"):
         raise UnsupportedModelError(
             f"The optimum exporter cannot build {precision} for {provider}. "
             "It builds fp32 and int8 for cpu."
         )
-    check_unquantized(Config.read(folder))
-    config = read_json(folder / "config.json")
+    check_unquantized(Config.read(model))
+    config = read_json(model / "config.json")
     if config.get("is_encoder_decoder"):
         raise UnsupportedModelError(
             f"{config.get('model_type')} has an encoder. onnxmill runs decoder-only models."
@@ -49,30 +53,47 @@ def check_support(folder: Path, precision: Precision, provider: Provider) -> Non
         ) from None
 
 
-def write_artifact(
-    model: Path,
+def check_room(recipe: Recipe, model: Path, work_dir: Path) -> None:
+    """The least that tracing can do with: the whole model in float32."""
+    try:
+        checkpoint = Checkpoint(model)
+    except BadInputError:
+        return  # The weights are still to come, or in an old format that only transformers reads.
+    parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
+    traced, stored = 4 * parameters, parameters * (4 if recipe.precision == "fp32" else 1)
+    require_room("Tracing this model", work_dir, traced + stored, traced, "--exporter native")
+
+
+def export(recipe: Recipe, model: Path, scratch: Path, progress: Progress) -> Traced:
+    progress(_EXPORTING, 0, 1)
+    remote = recipe.trust_remote_code and needs_remote_code(model)
+    folder = Path(tempfile.mkdtemp(dir=scratch))  # A second try must not meet the first's files.
+    traced = run_isolated(trace, model.resolve(), folder.resolve(), remote)
+    progress(_EXPORTING, 1, 1)
+    warn_of_value_heads(traced.value_heads)
+    return traced
+
+
+def quantize(
+    recipe: Recipe,
+    exported: Traced,
+    calibration: list[Request],
     out: Path,
-    precision: Precision,
-    settings: OptimumSettings,
-    progress: Progress = silent,
-    trust_remote_code: bool = False,
-) -> ModelSpec:
-    check_support(model, precision, "cpu")
-    dynamic_int8 = settings if precision == "int8" and settings.quantizer != "rotated" else None
-    special = write_tokenizer(model, out)
+    checkpoints: Path,
+    progress: Progress,
+) -> None:
+    special = write_tokenizer(exported.model, out)
     # With it, optimum's own ORTModelForCausalLM can load the artifact too.
-    shutil.copyfile(model / "config.json", out / "config.json")
+    shutil.copyfile(exported.model / "config.json", out / "config.json")
 
+    int8, settings, path = recipe.precision == "int8", recipe.optimum, exported.graph
+    dynamic = int8 and settings.quantizer != "rotated"
     with tempfile.TemporaryDirectory(prefix="optimum-", dir=out.parent) as scratch:
-        progress(_EXPORTING, 0, 1)
-        remote = trust_remote_code and needs_remote_code(model)
-        traced = run_isolated(trace, model.resolve(), Path(scratch).resolve(), dynamic_int8, remote)
-        progress(_EXPORTING, 1, 1)
-        warn_of_value_heads(traced.value_heads)
-
-        graph = ir.load(traced.graph)
-        layers, kv_heads, head_size = _cache_layout(graph, traced.model_type)
-        if precision == "int8" and dynamic_int8 is None:
+        if dynamic:
+            path = run_isolated(quantize_dynamically, path, Path(scratch).resolve(), settings)
+        graph = ir.load(path)
+        layers, kv_heads, head_size = _cache_layout(graph, exported.model_type)
+        if int8 and not dynamic:
             rewrite_to_int8(graph, settings, progress)
         # Tracing notes source paths, which would make equal exports differ.
         ClearMetadataAndDocStringPass()(graph)
@@ -80,23 +101,22 @@ def write_artifact(
 
     spec = ModelSpec(
         exporter="optimum",
-        model_type=traced.model_type,
-        precision=precision,
+        model_type=exported.model_type,
+        precision=recipe.precision,
         graphs=(OPTIMUM_GRAPH,),
-        vocab_size=traced.vocab_size,
-        context_length=traced.context_length,
+        vocab_size=exported.vocab_size,
+        context_length=exported.context_length,
         bos_token_id=special.bos_token_id,
         eos_token_ids=special.eos_token_ids,
         layers=layers,
-        heads=traced.heads,
+        heads=exported.heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        sliding_window=traced.sliding_window,
+        sliding_window=exported.sliding_window,
         # ORTQuantizer takes one activation scale for everything in a call.
-        batchable=dynamic_int8 is None,
+        batchable=not dynamic,
     )
     spec.write(out)
-    return spec
 
 
 def _cache_layout(model: ir.Model, model_type: str) -> tuple[int, int, int]:
