@@ -65,11 +65,6 @@ class ModelSpec(Versioned):
         """Of the activations, and of the cache in every graph but the engine's."""
         return "float16" if self.kv_type == "float16" else "float32"
 
-    @property
-    def packs(self) -> bool:
-        """Whether the engine's graph can prefill several prompts in one call."""
-        return self.kv_type == "int8"
-
     def with_int8_cache(self) -> Self:
         return self.model_copy(update={"format_version": 2, "kv_type": "int8"})
 

@@ -1,6 +1,7 @@
 """Latency, throughput and memory of one model on this machine, for prompts of a given size."""
 
 import logging
+import math
 import time
 from itertools import pairwise
 from typing import Self
@@ -13,7 +14,6 @@ from onnxmill.artifact import Precision
 from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
-from onnxmill.engine.runners.pools import slot_capacity
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.store.cache import open_model
@@ -132,7 +132,8 @@ def _check_room(model: Model, workload: Workload) -> None:
     rows, room = workload.batch_size * workload.num_beams, model.limits.cache_tokens
     if rows > model.limits.max_slots:
         logger.warning("This model takes one row at a time, so the batch runs in turns.")
-    needed = length if rows == 1 else rows * slot_capacity(length)
+    block = model.capabilities.cache_block
+    needed = length if rows == 1 else rows * block * math.ceil(length / block)
     if needed > room:
         raise BadInputError(
             f"This batch needs a cache of {needed:,} tokens, and the memory budget has room for "

@@ -58,9 +58,6 @@ class FairShare:
             self._requests.remove(claim)
         return held_back
 
-    def rows(self) -> list[Row]:
-        return list(self._claims)
-
     def release(self) -> list[Row]:
         """The rows that may now wait for a slot. Every request always has one out."""
         rows, free = [], 1 - sum(claim.load for claim in self._requests)

@@ -13,7 +13,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.system.resources import available_memory, format_size, parse_size
 from onnxmill.system.topology import physical_cores
 
-MIN_CHUNK = 2
+MIN_CHUNK = 2  # ONNX Runtime rounds a one-token call differently from a many-token call.
 # A step has hundreds of small operators, and all threads wait for each. This many share a call of
 # the sizes below.
 THREADS_PER_BATCH = 8
@@ -32,9 +32,7 @@ class BatchLimits:
     cache_tokens: int
     chunk_size: int
     rope_switch: int | None = None
-    share_prefixes: bool = True
-    packs: bool = False  # several prompts into one call
-    # The weights' size in cached tokens. With it, a pool gets only the slots that pay.
+    # The weights' size in cached tokens. By it, a runner judges how many slots pay.
     weight_tokens: float = math.inf
 
     def check_fits(self, row: Row) -> None:
@@ -78,8 +76,6 @@ def choose_limits(
         cache_tokens=cache_tokens,
         chunk_size=chunk_size,
         rope_switch=spec.rope_switch,
-        share_prefixes=spec.batchable,
-        packs=spec.packs,
         weight_tokens=math.inf if slots_are_stated else weight_bytes / _cached_bytes(spec),
     )
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -16,14 +17,15 @@ from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.choice_writer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
-from onnxmill.engine.limits import choose_limits
+from onnxmill.engine.limits import BatchLimits, choose_limits
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners import session
 from onnxmill.engine.runners.interface import Logits, Runner
-from onnxmill.engine.runners.optimum import OptimumRunner
-from onnxmill.engine.runners.stock import NativeRunner, PackingRunner
+from onnxmill.engine.runners.optimum import OptimumGraph
+from onnxmill.engine.runners.pools import PooledRunner
+from onnxmill.engine.runners.stock import StockGraph
 from onnxmill.engine.scheduler import Scheduler
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
@@ -67,7 +69,8 @@ class Model:
         )
         if self.spec.precision == "int8":
             session.check_int8_is_exact(options)
-        self._runner = _open_runner(folder, self.spec, options)
+        self._new_runner = _load(folder, self.spec, options)
+        self.capabilities = self._new_runner(self.limits).capabilities
 
     @classmethod
     def with_settings(cls, folder: Path | str, runtime: RuntimeSettings) -> Self:
@@ -157,7 +160,7 @@ class Model:
         return result
 
     def _scheduler(self) -> Scheduler:
-        return Scheduler(self._runner, self.limits)
+        return Scheduler(self._new_runner(self.limits), self.limits)
 
 
 def check_runnable(spec: ModelSpec) -> None:
@@ -186,11 +189,13 @@ def _weight_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for pattern in patterns for file in folder.glob(pattern))
 
 
-def _open_runner(folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> Runner:
+def _load(
+    folder: Path, spec: ModelSpec, options: ort.SessionOptions
+) -> Callable[[BatchLimits], Runner]:
+    """Load the weights once. Each batch then gets a runner over them, with a cache of its own."""
+    graph = OptimumGraph if spec.exporter == "optimum" else StockGraph
     try:
-        if spec.exporter == "optimum":
-            return OptimumRunner(folder, spec, options)
-        return (PackingRunner if spec.packs else NativeRunner)(folder, spec, options)
+        return partial(PooledRunner, graph(folder, spec, options))
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OnnxmillError(

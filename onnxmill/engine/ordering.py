@@ -1,17 +1,16 @@
 """The order in which queued rows start."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from onnxmill.engine.row import Row
-from onnxmill.engine.runners.pools import size_class
 
 _BLOCK = 32  # A shorter shared start is not worth a place in the order.
 
 
-def in_starting_order(rows: Iterable[Row]) -> list[Row]:
-    """Rows with a shared start follow one another, so that it is still cached when they need it.
-    Otherwise the longest answers go first, so that the batch stays full to the end.
+def in_starting_order(rows: Iterable[Row], group: Callable[[Row], int]) -> list[Row]:
+    """Within each of the runner's groups, rows with a shared start follow one another, so that it
+    is still cached. Otherwise the longest answers go first, to keep the batch full to the end.
     """
     # The prompts form a tree of token blocks. Each node is as urgent as its longest answer.
     nodes: dict[tuple[int, ...], int] = {}
@@ -26,6 +25,6 @@ def in_starting_order(rows: Iterable[Row]) -> list[Row]:
 
     def place(row: Row) -> tuple[object, ...]:
         branches = ((-longest[node], node) for node in paths[row])
-        return (-size_class(row.size), *branches, (-row.max_tokens, -1))
+        return (-group(row), *branches, (-row.max_tokens, -1))
 
     return sorted(paths, key=place)

@@ -266,7 +266,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_artifact(tiny_int8, monkeypatch):
     def exhausted(*arguments):
         raise RuntimeError("Exception during initialization: std::bad_alloc")
 
-    monkeypatch.setattr("onnxmill.engine.model.NativeRunner", exhausted)
+    monkeypatch.setattr("onnxmill.engine.model.StockGraph", exhausted)
     with pytest.raises(onnxmill.OnnxmillError, match="Memory ran out") as raised:
         Model(tiny_int8)
     assert not isinstance(raised.value, BadInputError)

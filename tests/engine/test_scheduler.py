@@ -7,27 +7,29 @@ from hypothesis import strategies as st
 
 from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
+from onnxmill.engine.runners.interface import Capabilities
+from onnxmill.engine.runners.pools import PooledRunner
 from onnxmill.engine.scheduler import Scheduler
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import FakeGraph, FakeRunner
 
 
 def limits(max_slots=4, cache_tokens=10**6, chunk_size=256, **rest):
     return BatchLimits(max_slots, cache_tokens, chunk_size, **rest)
 
 
-def expected_cache(tokens, prompt_length, switch):
+def expected_cache(tokens, prompt_length, switch, least_chunk):
     """What the row's cache must hold, worked out from the request alone."""
     long_rope = switch is not None and len(tokens) > switch
     chunked = max(prompt_length, switch + 1) if long_rope else prompt_length
-    kinds = ("many" if 1 < chunked > i else "one" for i in range(len(tokens)))
+    kinds = ("many" if least_chunk <= chunked > i else "one" for i in range(len(tokens)))
     return tuple((token, kind, long_rope) for token, kind in zip(tokens, kinds, strict=True))
 
 
-def drive(waves, limits, cancel=0.0, steps_between=3, shared=False):
-    """Run waves of (prompt, max_tokens), checking every position. Returns the runner, and the
-    rows in the order in which they left."""
-    runner, chance = FakeRunner(), random.Random(0)
-    scheduler = Scheduler(runner, limits)
+def run_waves(runner, waves, limits, cancel=0.0, steps_between=3, shared=False):
+    """Run waves of (prompt, max_tokens), checking every position. Returns the rows in the order in
+    which they left."""
+    scheduler, chance = Scheduler(runner, limits), random.Random(0)
+    switch, least = limits.rope_switch, runner.capabilities.least_chunk
     waves, prompt_lengths, left = list(waves), {}, []
 
     def retire(row):
@@ -47,7 +49,7 @@ def drive(waves, limits, cancel=0.0, steps_between=3, shared=False):
         for part in scores:
             for row, position, seen in zip(*part, strict=True):
                 assert position == len(row.tokens) - 1
-                assert seen == expected_cache(row.tokens, prompt_lengths[row], limits.rope_switch)
+                assert seen == expected_cache(row.tokens, prompt_lengths[row], switch, least)
                 row.tokens.append(chance.randrange(2))
                 if len(row.tokens) - prompt_lengths[row] == row.max_tokens:
                     retire(row)
@@ -55,11 +57,23 @@ def drive(waves, limits, cancel=0.0, steps_between=3, shared=False):
             retire(chance.choice(list(prompt_lengths)))
         step += 1
     scheduler.close()
-    assert runner.peak_tokens <= limits.cache_tokens
-    assert not runner.pools
-    assert all(sum(pack) <= limits.chunk_size + 1 for pack in runner.packs)
-    assert limits.packs or all(len(pack) == 1 for pack in runner.packs)
-    return runner, left
+    return left
+
+
+def drive(waves, limits, packs=False, share_prefixes=True, **how):
+    """`run_waves` over dense pools. Returns their graph too."""
+    graph = FakeGraph(packs, share_prefixes)
+    runner = PooledRunner(graph, limits)
+    left = run_waves(runner, waves, limits, **how)
+    assert graph.peak_tokens <= limits.cache_tokens
+    assert not graph.pools
+    assert all(sum(pack) <= limits.chunk_size + 1 for pack in graph.packs)
+    assert packs or all(len(pack) == 1 for pack in graph.packs)
+    return graph, left
+
+
+def pooled_scheduler(limits, packs):
+    return Scheduler(PooledRunner(FakeGraph(packs), limits), limits)
 
 
 # Two tokens only, so that prompts often share a start; the padding spreads them over pools.
@@ -84,17 +98,57 @@ waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=7), ma
     cancel=st.sampled_from([0.0, 0.1]),
     shared=st.booleans(),
 )
-def test_every_row_is_computed_as_it_would_be_alone(waves, spare, cancel, shared, **chosen):
+def test_every_row_is_computed_as_it_would_be_alone(
+    waves, spare, cancel, shared, packs, share_prefixes, **chosen
+):
     sizes = [Row(*request).size for wave in waves for request in wave]
     room = limits(cache_tokens=max(sizes, default=1) + spare, **chosen)
-    _, left = drive(waves, room, cancel, shared=shared)
+    _, left = drive(waves, room, packs, share_prefixes, cancel=cancel, shared=shared)
     assert len(left) == len(sizes)
 
 
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    waves=waves,
+    can=st.builds(Capabilities, st.booleans(), st.booleans(), st.booleans(), st.integers(1, 4)),
+    max_slots=st.integers(1, 8),
+    spare=st.sampled_from([0, 50, 10**6]),
+    chunk_size=st.sampled_from([3, 20, 256]),
+    rope_switch=st.sampled_from([None, 1, 6, 68]),
+    shared=st.booleans(),
+)
+def test_a_runner_is_asked_only_for_what_it_can_do(waves, can, spare, shared, **chosen):
+    sizes = [Row(*request).size for wave in waves for request in wave]
+    room = limits(cache_tokens=max(sizes, default=1) + spare, **chosen)
+    left = run_waves(FakeRunner(can, room), waves, room, cancel=0.05, shared=shared)
+    assert len(left) == len(sizes)
+
+
+@pytest.mark.parametrize(("mixes", "first_to_end"), [(True, 2), (False, 1000)])
+def test_an_answer_goes_on_beside_a_long_prompt_if_the_runner_mixes(mixes, first_to_end):
+    room = limits(chunk_size=50)
+    runner = FakeRunner(Capabilities(mixes_prompts_and_answers=mixes), room)
+    left = run_waves(runner, [[([1, 1], 10)], [([2] * 1000, 1)]], room)
+    assert left[0].first_scored + 1 == first_to_end
+
+
+def test_rows_that_pass_the_rope_switch_together_wait_for_their_prefill_in_mixed_calls():
+    room = limits(chunk_size=20, rope_switch=30)
+    runner = FakeRunner(Capabilities(packs_prompts=True, mixes_prompts_and_answers=True), room)
+    assert len(run_waves(runner, [[([i] * 5, 40) for i in range(4)]], room)) == 4
+
+
+@pytest.mark.parametrize(("shares", "least", "again"), [(True, 1, 1), (True, 4, 4), (False, 1, 50)])
+def test_a_repeated_prompt_recomputes_what_the_runner_needs(shares, least, again):
+    runner = FakeRunner(Capabilities(shares_prefixes=shares, least_chunk=least), limits())
+    run_waves(runner, [[(list(range(50)), 4)] * 2], limits())
+    assert runner.prefilled == 50 + again
+
+
 def test_a_freed_slot_is_refilled_before_the_next_decode():
-    runner, _ = drive([[([i, i], 3 + i % 5) for i in range(40)]], limits(max_slots=4))
-    assert runner.decode_widths == sorted(runner.decode_widths, reverse=True)
-    assert runner.decode_widths.count(4) >= len(runner.decode_widths) - 2
+    graph, _ = drive([[([i, i], 3 + i % 5) for i in range(40)]], limits(max_slots=4))
+    assert graph.decode_widths == sorted(graph.decode_widths, reverse=True)
+    assert graph.decode_widths.count(4) >= len(graph.decode_widths) - 2
 
 
 def test_the_longest_answers_start_first_but_never_overtake_an_earlier_wave():
@@ -106,8 +160,8 @@ def test_the_longest_answers_start_first_but_never_overtake_an_earlier_wave():
 @pytest.mark.parametrize("packs", [False, True])
 def test_a_shared_prefix_is_computed_once(packs):
     requests = [([7] * 500 + [i, i, i], 1 + i % 3) for i in range(10, 30)]
-    runner, _ = drive([requests], limits(packs=packs))
-    assert runner.prefilled == 500 + 20 * 3
+    graph, _ = drive([requests], limits(), packs)
+    assert graph.prefilled == 500 + 20 * 3
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -118,45 +172,45 @@ def test_scattered_questions_about_many_documents_read_each_once(packs):
         for question in range(3)
         for document in range(40)
     ]
-    runner, _ = drive([requests], limits(packs=packs))
-    assert runner.prefilled == 40 + 40 * 90 + 120 * 2
+    graph, _ = drive([requests], limits(), packs)
+    assert graph.prefilled == 40 + 40 * 90 + 120 * 2
 
 
 def test_prompts_share_calls_at_the_start_and_as_slots_fall_free():
     requests = [([i] * 60, 1 + i * 7 % 150) for i in range(200)]
-    runner, _ = drive([requests], limits(max_slots=96, packs=True))
-    assert len(runner.packs) < 200 / 3
-    assert sorted(runner.decode_widths)[len(runner.decode_widths) // 2] >= 92
+    graph, _ = drive([requests], limits(max_slots=96), packs=True)
+    assert len(graph.packs) < 200 / 3
+    assert sorted(graph.decode_widths)[len(graph.decode_widths) // 2] >= 92
 
 
 def test_a_repeated_prompt_recomputes_only_its_last_two_tokens():
-    runner, _ = drive([[(list(range(50)), 4)] * 3], limits())
-    assert runner.prefilled == 50 + 2 + 2
+    graph, _ = drive([[(list(range(50)), 4)] * 3], limits())
+    assert graph.prefilled == 50 + 2 + 2
 
 
 def test_rows_of_like_size_share_one_pool_sized_for_them():
-    runner, _ = drive([[([i] * (20 + 9 * i), 30) for i in range(50)]], limits(max_slots=96))
-    assert runner.opened == [(50, 512)]
-    assert set(runner.decode_widths) == {50}
+    graph, _ = drive([[([i] * (20 + 9 * i), 30) for i in range(50)]], limits(max_slots=96))
+    assert graph.opened == [(50, 512)]
+    assert set(graph.decode_widths) == {50}
 
 
 def test_short_rows_do_not_get_a_long_rows_slots():
     requests = [([i, i], 10) for i in range(30)] + [([1] * 8000, 10)]
-    runner, _ = drive([requests], limits(max_slots=96))
-    assert runner.opened == [(1, 8064), (30, 64)]
+    graph, _ = drive([requests], limits(max_slots=96))
+    assert graph.opened == [(1, 8064), (30, 64)]
 
 
 def test_short_rows_get_the_whole_budget_once_the_long_ones_are_done():
     requests = [([i] * 4000, 3) for i in range(4)] + [([i, i], 10) for i in range(64)]
-    runner, _ = drive([requests], limits(max_slots=64, cache_tokens=8200))
-    assert runner.opened == [(2, 4032), (64, 64)]
+    graph, _ = drive([requests], limits(max_slots=64, cache_tokens=8200))
+    assert graph.opened == [(2, 4032), (64, 64)]
 
 
 def test_latecomers_join_the_running_rows_in_one_call():
     waves = [[([i] * (10 + 20 * i), 100)] for i in range(16)]
-    runner, _ = drive(waves, limits(max_slots=16))
-    assert max(runner.decode_widths) == 16
-    assert len(runner.opened) <= 8
+    graph, _ = drive(waves, limits(max_slots=16))
+    assert max(graph.decode_widths) == 16
+    assert len(graph.opened) <= 8
 
 
 def test_long_prompts_with_short_answers_get_fewer_slots():
@@ -171,7 +225,7 @@ def test_long_prompts_with_short_answers_get_fewer_slots():
 
 @pytest.mark.parametrize(("queued", "most_steps"), [(1, 1), (5, 9)])
 def test_a_free_slot_is_not_kept_idle_for_long(queued, most_steps):
-    scheduler = Scheduler(FakeRunner(), limits(max_slots=96, packs=True))
+    scheduler = pooled_scheduler(limits(max_slots=96), packs=True)
     running = [Row([i, i], 500) for i in range(96)]
     scheduler.add(running)
     scheduler.add(Row([i, 0], 500) for i in range(queued))
@@ -182,9 +236,9 @@ def test_a_free_slot_is_not_kept_idle_for_long(queued, most_steps):
     assert len(scheduler.waiting) == queued - 1
 
 
-def steps_for_a_newcomer(crowd, newcomer, head_start, **chosen):
+def steps_for_a_newcomer(crowd, newcomer, head_start, packs, **chosen):
     """How many steps a request of one row takes, when it comes after the `crowd`."""
-    scheduler = Scheduler(FakeRunner(), limits(max_slots=96, **chosen))
+    scheduler = pooled_scheduler(limits(max_slots=96, **chosen), packs)
     for request in crowd:
         scheduler.share(Row(*row) for row in request)
     late, written = Row(*newcomer), Counter()

@@ -9,7 +9,10 @@ from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
-from onnxmill.engine.runners.interface import Chunk, Slot
+from onnxmill.engine.row import Row
+from onnxmill.engine.runners.interface import Chunk
+from onnxmill.engine.runners.session import session_options
+from onnxmill.engine.runners.stock import StockGraph
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.exporting.native import exporter as native
@@ -24,15 +27,17 @@ from tests.support.models import build, tiny_model
 
 def chunked_then_decoded(artifact, row):
     """Two chunks, then single tokens, in the second slot of a pool whose first is in use."""
-    model = Model(artifact, threads=1)
-    runner, long = model._runner, len(row) > (model.spec.rope_switch or len(row))
-    pool = runner.open_pool(3, len(row))
-    other = Chunk(Slot(pool, 0), row[:-31:-1], 0, 0, long)
-    first, second = (Chunk(Slot(pool, 1), row[a:b], a, b - a, long) for a, b in ((0, 9), (9, 70)))
-    calls = [[first], [other, second]] if model.spec.packs else [[first], [other], [second]]
-    logits = [runner.prefill(chunks) for chunks in calls]
+    spec, owner = ModelSpec.read(artifact), Row(row, 0)
+    owner.long_rope = len(row) > (spec.rope_switch or len(row))
+    graph = StockGraph(artifact, spec, session_options(None, 1))
+    cache = graph.allocate(3, len(row))
+    other = Chunk(owner, row[:-31:-1], 0, 0, True)
+    first, second = (Chunk(owner, row[a:b], a, b - a, True) for a, b in ((0, 9), (9, 70)))
+    rest = [([other, second], [0, 1])] if graph.packs_prompts else [([other], [0]), ([second], [1])]
+    logits = [graph.prefill(cache, *call) for call in [([first], [1]), *rest]]
     for past, token in enumerate(row[70:], 70):
-        logits.append(runner.decode(pool, [5, token], [30, past], [long, long])[1:].copy())
+        chunks = [Chunk(owner, [5], 30, 1, False), Chunk(owner, [token], past, 1, False)]
+        logits.append(graph.decode(cache, chunks)[1:].copy())
     return np.concatenate(logits)
 
 

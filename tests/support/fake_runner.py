@@ -1,59 +1,111 @@
-"""A runner with no model. Its "logits" name all that real ones would depend on."""
+"""Runners with no model. Their "logits" name all that real ones would depend on.
 
-import itertools
+A cache entry is (token, kind of call, RoPE regime); a position's logits are the entries up to it.
+So a stale, misplaced or differently computed entry changes what comes back.
+"""
+
+from weakref import WeakSet
+
+from onnxmill.engine.row import shared_length
+from onnxmill.engine.runners.interface import Scores
+
+
+def compute(entries, chunk, least_chunk):
+    assert chunk.past <= len(entries)
+    kind = "many" if chunk.is_prompt and len(chunk.tokens) >= least_chunk else "one"
+    entries[chunk.past :] = [(token, kind, chunk.row.long_rope) for token in chunk.tokens]
+    return [tuple(entries[: end + 1]) for end in range(len(entries) - chunk.scored, len(entries))]
 
 
 class FakeRunner:
-    """A cache entry is (token, kind of call, RoPE regime); a position's logits are the entries
-    up to it. So a stale, misplaced or differently computed entry changes what comes back."""
+    """It has no pools, and refuses whatever its capabilities do not promise."""
 
-    def __init__(self):
-        self.pools = {}
-        self.capacities = {}
+    def __init__(self, capabilities, limits):
+        self.capabilities = capabilities
+        self.rows = {}
+        self.prefilled = 0
+        self._limits = limits
+
+    def forward(self, chunks):
+        can, prompts = self.capabilities, [chunk for chunk in chunks if chunk.is_prompt]
+        answers = len(chunks) - len(prompts)
+        assert len({chunk.row for chunk in chunks}) == len(chunks)
+        assert can.packs_prompts or len(prompts) <= 1
+        assert can.mixes_prompts_and_answers or answers == (0 if prompts else len(self.rows))
+        prefilled = sum(len(chunk.tokens) for chunk in prompts)
+        assert prefilled < max(self._limits.chunk_size - answers, can.least_chunk) + can.least_chunk
+        self.prefilled += prefilled
+        return [Scores.of([c], compute(self.rows[c.row], c, can.least_chunk)) for c in chunks]
+
+    def group(self, row):
+        return 0
+
+    def admit(self, row, waiting, urgent):
+        if fits := sum(one.size for one in (row, *self.rows)) <= self._limits.cache_tokens:
+            self.rows[row] = []
+        return fits
+
+    def can_pack(self, row, other):
+        return True
+
+    def share_prefix(self, row, most):
+        assert self.capabilities.shares_prefixes
+        wanted = [(token, "many", row.long_rope) for token in row.tokens[: max(most, 0)]]
+        length = max(shared_length(entries, wanted) for entries in self.rows.values())
+        if length > row.cached:
+            self.rows[row] = wanted[:length]
+        return max(length, row.cached)
+
+    def release(self, row):
+        del self.rows[row]
+
+    def close(self):
+        self.rows.clear()
+
+
+class FakePool:
+    def __init__(self, slots, capacity):
+        self.slots = [[] for _ in range(slots)]
+        self.capacity = capacity
+
+
+class FakeGraph:
+    """For the real `PooledRunner`. A pool counts for as long as anything refers to it."""
+
+    def __init__(self, packs_prompts=False, shares_prefixes=True):
+        self.packs_prompts = packs_prompts
+        self.shares_prefixes = shares_prefixes
+        self.pools = WeakSet()
         self.opened = []
         self.peak_tokens = 0
         self.prefilled = 0
         self.packs = []
         self.decode_widths = []
-        self._numbers = itertools.count()
 
-    def open_pool(self, slots, capacity):
-        number = next(self._numbers)
-        self.pools[number] = [[] for _ in range(slots)]
-        self.capacities[number] = capacity
+    def allocate(self, slots, capacity):
+        self.pools.add(pool := FakePool(slots, capacity))
         self.opened.append((slots, capacity))
-        held = sum(len(pool) * self.capacities[n] for n, pool in self.pools.items())
+        held = sum(len(one.slots) * one.capacity for one in self.pools)
         self.peak_tokens = max(self.peak_tokens, held)
-        return number
+        return pool
 
-    def release_pool(self, pool):
-        del self.pools[pool]
-
-    def prefill(self, chunks):
-        assert len({chunk.slot.pool for chunk in chunks}) == 1
+    def prefill(self, pool, chunks, slots):
         self.packs.append([len(chunk.tokens) for chunk in chunks])
-        return [logits for chunk in chunks for logits in self._prefill(*chunk)]
+        self.prefilled += sum(self.packs[-1])
+        return self._run(pool, chunks, slots)
 
-    def _prefill(self, slot, tokens, past, scored, long_rope):
-        self.prefilled += len(tokens)
-        cache = self._write(*slot, tokens, past, long_rope)
-        return [tuple(cache[: end + 1]) for end in range(len(cache) - scored, len(cache))]
+    def decode(self, pool, chunks):
+        assert all(len(chunk.tokens) == 1 for chunk in chunks)
+        self.decode_widths.append(len(chunks))
+        return self._run(pool, chunks, range(len(chunks)))
 
-    def decode(self, pool, tokens, past, long_rope):
-        self.decode_widths.append(len(tokens))
-        rows = enumerate(zip(tokens, past, long_rope, strict=True))
-        return [tuple(self._write(pool, row, [token], *rest)) for row, (token, *rest) in rows]
-
-    def copy_prefix(self, source, target, length):
-        entries = self.pools[source.pool][source.row]
+    def copy(self, source, target, length):
+        (old, old_slot), (new, new_slot) = source, target
         assert source != target
-        assert length <= min(len(entries), self.capacities[target.pool])
-        self.pools[target.pool][target.row] = entries[:length]
+        assert length <= min(len(old.slots[old_slot]), new.capacity)
+        new.slots[new_slot] = old.slots[old_slot][:length]
 
-    def _write(self, pool, row, tokens, past, long_rope):
-        cache = self.pools[pool][row]
-        assert past <= len(cache)
-        assert past + len(tokens) <= self.capacities[pool]
-        kind = "one" if len(tokens) == 1 else "many"
-        cache[past:] = [(token, kind, long_rope) for token in tokens]
-        return cache
+    def _run(self, pool, chunks, slots):
+        assert all(chunk.past + len(chunk.tokens) <= pool.capacity for chunk in chunks)
+        seated = zip(slots, chunks, strict=True)
+        return [row for slot, chunk in seated for row in compute(pool.slots[slot], chunk, 2)]

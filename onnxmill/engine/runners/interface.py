@@ -1,52 +1,83 @@
 """The seam between scheduling and tensors: only a runner knows graphs and the cache's layout."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxmill.engine.row import Row
+
 Logits: TypeAlias = NDArray[np.float32]
 
 
-class Slot(NamedTuple):
-    """The place of one row's keys and values."""
-
-    pool: int
-    row: int
+class Capabilities(NamedTuple):
+    packs_prompts: bool = False  # several in one call
+    # Without this, a call has either prompts, or one answer token for each of the runner's rows.
+    mixes_prompts_and_answers: bool = False
+    shares_prefixes: bool = False
+    least_chunk: int = 1  # Fewer prompt tokens would round differently than in a longer chunk.
+    cache_block: int = 1  # A row takes a multiple of this many tokens from the budget.
 
 
 class Chunk(NamedTuple):
-    """Prompt tokens to cache after the slot's first `past`. The last `scored` (or 0) get logits."""
+    """Tokens to cache after the row's first `past`. The last `scored` (or 0) get logits."""
 
-    slot: Slot
+    row: Row
     tokens: Sequence[int]
     past: int
     scored: int
-    long_rope: bool
+    is_prompt: bool
+
+
+class Scores(NamedTuple):
+    """`logits[i]` predicts what follows `positions[i]` in `rows[i]`. Valid until the next call."""
+
+    rows: Sequence[Row]
+    positions: Sequence[int]
+    logits: Logits
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], logits: Logits) -> Self:
+        rows, positions = list[Row](), list[int]()
+        for row, tokens, past, scored, _ in chunks:
+            rows += [row] * scored
+            positions += range(past + len(tokens) - scored, past + len(tokens))
+        return cls(rows, positions, logits)
 
 
 class Runner(Protocol):
-    """Built as `Runner(folder: Path, spec: ModelSpec, options: onnxruntime.SessionOptions)`.
+    """Computes one batch, and owns that batch's cache."""
 
-    It keeps no lengths: each call says how many of a slot's tokens count, and overwrites what
-    follows them. Returned logits are valid until the next call on the same pool.
-    """
+    capabilities: Capabilities
 
-    def open_pool(self, slots: int, capacity: int) -> int:
-        """Make room for `slots` rows of up to `capacity` tokens, and return the pool's number."""
+    @property
+    def rows(self) -> Collection[Row]:
+        """Those that are admitted and not yet released."""
 
-    def release_pool(self, pool: int) -> None:
-        """Give back the pool's memory."""
+    def forward(self, chunks: Sequence[Chunk]) -> list[Scores]:
+        """Take at most one chunk of each row. The scores come in any order, and in as many parts
+        as spares copying them."""
 
-    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
-        """Returns [all scored positions, vocab]. There is one chunk, or if the limits say that the
-        runner packs, several of one pool."""
+    def group(self, row: Row) -> int:
+        """Rows of one group batch well, so they start together: the highest group first."""
 
-    def decode(
-        self, pool: int, tokens: Sequence[int], past: Sequence[int], long_rope: Sequence[bool]
-    ) -> Logits:
-        """Add one token to each of the pool's first `len(tokens)` rows. Returns [rows, vocab]."""
+    def admit(self, row: Row, waiting: Sequence[Row], urgent: bool) -> bool:
+        """Make room for `row.size` tokens, if they fit now. `waiting`, which includes the row, is
+        what to plan for. An urgent row gets any room there is, even if that slows the batch."""
 
-    def copy_prefix(self, source: Slot, target: Slot, length: int) -> None:
-        """Copy the first `length` cached tokens. The slots may be in different pools."""
+    def can_pack(self, row: Row, other: Row) -> bool:
+        """Whether these two prompts fit in one call."""
+
+    def share_prefix(self, row: Row, most: int) -> int:
+        """Before each prompt chunk: take over a start of the row's tokens that is cached already,
+        up to `most`. Returns how many the row then has, which is at least `row.cached`."""
+
+    def fork(self, source: Row, target: Row, length: int) -> None:
+        """Make the target's cache the first `length` tokens of the source's, or of its own."""
+
+    def release(self, row: Row) -> None:
+        """Free the row's room. Its prompt may stay cached, to be shared."""
+
+    def close(self) -> None:
+        """Release all rows, and give back the cache's memory."""

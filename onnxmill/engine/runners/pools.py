@@ -1,38 +1,46 @@
-"""Which cache slot each row has, within a budget, and what the slots hold that can be reused.
+"""The runner for graphs that need a dense cache: pools of slots of one length, a slot to a row.
 
 One decode call serves one pool and reads all the weights, so rows share a pool where they can.
 But a pool's slots are all as long as its longest row, so rows of very different sizes do not.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from onnxmill.engine.limits import BatchLimits
+from onnxmill.engine.limits import MIN_CHUNK, BatchLimits
 from onnxmill.engine.row import Row, shared_length
-from onnxmill.engine.runners.interface import Runner, Slot
+from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Scores
+
+Cache = TypeVar("Cache")
 
 _SPREAD = 4  # A slot is at most this many times as long as its row needs...
 _SHORT = 256  # ...except that rows below this size all count as this size.
 _ROUNDING = 64  # Spare capacity, so that a slightly longer row needs no new pool.
 _FEWEST_SLOTS = 32  # Up to this many always pay.
-_SPARE_SLOTS = 4
+_SPARE_SLOTS = 4  # in a pool that opens for an urgent row
 _FRESH_MEMORY_COST = 3  # Touching a page for the first time costs about this many reads of it.
 
 
-def size_class(size: int) -> int:
-    """Rows of one class can always share a pool."""
-    return 0 if size <= _SHORT * _SPREAD else 1 + size_class(-(-size // _SPREAD))
+class DenseGraph(Protocol[Cache]):
+    """A loaded model. It keeps no lengths: a chunk says how many of its slot's tokens count."""
 
+    packs_prompts: bool
+    shares_prefixes: bool
 
-def _suits(size: int, capacity: int) -> bool:
-    return size <= capacity <= _SPREAD * slot_capacity(max(size, _SHORT))
+    def allocate(self, slots: int, capacity: int) -> Cache:
+        """Room for `slots` rows of up to `capacity` tokens."""
 
+    def prefill(self, cache: Cache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Logits:
+        """Returns [all scored positions, vocab]."""
 
-def slot_capacity(size: int) -> int:
-    return -(-size // _ROUNDING) * _ROUNDING
+    def decode(self, cache: Cache, chunks: Sequence[Chunk]) -> Logits:
+        """Add one token to each of the first slots. Returns [chunks, vocab]."""
+
+    def copy(self, source: tuple[Cache, int], target: tuple[Cache, int], length: int) -> None:
+        """Copy the first `length` tokens from one (cache, slot) to another."""
 
 
 class _Prefix(NamedTuple):
@@ -42,138 +50,181 @@ class _Prefix(NamedTuple):
     long_rope: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pool:
+    cache: Any
     slots: int
     capacity: int
     rows: dict[int, Row] = field(default_factory=dict)
     prefixes: dict[int, _Prefix] = field(default_factory=dict)
 
-    def first_free(self) -> int:
-        return next(index for index in range(self.slots) if index not in self.rows)
+
+class _Slot(NamedTuple):
+    pool: _Pool
+    number: int
+
+    @property
+    def prefix(self) -> _Prefix:
+        return self.pool.prefixes.get(self.number, _Prefix())
 
 
-class Pools:
-    """The budget counts cache positions over all pools. No row may be larger than it."""
+class PooledRunner:
+    """`limits.cache_tokens` counts the positions of all pools. No row may be larger than it."""
 
-    def __init__(self, runner: Runner, limits: BatchLimits) -> None:
-        self._runner = runner
-        self._max_slots = limits.max_slots
-        self._budget = limits.cache_tokens
-        self._weight_tokens = limits.weight_tokens
-        self._pools: dict[int, _Pool] = {}
-        self.slots: dict[Row, Slot] = {}
-
-    def place(self, row: Row, waiting: Sequence[Row]) -> bool:
-        """Give `row` a slot if there is room now. A new pool is sized for `waiting`, which
-        includes `row`."""
-        if len(self.slots) >= self._max_slots:
-            return False
-        roomy = [
-            number
-            for number, pool in self._pools.items()
-            if len(pool.rows) < pool.slots and _suits(row.size, pool.capacity)
-        ]
-        # Filling the widest lets the others drain.
-        number = (
-            max(roomy, key=lambda n: self._pools[n].slots) if roomy else self._open(row, waiting)
+    def __init__(self, graph: DenseGraph[Any], limits: BatchLimits) -> None:
+        self._graph = graph
+        self._limits = limits
+        self._pools: list[_Pool] = []
+        self._slots: dict[Row, _Slot] = {}
+        self.capabilities = Capabilities(
+            packs_prompts=graph.packs_prompts,
+            shares_prefixes=graph.shares_prefixes,
+            least_chunk=MIN_CHUNK,
+            cache_block=_ROUNDING,
         )
-        if number is not None:
-            self._seat(row, Slot(number, self._pools[number].first_free()))
-        return number is not None
 
-    def squeeze_in(self, row: Row) -> bool:
-        """For a row that should not wait: any slot that is long enough, or a small pool's."""
-        if len(self.slots) >= self._max_slots:
-            return False
-        for number, pool in self._pools.items():
-            if len(pool.rows) < pool.slots and row.size <= pool.capacity:
-                self._seat(row, Slot(number, pool.first_free()))
-                return True
-        capacity = slot_capacity(row.size)
-        if slots := min(_SPARE_SLOTS, self._free_tokens() // capacity):
-            number = self._runner.open_pool(slots, capacity)
-            self._pools[number] = _Pool(slots, capacity)
-            self._seat(row, Slot(number, 0))
-        return bool(slots)
+    @property
+    def rows(self) -> Collection[Row]:
+        return self._slots.keys()
 
-    def vacate(self, row: Row) -> None:
-        slot = self.slots.pop(row)
-        del self._pools[slot.pool].rows[slot.row]
+    def forward(self, chunks: Sequence[Chunk]) -> list[Scores]:
+        if chunks[0].is_prompt:
+            return [self._prefill(chunks)]
+        by_row = {chunk.row: chunk for chunk in chunks}
+        return [self._decode(pool, by_row) for pool in self._pools if pool.rows]
 
-    def packed(self) -> Iterator[tuple[int, list[Row]]]:
-        """Each pool in use with its rows, after moving them into its first slots."""
-        for number, pool in self._pools.items():
-            count = len(pool.rows)
-            for index in [index for index in pool.rows if index >= count]:
-                self._move(pool.rows[index], number)
-            if count:
-                yield number, [pool.rows[index] for index in range(count)]
+    def group(self, row: Row) -> int:
+        return _size_class(row.size)
 
-    def offer_prefix(self, row: Row, length: int) -> None:
-        """Record that the first `length` tokens in the row's slot may be reused, and no more."""
-        slot = self.slots[row]
-        self._pools[slot.pool].prefixes[slot.row] = _Prefix(row.tokens[:length], row.long_rope)
+    def admit(self, row: Row, waiting: Sequence[Row], urgent: bool) -> bool:
+        roomy = (pool for pool in self._with_free_slots() if _suits(row.size, pool.capacity))
+        # Filling the widest lets the others drain.
+        pool = max(roomy, key=lambda pool: pool.slots, default=None) or self._open(row, waiting)
+        if pool is None and urgent:
+            pool = self._any_pool(row)
+        if pool:
+            self._seat(row, pool)
+        return pool is not None
 
-    def borrow_prefix(self, row: Row, most: int) -> int:
-        """Bring the longest cached start of the row's tokens into its slot. Returns its length."""
-        source = target = self.slots[row]
-        own = self._pools[target.pool].prefixes.get(target.row, _Prefix())
-        longest = _longer_match(own, row, 0, most)
-        for number, pool in self._pools.items():
-            for index, prefix in pool.prefixes.items():
-                if length := _longer_match(prefix, row, longest, most):
-                    source, longest = Slot(number, index), length
-        if source != target:
-            self._runner.copy_prefix(source, target, longest)
+    def can_pack(self, row: Row, other: Row) -> bool:
+        return self._slots[row].pool is self._slots[other].pool
+
+    def share_prefix(self, row: Row, most: int) -> int:
+        source = target = self._slots[row]
+        longest = row.cached
+        if longest < most:
+            longest = _longer_match(target.prefix, row, 0, most)
+            for pool in self._pools:
+                for number, prefix in pool.prefixes.items():
+                    if length := _longer_match(prefix, row, longest, most):
+                        source, longest = _Slot(pool, number), length
+        self._copy(source, target, longest)
+        self._offer_prefix(row, longest)
         return longest
 
     def fork(self, source: Row, target: Row, length: int) -> None:
-        """Put the first `length` cached tokens of one row in the slot of another, or keep them."""
-        old, new = self.slots[source], self.slots[target]
-        if old != new:
-            self._runner.copy_prefix(old, new, length)
-        tokens, long_rope = self._pools[old.pool].prefixes[old.row]
-        self._pools[new.pool].prefixes[new.row] = _Prefix(tokens[:length], long_rope)
+        self._copy(self._slots[source], self._slots[target], length)
 
-    def release_idle(self) -> None:
-        for number in [number for number, pool in self._pools.items() if not pool.rows]:
-            del self._pools[number]
-            self._runner.release_pool(number)
+    def release(self, row: Row) -> None:
+        pool, number = self._slots.pop(row)
+        del pool.rows[number]
 
-    def _open(self, row: Row, waiting: Sequence[Row]) -> int | None:
+    def close(self) -> None:
+        self._slots.clear()
+        self._pools.clear()
+
+    def _prefill(self, chunks: Sequence[Chunk]) -> Scores:
+        slots = [self._slots[chunk.row] for chunk in chunks]
+        logits = self._graph.prefill(slots[0].pool.cache, chunks, [slot.number for slot in slots])
+        for chunk in chunks:
+            end = chunk.past + len(chunk.tokens)
+            # A prompt of one token was not computed as the start of a longer one would be.
+            self._offer_prefix(chunk.row, end if end >= MIN_CHUNK else 0)
+        return Scores.of(chunks, logits)
+
+    def _decode(self, pool: _Pool, by_row: dict[Row, Chunk]) -> Scores:
+        """A call takes the pool's first slots, so rows further back move into the gaps."""
+        count = len(pool.rows)
+        for row in [row for number, row in pool.rows.items() if number >= count]:
+            self._move(row, pool)
+        chunks = [by_row[pool.rows[number]] for number in range(count)]
+        return Scores.of(chunks, self._graph.decode(pool.cache, chunks))
+
+    def _offer_prefix(self, row: Row, length: int) -> None:
+        """Record that the first `length` tokens in the row's slot may be reused, and no more."""
+        pool, number = self._slots[row]
+        pool.prefixes[number] = _Prefix(row.tokens[:length], row.long_rope)
+
+    def _copy(self, source: _Slot, target: _Slot, length: int) -> None:
+        if source != target:
+            self._graph.copy(
+                (source.pool.cache, source.number), (target.pool.cache, target.number), length
+            )
+        tokens, long_rope = source.prefix
+        target.pool.prefixes[target.number] = _Prefix(tokens[:length], long_rope)
+
+    def _seat(self, row: Row, pool: _Pool) -> None:
+        number = next(number for number in range(pool.slots) if number not in pool.rows)
+        pool.rows[number], self._slots[row] = row, _Slot(pool, number)
+
+    def _move(self, row: Row, pool: _Pool) -> None:
+        source = self._slots[row]
+        self.release(row)
+        self._seat(row, pool)
+        self._copy(source, self._slots[row], row.cached)
+
+    def _with_free_slots(self) -> list[_Pool]:
+        return [pool for pool in self._pools if len(pool.rows) < pool.slots]
+
+    def _any_pool(self, row: Row) -> _Pool | None:
+        """One whose slots are long enough, however wasteful, or else a small new one."""
+        for pool in self._with_free_slots():
+            if row.size <= pool.capacity:
+                return pool
+        capacity = _slot_capacity(row.size)
+        slots = min(_SPARE_SLOTS, self._free_tokens() // capacity)
+        return self._allocate(slots, capacity) if slots else None
+
+    def _open(self, row: Row, waiting: Sequence[Row]) -> _Pool | None:
         """Open a pool for `row` and the rows like it, and merge into it the pools that suit it."""
-        self.release_idle()
-        sizes = [other.size for other in chain(self.slots, waiting)]
-        capacities = (min(slot_capacity(size), self._budget) for size in sizes)
+        self._drop_idle_pools()
+        budget = self._limits.cache_tokens
+        sizes = [other.size for other in chain(self._slots, waiting)]
+        capacities = (min(_slot_capacity(size), budget) for size in sizes)
         capacity = max(candidate for candidate in capacities if _suits(row.size, candidate))
         movers = [
             mover
-            for pool in self._pools.values()
+            for pool in self._pools
             if all(_suits(other.size, capacity) for other in pool.rows.values())
             for mover in pool.rows.values()
         ]
         # Doubling keeps a trickle of requests from moving every row each time.
-        alike = [other for other in chain(self.slots, waiting) if _suits(other.size, capacity)]
+        alike = [other for other in chain(self._slots, waiting) if _suits(other.size, capacity)]
         demand = max(len(alike), 2 * len(movers))
         paying = self._paying_slots(alike)
         if 2 * len(movers) > paying:
             return None
-        wanted = int(min(demand, paying, self._max_slots, self._budget // capacity))
+        wanted = int(min(demand, paying, self._limits.max_slots, budget // capacity))
         slots = min(wanted, self._free_tokens() // capacity)
         if slots <= len(movers) or 2 * slots < wanted:
             return None  # A narrow pool would outlive the shortage, so wait for memory.
 
-        number = self._runner.open_pool(slots, capacity)
-        self._pools[number] = _Pool(slots, capacity)
+        pool = self._allocate(slots, capacity)
         for mover in movers:
-            self._move(mover, number)
+            self._move(mover, pool)
         if movers:
-            self.release_idle()
-        return number
+            self._drop_idle_pools()
+        return pool
+
+    def _allocate(self, slots: int, capacity: int) -> _Pool:
+        self._pools.append(_Pool(self._graph.allocate(slots, capacity), slots, capacity))
+        return self._pools[-1]
+
+    def _drop_idle_pools(self) -> None:
+        self._pools = [pool for pool in self._pools if pool.rows]
 
     def _free_tokens(self) -> int:
-        return self._budget - sum(pool.slots * pool.capacity for pool in self._pools.values())
+        return self._limits.cache_tokens - sum(pool.slots * pool.capacity for pool in self._pools)
 
     def _paying_slots(self, rows: list[Row]) -> float:
         """More slots mean fewer decoding calls, each of which reads the weights, but more memory
@@ -181,22 +232,24 @@ class Pools:
         """
         generated = sum(max(row.max_tokens, 1) for row in rows)
         slot_cost = _FRESH_MEMORY_COST * sum(row.size for row in rows) / len(rows)
-        slots = math.sqrt(generated * self._weight_tokens / slot_cost)
+        slots = math.sqrt(generated * self._limits.weight_tokens / slot_cost)
         if len(rows) > slots > _FEWEST_SLOTS:
             # Rows that end together go in waves, and even ones take no more calls.
             slots = math.ceil(len(rows) / math.ceil(len(rows) / slots))
         return max(slots, _FEWEST_SLOTS)
 
-    def _seat(self, row: Row, slot: Slot) -> None:
-        self.slots[row] = slot
-        self._pools[slot.pool].rows[slot.row] = row
 
-    def _move(self, row: Row, number: int) -> None:
-        source, target = self.slots[row], Slot(number, self._pools[number].first_free())
-        self._runner.copy_prefix(source, target, row.cached)
-        self._pools[number].prefixes[target.row] = self._pools[source.pool].prefixes[source.row]
-        self.vacate(row)
-        self._seat(row, target)
+def _size_class(size: int) -> int:
+    """Rows of one class can always share a pool."""
+    return 0 if size <= _SHORT * _SPREAD else 1 + _size_class(-(-size // _SPREAD))
+
+
+def _suits(size: int, capacity: int) -> bool:
+    return size <= capacity <= _SPREAD * _slot_capacity(max(size, _SHORT))
+
+
+def _slot_capacity(size: int) -> int:
+    return -(-size // _ROUNDING) * _ROUNDING
 
 
 def _longer_match(prefix: _Prefix, row: Row, to_beat: int, most: int) -> int:

@@ -1,134 +1,120 @@
-"""Runs `engine.onnx`, with each pool's keys and values bound in place."""
+"""Runs `engine.onnx` on ONNX Runtime's own operators, with keys and values bound in place."""
 
-import itertools
 import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
-from onnxmill.engine.runners.interface import Chunk, Logits, Slot
+from onnxmill.engine.runners.interface import Chunk, Logits
 
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _ENVIRONMENT = threading.Lock()
+# Not every graph has the last three.
+_INPUT_TYPES = {
+    "input_ids": np.int64,
+    "past_lengths": np.int32,
+    "logit_indices": np.int64,
+    "long_rope": np.bool_,
+    "slots": np.int64,
+    "chunks": np.int64,
+}
 
 
 @dataclass
-class _Pool:
+class _Cache:
     # By "layer.key" and "layer.value": [slots, kv_heads, capacity, head_size]
-    caches: dict[str, NDArray[Any]]
+    arrays: dict[str, NDArray[Any]]
     logits: Logits  # [slots, vocab]
-    # By (first slot, rows). Binding every layer anew would cost a millisecond a call.
-    bindings: dict[tuple[int, int], ort.IOBinding] = field(default_factory=dict)
+    # By the slots that they cover. Binding every layer anew would cost a millisecond a call.
+    bindings: dict[range, ort.IOBinding] = field(default_factory=dict)
 
 
-class NativeRunner:
+class StockGraph:
     def __init__(self, folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> None:
         self._spec = spec
         self._session = _open_untiled(folder / ENGINE_GRAPH, options)
-        self._pools: dict[int, _Pool] = {}
-        self._numbers = itertools.count()
+        self._inputs = {graph_input.name for graph_input in self._session.get_inputs()}
+        self.packs_prompts = "chunks" in self._inputs
+        self.shares_prefixes = spec.batchable
 
-    def open_pool(self, slots: int, capacity: int) -> int:
-        spec, number = self._spec, next(self._numbers)
+    def allocate(self, slots: int, capacity: int) -> _Cache:
+        spec = self._spec
         shape = (slots, spec.kv_heads, capacity, spec.head_size)
-        caches = {
+        arrays = {
             f"{layer}.{kind}": np.zeros(shape, spec.kv_type)
             for layer in range(spec.layers)
             for kind in ("key", "value")
         }
-        self._pools[number] = _Pool(caches, np.empty((slots, spec.vocab_size), np.float32))
-        return number
+        return _Cache(arrays, np.empty((slots, spec.vocab_size), np.float32))
 
-    def release_pool(self, pool: int) -> None:
-        del self._pools[pool]
+    def prefill(self, cache: _Cache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Logits:
+        sizes = [len(chunk.tokens) for chunk in chunks]
+        ends = list(accumulate(sizes))
+        wanted = [
+            i for c, end in zip(chunks, ends, strict=True) for i in range(end - c.scored, end)
+        ]
+        if self.packs_prompts:  # Such a graph takes each token as a row, with its slot.
+            bound = range(len(cache.logits))
+            inputs: dict[str, ArrayLike] = {
+                "input_ids": [[token] for chunk in chunks for token in chunk.tokens],
+                "past_lengths": [c.past + i for c in chunks for i in range(len(c.tokens))],
+                "long_rope": np.repeat([chunk.row.long_rope for chunk in chunks], sizes),
+                "slots": np.repeat(slots, sizes),
+                "chunks": list(pairwise([0, *ends])),
+            }
+        else:
+            [slot] = slots
+            bound, inputs = range(slot, slot + 1), _as_rows(chunks)
+        logits = np.empty((len(wanted), self._spec.vocab_size), np.float32)
+        return self._run(self._binding(cache, bound), inputs | {"logit_indices": wanted}, logits)
 
-    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
-        [(slot, tokens, past, scored, long_rope)] = chunks
-        pool, end = self._pools[slot.pool], len(tokens)
-        inputs = self._inputs([list(tokens)], [past], [long_rope], range(end - scored, end))
-        logits = np.empty((scored, self._spec.vocab_size), np.float32)
-        self._run(self._binding(pool, slot.row, 1), inputs, logits)
-        return logits
+    def decode(self, cache: _Cache, chunks: Sequence[Chunk]) -> Logits:
+        slots = range(len(chunks))
+        inputs = _as_rows(chunks)
+        inputs |= {"logit_indices": slots, "slots": slots, "chunks": np.empty((0, 2))}
+        return self._run(self._binding(cache, slots), inputs, cache.logits[: len(slots)])
 
-    def decode(
-        self, pool: int, tokens: Sequence[int], past: Sequence[int], long_rope: Sequence[bool]
-    ) -> Logits:
-        inputs = self._inputs([[token] for token in tokens], past, long_rope, range(len(tokens)))
-        binding = self._binding(self._pools[pool], 0, len(tokens))
-        logits = self._pools[pool].logits[: len(tokens)]
-        self._run(binding, inputs, logits)
-        return logits
+    def copy(self, source: tuple[_Cache, int], target: tuple[_Cache, int], length: int) -> None:
+        (old, old_slot), (new, new_slot) = source, target
+        for name, array in new.arrays.items():
+            array[new_slot, :, :length] = old.arrays[name][old_slot, :, :length]
 
-    def copy_prefix(self, source: Slot, target: Slot, length: int) -> None:
-        sources = self._pools[source.pool].caches
-        for name, cache in self._pools[target.pool].caches.items():
-            cache[target.row, :, :length] = sources[name][source.row, :, :length]
-
-    def _inputs(
-        self,
-        input_ids: list[list[int]],
-        past: Sequence[int],
-        long_rope: Sequence[bool],
-        wanted: Sequence[int],
-    ) -> dict[str, NDArray[Any]]:
-        inputs: dict[str, NDArray[Any]] = {
-            "input_ids": np.array(input_ids, np.int64),
-            "past_lengths": np.array(past, np.int32),
-            "logit_indices": np.array(wanted, np.int64),
+    def _run(self, binding: ort.IOBinding, inputs: dict[str, ArrayLike], logits: Logits) -> Logits:
+        names = self._inputs & inputs.keys()
+        arrays: dict[str, NDArray[Any]] = {
+            name: np.asarray(inputs[name], _INPUT_TYPES[name]) for name in names
         }
-        if self._spec.rope_switch is not None:
-            inputs["long_rope"] = np.array(long_rope, np.bool_)
-        return inputs
-
-    def _run(self, binding: ort.IOBinding, inputs: dict[str, NDArray[Any]], logits: Logits) -> None:
-        for name, array in inputs.items():
+        for name, array in arrays.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("logits", *_in_place(logits))
         self._session.run_with_iobinding(binding)
+        return logits
 
-    def _binding(self, pool: _Pool, first: int, rows: int) -> ort.IOBinding:
-        binding = pool.bindings.get((first, rows))
+    def _binding(self, cache: _Cache, slots: range) -> ort.IOBinding:
+        binding = cache.bindings.get(slots)
         if binding is None:
-            binding = pool.bindings[first, rows] = self._session.io_binding()
-            for name, cache in pool.caches.items():
-                memory = _in_place(cache[first : first + rows])
+            binding = cache.bindings[slots] = self._session.io_binding()
+            for name, array in cache.arrays.items():
+                memory = _in_place(array[slots.start : slots.stop])
                 binding.bind_input(f"past_key_values.{name}", *memory)
                 binding.bind_output(f"present.{name}", *memory)
         return binding
 
 
-class PackingRunner(NativeRunner):
-    """For the graph with an int8 cache, which takes each token as a row, with its slot."""
-
-    def prefill(self, chunks: Sequence[Chunk]) -> Logits:
-        pool, sizes = self._pools[chunks[0].slot.pool], [len(chunk.tokens) for chunk in chunks]
-        ends = list(itertools.accumulate(sizes))
-        wanted = [
-            i for c, end in zip(chunks, ends, strict=True) for i in range(end - c.scored, end)
-        ]
-        inputs = self._inputs(
-            [[token] for chunk in chunks for token in chunk.tokens],
-            [chunk.past + offset for chunk in chunks for offset in range(len(chunk.tokens))],
-            [chunk.long_rope for chunk in chunks for _ in chunk.tokens],
-            wanted,
-        )
-        inputs["slots"] = np.repeat(np.array([c.slot.row for c in chunks], np.int64), sizes)
-        inputs["chunks"] = np.array(list(itertools.pairwise([0, *ends])), np.int64)
-        logits = np.empty((len(wanted), self._spec.vocab_size), np.float32)
-        self._run(self._binding(pool, 0, len(pool.logits)), inputs, logits)
-        return logits
-
-    def _run(self, binding: ort.IOBinding, inputs: dict[str, NDArray[Any]], logits: Logits) -> None:
-        rows = np.arange(len(inputs["input_ids"]), dtype=np.int64)
-        decoding = {"slots": rows, "chunks": np.empty((0, 2), np.int64)}
-        super()._run(binding, decoding | inputs, logits)
+def _as_rows(chunks: Sequence[Chunk]) -> dict[str, ArrayLike]:
+    return {
+        "input_ids": [chunk.tokens for chunk in chunks],
+        "past_lengths": [chunk.past for chunk in chunks],
+        "long_rope": [chunk.row.long_rope for chunk in chunks],
+    }
 
 
 def _open_untiled(graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
