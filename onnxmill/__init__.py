@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxmill.engine.completion import Completion
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, RequestError
@@ -52,18 +52,25 @@ def load(
     session_options: "OptionsLike | None" = None,
     *,
     memory: int | str | None = None,
+    **options: Any,
 ) -> "Model":
-    """Open `name`, `name:tag`, `name@version` or a pulled folder, for generation."""
+    """Open `name`, `name:tag`, `name@version` or a pulled folder, for generation.
+
+    `options` are any other runtime flags of `onnxmill api`, with underscores.
+    """
     # Imported here, so that `import onnxmill` and `onnxmill --help` stay quick.
     import weakref
     from contextlib import ExitStack
 
+    from onnxmill.config.files import validated
+    from onnxmill.config.runtime import RuntimeSettings
     from onnxmill.engine.model import Model
     from onnxmill.store.cache import open_model
 
+    runtime = validated(RuntimeSettings, options, "load")
     with ExitStack() as stack:
         local = stack.enter_context(open_model(str(ref), store))
-        model = Model(local.folder, threads, memory, session_options)
+        model = Model(local.folder, threads, memory, session_options, runtime=runtime)
         # The weights are mapped from the cache, which must keep them while the model lives.
         weakref.finalize(model, stack.pop_all().close)
     return model

@@ -2,12 +2,9 @@
 
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 import httpx
-from prefect import Flow
 from prefect.artifacts import create_table_artifact
-from pydantic import BaseModel
 
 from onnxmill.batch.job import Job
 from onnxmill.batch.merge import merge_job
@@ -36,12 +33,3 @@ def merge(params: JobParameters, job: Job) -> Summary:
     with suppress(httpx.HTTPError):  # The job is complete, whether or not the UI hears of it.
         create_table_artifact(table, description="Summary")
     return summary
-
-
-def describe_parameters(flow: Flow[Any, Any], fields: type[BaseModel]) -> None:
-    """Gives the form in Prefect's UI the same words that `--help` has.
-
-    They go into the docstring, which is where a deployment looks for them.
-    """
-    described = [f"    {name}: {field.description}" for name, field in fields.model_fields.items()]
-    flow.__doc__ = "\n".join([flow.description or "", "", "Args:", *described])

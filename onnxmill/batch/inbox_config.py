@@ -11,7 +11,6 @@ from onnxmill.config.job import JobSettings, RunSettings
 from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.requests import RequestMaker
-from onnxmill.system.resources import parse_size
 
 
 class Inbox(RunSettings):
@@ -21,8 +20,6 @@ class Inbox(RunSettings):
 
     def check(self) -> None:
         RequestMaker(self.defaults)
-        if self.memory is not None:
-            parse_size(self.memory)
         require_shared(self, inbox=self.inbox, outbox=self.outbox)
         if lies_within(self.outbox, self.inbox):
             raise BadInputError(

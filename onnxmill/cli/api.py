@@ -2,39 +2,28 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-from onnxmill.cli.flags import MemoryOption, SessionOption, ThreadsOption
+from onnxmill.cli.flags import with_flags
 from onnxmill.cli.output import JsonOption, print_result, show_progress
+from onnxmill.config.api import ApiConfig
+from onnxmill.config.declarations import overrides_of
+from onnxmill.config.runtime import RuntimeSettings
 
 
+@with_flags(overrides_of(ApiConfig, ["host", "port", *RuntimeSettings.model_fields]))
 def api(
     config: Annotated[Path, Argument(help="A YAML file with at least `model: NAME`.")],
-    host: Annotated[
-        str | None, Option(help="By default 127.0.0.1. Off loopback, set ONNXMILL_API_KEY.")
-    ] = None,
-    port: Annotated[int | None, Option(help="By default 8000; 0 takes a free one.")] = None,
-    threads: ThreadsOption = None,
-    memory: MemoryOption = None,
-    session_options: SessionOption = None,
     as_json: JsonOption = False,
+    **flags: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's chat and completions routes.
 
     Options override the file.
     """
-    from onnxmill.config.api import ApiConfig
-
-    settings = ApiConfig.load(
-        config,
-        host=host,
-        port=port,
-        threads=threads,
-        memory=memory,
-        session_options=session_options,
-    )
+    settings = ApiConfig.load(config, **flags)
 
     from onnxmill.api.server import open_server
 

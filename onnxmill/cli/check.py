@@ -11,6 +11,7 @@ import typer
 from onnxmill.cli.flags import with_flags
 from onnxmill.cli.generate import InputArgument
 from onnxmill.cli.output import JsonOption, StoreOption, print_note
+from onnxmill.config.files import validated
 from onnxmill.config.job import JobParameters, JobSettings
 from onnxmill.errors import BadInputError
 
@@ -26,7 +27,6 @@ def check(
     **flags: Any,
 ) -> None:
     """Print each request as an OpenAI batch line, and each error once on stderr."""
-    from onnxmill.config.files import validated
     from onnxmill.prompts.check import ErrorTally, Findings, batch_line, check_rows
 
     limit = flags.pop("limit")

@@ -8,16 +8,10 @@ import typer
 from pydantic import BaseModel
 
 from onnxmill.cli.output import print_note
+from onnxmill.config.declarations import as_parameter
 from onnxmill.config.job import with_line_breaks
 
 Command = TypeVar("Command", bound=Callable[..., None])
-
-# For the commands that load a model themselves.
-ThreadsOption = Annotated[
-    int | None, typer.Option(help="By default OMP_NUM_THREADS, or the allowed physical cores.")
-]
-MemoryOption = Annotated[str | None, typer.Option(help="The model's memory budget, such as 8GB.")]
-SessionOption = Annotated[str | None, typer.Option(help="ONNX Runtime's options.", metavar="JSON")]
 
 
 def _stops(typed: list[str] | None) -> list[str] | None:
@@ -41,38 +35,38 @@ _AS_TYPED: dict[str, Callable[..., object]] = {
 }
 
 
-def with_flags(model: type[BaseModel], names: Iterable[str]) -> Callable[[Command], Command]:
-    """The command gets their values in its `**flags`."""
+def with_flags(model: type[BaseModel], names: Iterable[str] = ()) -> Callable[[Command], Command]:
+    """The command gets `names`, by default all fields, in its `**flags`, unless it has its own."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        added = [
-            _flag(model, name) for name in dict.fromkeys(names) if name not in signature.parameters
-        ]
-        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in own + added}
+        wanted = dict.fromkeys(names or model.model_fields)
+        added = [_flag(model, name) for name in wanted if name not in signature.parameters]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own] + added
+        parameters.sort(key=lambda each: each.name in ("store", "as_json"))  # last in the help
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
         return command
 
     return decorate
 
 
+def argument(model: type[BaseModel], name: str) -> Any:
+    return typer.Argument(help=model.model_fields[name].description)
+
+
 def _flag(model: type[BaseModel], name: str) -> inspect.Parameter:
-    field = model.model_fields[name]
-    kind: Any = field.annotation
-    metavar = None
+    parameter, metavar = as_parameter(model, name), None
+    kind = parameter.annotation
     if any(isinstance(part, type) and issubclass(part, BaseModel) for part in get_args(kind)):
         kind, metavar = str | None, "JSON"  # which the nested model reads itself
     flag = name.replace("_", "-")
+    has_off_form = kind in (bool, bool | None) and parameter.default is not False
     option = typer.Option(
-        f"--{flag}/--no-{flag}" if field.default is True else f"--{flag}",
-        help=field.description,
+        f"--{flag}/--no-{flag}" if has_off_form else f"--{flag}",
+        help=model.model_fields[name].description,
         metavar=metavar,
         callback=_AS_TYPED.get(name),
     )
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if field.is_required() else field.default,
-        annotation=Annotated[kind, option],
-    )
+    return parameter.replace(annotation=Annotated[kind, option])

@@ -4,18 +4,16 @@ import json
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
-from onnxmill.cli.flags import with_flags
+from onnxmill.cli.flags import argument, with_flags
 from onnxmill.cli.output import JsonOption, print_result, show_progress
 from onnxmill.config.job import JobParameters
-from onnxmill.errors import BadInputError
-from onnxmill.pipeline.server import configured_api_url, prefect_api
+from onnxmill.pipeline.server import prefect_api
+from onnxmill.pipeline.shortcuts import checked_job
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
 
-InputArgument = Annotated[str, typer.Argument(help=JobParameters.model_fields["input"].description)]
+InputArgument = Annotated[str, argument(JobParameters, "input")]
 
 _ANSWERS_SHOWN = 3
 
@@ -23,27 +21,12 @@ _ANSWERS_SHOWN = 3
 @with_flags(JobParameters, ["model", "output", *JobParameters.model_fields])
 def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) -> None:
     """Answer a file of prompts. Run the same command again to resume."""
-    params = checked_parameters({"input": input, **flags})
+    params = checked_job({"input": input, **flags})
     with show_progress(), prefect_api():
         from onnxmill.flows.generate import generate as generate_flow
 
         summary = generate_flow(**dict(params))
     print_result(summary.model_dump(mode="json"), "" if as_json else _report(summary), as_json)
-
-
-def checked_parameters(fields: dict[str, Any], has_api: bool = False) -> JobParameters:
-    """Finds the mistakes that should not have to wait for a server."""
-    from onnxmill.batch.preflight import check_job
-    from onnxmill.config.files import validated
-
-    params = validated(JobParameters, fields, "generate")
-    if params.scheduler and not (has_api or configured_api_url()):
-        raise BadInputError(
-            "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
-            "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
-        )
-    check_job(params)
-    return params
 
 
 def _report(summary: "Summary") -> str:

@@ -14,10 +14,11 @@ from onnxmill.cli.bench import bench
 from onnxmill.cli.check import check
 from onnxmill.cli.export import export
 from onnxmill.cli.generate import generate
-from onnxmill.cli.output import debugging, print_note, show_logs
+from onnxmill.cli.output import print_note, show_logs
 from onnxmill.cli.status import status
 from onnxmill.cli.up import up
 from onnxmill.errors import OnnxmillError
+from onnxmill.system.debug import debugging
 
 _INTERRUPTED = 130  # what Typer exits with after Ctrl-C
 

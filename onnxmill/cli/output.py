@@ -11,14 +11,14 @@ from typing import Annotated
 
 import typer
 
+from onnxmill.config.runtime import STORE_HELP
 from onnxmill.progress import Progress, terminal_progress
-from onnxmill.system.debug import debugging as debugging
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 StoreOption = Annotated[
     str | None,
     typer.Option(
-        help="The registry: a folder or s3://bucket/prefix.",
+        help=STORE_HELP,
         envvar="ONNXMILL_STORE",
         show_default="a folder in your data directory",
     ),

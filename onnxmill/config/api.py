@@ -8,17 +8,17 @@ from typing import Any, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from onnxmill.config.files import beside, model_beside, read_keys, validated
-from onnxmill.config.runtime import RuntimeSettings, Size
+from onnxmill.config.files import Size, beside, model_beside, read_keys, validated
+from onnxmill.config.runtime import RuntimeSettings, Store
 
 KEY_VARIABLE = "ONNXMILL_API_KEY"
 
 
 class ApiConfig(RuntimeSettings):
     model: str = Field(min_length=1)
-    store: str | None = None
-    host: str = Field("127.0.0.1", min_length=1)
-    port: int = Field(8000, ge=0, le=65535)
+    store: Store = None
+    host: str = Field("127.0.0.1", min_length=1, description=f"Off loopback, set {KEY_VARIABLE}.")
+    port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
     api_key: SecretStr | None = None
     max_requests: int = Field(256, ge=1)
     max_body_size: Size = "2MB"

@@ -2,14 +2,14 @@
 
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from onnxmill.config.declarations import StrictKeys
 
 Method: TypeAlias = Literal["gptq", "rtn"]
 
 
-class CalibrationSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class CalibrationSettings(StrictKeys):
     prompts: str | None = Field(
         None, description="A prompt file, local or on S3, to start from in place of ours."
     )

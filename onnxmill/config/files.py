@@ -5,7 +5,7 @@ import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ValidationError
@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from onnxmill.config.yaml_faults import explain_yaml_fault
 from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.system.paths import is_folder_reference
+from onnxmill.system.resources import parse_size
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -95,6 +96,9 @@ def checked_by(check: Callable[[str], object]) -> AfterValidator:
         return value
 
     return AfterValidator(validate)
+
+
+Size = Annotated[str, checked_by(parse_size)]
 
 
 def nearest_name(name: str, valid: Sequence[str]) -> str | None:

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from onnxmill.artifact import Precision
+from onnxmill.config.declarations import StrictKeys
 
 _MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
 # Sound artifacts' worst prompt is about twice their mean, and their fp32 logits are within about
@@ -25,9 +26,7 @@ class GateLimits(BaseModel):
     max_logit_error: float | None
 
 
-class GateSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class GateSettings(StrictKeys):
     max_kl: Limit | None = Field(
         None, description="Limit on the mean KL, in nats. The default depends on the precision."
     )

@@ -2,11 +2,24 @@
 
 import json
 import re
-from typing import Literal, Self, TypeAlias
+from types import GenericAlias
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    Self,
+    TypeAlias,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.config.declarations import Mark, StrictKeys
+from onnxmill.config.runtime import RuntimeSettings, Store
+from onnxmill.config.sampling import SamplingFields
 from onnxmill.config.session import AFFINITIES
 
 Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
@@ -19,66 +32,89 @@ def with_line_breaks(typed: str) -> str:
     return re.sub(r"\\[nrt\\]", lambda found: _ESCAPES[found[0]], typed)
 
 
-class JobSettings(BaseModel):
-    """All that can change an answer. A job keeps these for life."""
+def _one_or_several(item: Any) -> Any:
+    """The type of a list, for which a single item may stand."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    def as_list(given: object) -> object:
+        return [given] if isinstance(given, str | int) else given
 
+    several: Any = GenericAlias(list, item)
+    return Annotated[several | None, BeforeValidator(as_list, several | item | None)]
+
+
+def _json_text(values: Any) -> Any:
+    """The type of a JSON object's text, for which the object may stand."""
+
+    def as_text(given: object) -> object:
+        return json.dumps(given, default=str) if isinstance(given, dict) else given
+
+    mapping: Any = GenericAlias(dict, (str, values))
+    return Annotated[str | None, BeforeValidator(as_text, str | mapping | None)]
+
+
+def _row_default(name: str) -> tuple[Any, Any]:
+    """A sampling field in the form of a flag. Its limits are left to the request."""
+    field, kind = SamplingFields.model_fields[name], get_type_hints(SamplingFields)[name]
+    if kind is bool:
+        return kind, Field(field.default, description=field.description)
+    if get_origin(kind) is tuple:
+        kind = _one_or_several(get_args(kind)[0])
+    elif get_origin(kind) is dict:
+        kind = _json_text(get_args(kind)[1])
+    else:
+        kind |= None
+    limits = [
+        getattr(rule, end) for rule in field.metadata for end in ("ge", "le") if hasattr(rule, end)
+    ]
+    span = " From {} to {}.".format(*limits) if len(limits) == 2 else ""
+    return kind, Field(None, description=f"{field.description}{span}")
+
+
+class _ReadingSettings(StrictKeys):
     prompt_column: str | None = Field(None, description="The column that holds the prompt.")
     template: str | None = Field(None, description='A prompt over columns: "Sum up: {text}".')
     system: str | None = Field(None, description="A system message for chats that have none.")
     raw: bool = Field(False, description="Send simple prompts as they are, not as a user turn.")
     encoding: str | None = Field(None, description="The input's encoding, if it is not detected.")
 
-    max_tokens: int | None = Field(None, description="The most tokens in an answer.")
-    temperature: float | None = Field(None, description="0 is greedy; up to 2.")
-    top_p: float | None = Field(None, description="Sample from this much of the probability.")
-    top_k: int | None = Field(None, description="Sample from this many tokens.")
-    min_p: float | None = Field(None, description="Drop tokens this far below the likeliest.")
+
+# A job's `model` and `seed` are not those of its requests.
+ROW_DEFAULTS = [name for name in SamplingFields.model_fields if name not in ("model", "seed")]
+
+if TYPE_CHECKING:  # which cannot follow types that are computed
+    _RowDefaults = _ReadingSettings
+    _Texts = list[str] | None
+    _JsonText = str | None
+else:
+    _fields = {name: _row_default(name) for name in ROW_DEFAULTS}
+    _RowDefaults = create_model("_RowDefaults", __base__=_ReadingSettings, **_fields)
+    _Texts, _JsonText = _one_or_several(str), _json_text(Any)
+
+
+class JobSettings(_RowDefaults):
+    """All that can change an answer. A job keeps these for life."""
+
     seed: int = Field(0, description="With a row's id, it seeds each row that has no seed.")
-    n: int | None = Field(None, description="Answers per row.")
-    num_beams: int | None = Field(None, description="Beam search with this many beams.")
-    stop: list[str] | None = Field(
-        None, description=r"Text that ends an answer, such as \n. Repeatable."
-    )
-    stop_token_ids: list[int] | None = Field(None, description="Tokens that end it. Repeatable.")
-    frequency_penalty: float | None = Field(None, description="From -2 to 2.")
-    presence_penalty: float | None = Field(None, description="From -2 to 2.")
-    repetition_penalty: float | None = Field(None, description="1 is none.")
-    logit_bias: str | None = Field(None, description='JSON by token id: {"42": -100}.')
+    stop: _Texts = Field(None, description=r"Text that ends an answer, such as \n. Repeatable.")
     logprobs: int | None = Field(None, description="List log-probabilities and N alternatives.")
-    echo: bool = Field(False, description="Repeat each raw prompt before its answer.")
-    ignore_eos: bool = Field(False, description="Go on past the model's end token.")
-    response_format: str | None = Field(None, description="json_object, or a JSON schema's text.")
-    skip_special_tokens: bool = Field(True, description="Leave special tokens out of answers.")
-    parse_special_tokens: bool = Field(
-        False, description="Read the chat template's own tokens out of messages and cells."
-    )
-
-    @field_validator("stop", "stop_token_ids", mode="before")
-    @classmethod
-    def _one_as_a_list(cls, given: object) -> object:
-        return [given] if isinstance(given, str | int) else given
-
-    @field_validator("logit_bias", "response_format", mode="before")
-    @classmethod
-    def _object_as_json(cls, given: object) -> object:
-        return json.dumps(given, default=str) if isinstance(given, dict) else given
+    response_format: _JsonText = Field(None, description="json_object, or a JSON schema's text.")
 
 
 class RunSettings(RuntimeSettings):
     """How a job is run. These may differ between its runs, but not the version of the model."""
 
     model: str = Field(min_length=1, description="NAME, NAME:TAG, NAME@VERSION or a folder.")
-    store: str | None = Field(None, description="The registry: a folder or s3://bucket/prefix.")
+    store: Store = None
     format: Format = Field("jsonl", description="Also write your columns with the answers.")
-    max_error_rate: float = Field(
+    max_error_rate: Annotated[float, Mark.SAME_RESULT] = Field(
         0.05, ge=0, le=1, description="Stop and fail above this share of error rows."
     )
-    workers: int | None = Field(
+    workers: Annotated[int | None, Mark.SAME_RESULT] = Field(
         None, ge=1, description="Processes on this machine. By default, as its size suggests."
     )
-    scheduler: str | None = Field(None, description="The address of a Dask scheduler to run on.")
+    scheduler: Annotated[str | None, Mark.SAME_RESULT] = Field(
+        None, description="The address of a Dask scheduler to run on."
+    )
 
     @model_validator(mode="after")
     def _check_pinning(self) -> Self:
@@ -91,7 +127,7 @@ class RunSettings(RuntimeSettings):
         return self
 
 
-class JobParameters(JobSettings, RunSettings):
+class JobParameters(RunSettings, JobSettings):
     input: str = Field(min_length=1, description="A prompt file, or a folder or prefix of them.")
     output: str = Field(min_length=1, description="The job's folder or s3:// prefix.")
     limit: int | None = Field(None, ge=1, description="Answer only the first N rows.")

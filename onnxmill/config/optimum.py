@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from onnxmill.config.declarations import StrictKeys
 from onnxmill.errors import BadInputError
 
 
-class OptimumSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class OptimumSettings(StrictKeys):
     quantizer: Literal["rotated", "avx2", "avx512", "avx512_vnni", "arm64"] = Field(
         default="rotated",
         description="onnxmill's rotated int8, or ORTQuantizer's dynamic int8 for that CPU",

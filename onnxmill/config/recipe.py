@@ -2,22 +2,31 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from onnxmill import configs
 from onnxmill.artifact import Exporter, KvCache, Precision, Provider
 from onnxmill.config.calibration import CalibrationSettings, Method
-from onnxmill.config.files import SUFFIXES, beside, checked_by, nearest_name, read_keys, validated
+from onnxmill.config.declarations import Mark, StrictKeys, marked, overrides_of
+from onnxmill.config.files import (
+    SUFFIXES,
+    Size,
+    beside,
+    checked_by,
+    nearest_name,
+    read_keys,
+    validated,
+)
 from onnxmill.config.gate import GateSettings
 from onnxmill.config.names import DEFAULT_TAG, check_name, check_tag, default_name
 from onnxmill.config.optimum import OptimumSettings
 from onnxmill.config.patches import Patch
+from onnxmill.config.runtime import Store
 from onnxmill.config.schedule import Schedule
 from onnxmill.config.targets import check_target, default_precision
 from onnxmill.errors import BadInputError
-from onnxmill.system.resources import parse_size
 
 SHIPPED = Path(configs.__file__).resolve().parent
 
@@ -28,26 +37,48 @@ PatchEntry = Annotated[
 ]
 
 
-class Recipe(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+class Recipe(StrictKeys):
+    model_config = ConfigDict(str_strip_whitespace=True)
 
-    source: str = Field(min_length=1)
-    name: Annotated[str, checked_by(check_name)]
-    description: str | None = None
-    revision: str | None = None
-    precision: Precision
-    provider: Provider = "cpu"
-    exporter: Exporter = "native"
-    trust_remote_code: bool = False
+    # A build follows the files that `source` and `revision` lead to, not these keys' text.
+    source: Annotated[str, Mark.SAME_RESULT] = Field(min_length=1)
+    name: Annotated[str, checked_by(check_name), Mark.OVERRIDABLE] = Field(
+        description="The model's name in the registry."
+    )
+    description: Annotated[str | None, Mark.SAME_RESULT] = None
+    revision: Annotated[str | None, Mark.OVERRIDABLE, Mark.SAME_RESULT] = Field(
+        None, description="A Hub branch, tag or commit."
+    )
+    precision: Annotated[Precision, Mark.OVERRIDABLE] = Field(
+        description="By default int8 on a CPU, and fp16 on a GPU."
+    )
+    provider: Annotated[Provider, Mark.OVERRIDABLE] = Field(
+        "cpu", description="The ONNX Runtime provider that will run the artifact."
+    )
+    exporter: Annotated[Exporter, Mark.OVERRIDABLE] = Field(
+        "native", description="Choose optimum for an architecture that onnxmill does not build."
+    )
+    trust_remote_code: Annotated[bool, Mark.OVERRIDABLE] = Field(
+        False, description="Let the model's own Python code run, offline, in the gate."
+    )
     patches: tuple[PatchEntry, ...] = ()
-    method: Method = "gptq"
-    max_size: Annotated[str, checked_by(parse_size)] | None = None
-    kv_cache: KvCache = "auto"
+    method: Annotated[Method, Mark.OVERRIDABLE] = Field(
+        "gptq", description="How int4 is rounded: gptq calibrates; rtn is quick but less accurate."
+    )
+    max_size: Annotated[Size | None, Mark.OVERRIDABLE] = Field(
+        None, description="The most that the artifact may take, such as 270MB. It implies int4."
+    )
+    kv_cache: Annotated[KvCache, Mark.OVERRIDABLE] = Field(
+        "auto", description="The engine's cache. auto is int8 where that pays and is accurate."
+    )
     calibration: CalibrationSettings = CalibrationSettings()
-    gate: GateSettings = GateSettings()
+    # It judges the artifact without changing it, and has a fingerprint of its own.
+    gate: Annotated[GateSettings, Mark.SAME_RESULT] = GateSettings()
     optimum: OptimumSettings = OptimumSettings()
-    tag: Annotated[str, checked_by(check_tag)] = DEFAULT_TAG
-    schedule: Schedule | None = None
+    tag: Annotated[str, checked_by(check_tag), Mark.OVERRIDABLE, Mark.SAME_RESULT] = Field(
+        DEFAULT_TAG, description="The tag to move. An overridden precision or provider has its own."
+    )
+    schedule: Annotated[Schedule | None, Mark.SAME_RESULT] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +106,23 @@ class Recipe(BaseModel):
         """What sets this artifact apart from others of the model, such as `cuda-fp16`."""
         parts = (self.exporter, self.provider, self.precision)
         return "-".join(part for part in parts if part not in ("native", "cpu"))
+
+
+if TYPE_CHECKING:  # which cannot follow a class that is computed
+    _Overrides = StrictKeys
+else:
+    _Overrides = overrides_of(Recipe, marked(Recipe, Mark.OVERRIDABLE))
+
+
+class ExportParameters(_Overrides):
+    """Each field is a flag and a flow parameter of the same name."""
+
+    source: str = Field(
+        description="A recipe's name or file, a Hub id, a folder or an s3:// prefix."
+    )
+    force: bool = Field(False, description="Build and validate even if nothing has changed.")
+    work_dir: str | None = Field(None, description="Scratch space, with room for the artifact.")
+    store: Store = None
 
 
 def resolve_recipe(source: str, **overrides: object) -> Recipe:

@@ -2,30 +2,33 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, Field
 
-from onnxmill.config.files import checked_by
+from onnxmill.config.declarations import Mark, StrictKeys
+from onnxmill.config.files import Size
 from onnxmill.config.session import SessionSettings
-from onnxmill.system.resources import parse_size
 
-Size = Annotated[str, checked_by(parse_size)]
+STORE_HELP = "The registry: a folder or s3://bucket/prefix."
+Store = Annotated[str | None, Field(description=STORE_HELP), Mark.SAME_RESULT]
+_OR_BYTES = BeforeValidator(
+    lambda size: str(size) if isinstance(size, int) else size, str | int | None
+)
 
 
-class RuntimeSettings(BaseModel):
+class RuntimeSettings(StrictKeys):
     """The settings of each command that loads a model inherit these fields."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    threads: int | None = Field(
-        None, ge=1, description="Threads per engine. By default OMP_NUM_THREADS, or its cores."
+    threads: Annotated[int | None, Mark.SAME_RESULT] = Field(
+        None,
+        ge=1,
+        description="For each engine. By default OMP_NUM_THREADS, or its share of cores.",
     )
-    memory: Size | None = Field(None, description="The memory budget per engine, such as 8GB.")
-    session_options: SessionSettings | None = Field(None, description="ONNX Runtime's options.")
-
-    @field_validator("memory", mode="before")
-    @classmethod
-    def _bytes_as_text(cls, given: object) -> object:
-        return str(given) if isinstance(given, int) else given
+    memory: Annotated[Size | None, _OR_BYTES, Mark.SAME_RESULT] = Field(
+        None, description="The budget of each engine, such as 8GB."
+    )
+    session_options: Annotated[SessionSettings | None, Mark.SAME_RESULT] = Field(
+        None, description="ONNX Runtime's options."
+    )
 
     @property
     def runtime(self) -> "RuntimeSettings":

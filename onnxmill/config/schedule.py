@@ -3,14 +3,13 @@
 from typing import Self
 from zoneinfo import available_timezones
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from onnxmill.config.declarations import StrictKeys
 from onnxmill.config.files import nearest_name
 
 
-class Schedule(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Schedule(StrictKeys):
     cron: str | None = Field(None, description='When to run, such as "0 3 * * *".')
     interval: int | None = Field(None, gt=0, description="Seconds from one run to the next.")
     timezone: str = Field("UTC", description="The zone that `cron` is read in.")

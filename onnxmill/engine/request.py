@@ -6,10 +6,11 @@ Nothing here needs a model. Limits that depend on one are checked when the reque
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
+from onnxmill.config.sampling import SamplingFields
 from onnxmill.engine.request_fields import (
     Message,
     drop_inert,
@@ -31,48 +32,14 @@ PLAIN_MAX_TOKENS = 512
 CHAT_MAX_TOKENS = 2048
 COMPLETIONS_MAX_TOKENS = 16
 
-MAX_N = 128
-MAX_BEAMS = 32
 MAX_CHOICES = 1024
-MAX_STOP_TOKENS = 256
 
-_SHOWN_ONLY_IF_SET = ("stop_token_ids", "skip_special_tokens", "parse_special_tokens")
-
-
-class SamplingFields(BaseModel):
-    """The fields that a body states just as we keep them, with OpenAI's ranges and defaults."""
-
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
-
-    model: str | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    n: int = Field(1, ge=1, le=MAX_N)
-    num_beams: int = Field(1, ge=1, le=MAX_BEAMS)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)  # 0 and -1 both mean no limit
-    min_p: float = Field(0.0, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[
-        Annotated[int, Field(ge=0, strict=False)], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict)
-    ignore_eos: bool = False
-    echo: bool = False
-    stop_token_ids: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = Field(
-        (), max_length=MAX_STOP_TOKENS, strict=False
-    )
-    skip_special_tokens: bool = True
-    # Whether a message that spells one of the chat template's tokens gets that token.
-    parse_special_tokens: bool = False
-
-    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """The gate's stored fingerprints hash this form, so an unused field must not change it."""
-        for name, value in super().__repr_args__():
-            if name not in _SHOWN_ONLY_IF_SET or value != SamplingFields.model_fields[name].default:
-                yield name, value
+# The gate's stored fingerprints hash a request's repr, which had these fields. Never add to them.
+_ALWAYS_SHOWN = {
+    *("model", "max_tokens", "n", "num_beams", "temperature", "top_p", "top_k", "min_p", "seed"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
+    *("echo", "messages", "prompts", "plain", "stop", "logprobs", "json_schema"),
+}
 
 
 class Request(SamplingFields):
@@ -87,6 +54,10 @@ class Request(SamplingFields):
     logprobs: int | None = None
     # As JSON text, which keeps the order of its properties and can key a cache.
     json_schema: str | None = None
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        shown = _ALWAYS_SHOWN.union(self.model_dump(exclude_defaults=True))
+        return ((name, value) for name, value in super().__repr_args__() if name in shown)
 
     @property
     def url(self) -> str:

@@ -5,6 +5,9 @@ What could mean two things is left as it came, for the field's own check to refu
 
 import re
 from collections.abc import Callable, Mapping
+from typing import get_type_hints
+
+from onnxmill.config.sampling import SamplingFields
 
 # Not "1.000", which is a thousand in much of the world.
 _WHOLE = re.compile(r"\s*([+-]?[0-9]{1,30})(\.00?)?\s*")
@@ -49,14 +52,17 @@ def _biases(value: object) -> object:
     return {token: _decimal(bias) for token, bias in value.items()}
 
 
-_READERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n", "best_of", "num_beams"), _whole),
-    **dict.fromkeys(("top_k", "top_logprobs", "seed"), _whole),
-    **dict.fromkeys(("temperature", "top_p", "min_p"), _decimal),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), _decimal),
-    **dict.fromkeys(("echo", "ignore_eos", "stream"), _truth),
-    **dict.fromkeys(("skip_special_tokens", "parse_special_tokens"), _truth),
+_BY_TYPE: dict[object, Callable[[object], object]] = {
+    **dict.fromkeys((int, int | None), _whole),
+    **dict.fromkeys((float, float | None), _decimal),
+    **dict.fromkeys((bool, bool | None), _truth),
+    tuple[int, ...]: _token_ids,
+    dict[int, float]: _biases,
+}
+_TYPES = get_type_hints(SamplingFields)
+_READERS = {
+    **{name: _BY_TYPE[kind] for name, kind in _TYPES.items() if kind in _BY_TYPE},
+    **dict.fromkeys(("max_completion_tokens", "best_of", "top_logprobs"), _whole),
+    "stream": _truth,
     "logprobs": _count_or_truth,
-    "stop_token_ids": _token_ids,
-    "logit_bias": _biases,
 }

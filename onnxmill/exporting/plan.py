@@ -4,7 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from pydantic import BaseModel
+
 from onnxmill.config.calibration import CalibrationSettings
+from onnxmill.config.declarations import Mark, marked, result_fields
 from onnxmill.config.recipe import Recipe
 from onnxmill.engine.request import Request
 from onnxmill.exporting.advice import without_reader_flags
@@ -23,6 +26,21 @@ _BUILDERS = {
     "optimum": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers", "optimum-onnx", "torch"),
 }
 _JUDGES = ("onnxruntime", "torch", "transformers")
+# Stored fingerprints hold these keys in the forms below, so never add to them. Any other key
+# counts once it is set, which leaves the fingerprints of recipes without it as they are.
+_FIRST_KEYS = {
+    *("name", "precision", "provider", "exporter", "trust_remote_code", "patches", "method"),
+    *("max_size", "kv_cache", "calibration.prompts", "calibration.tokens", "calibration.seed"),
+    *("optimum.quantizer", "optimum.exclude_nodes"),
+}
+_FIRST_GATE_KEYS = {
+    "max_kl",
+    "max_prompt_kl",
+    "max_logit_error",
+    "prompt_count",
+    "positions",
+    "max_length",
+}
 _REPAIRS = "tokenizer repairs:"
 _SHORTEST_PIN = 7
 _NO_CODE = json.dumps({"format_version": FORMAT_VERSION, "files": {}}).encode()
@@ -118,34 +136,41 @@ def _provenance(
         build_fingerprint=fingerprint(
             revision=revision,
             patches=patches.digest,
-            variant=recipe.variant,
-            optimum=recipe.optimum.model_dump(mode="json")
-            if recipe.exporter == "optimum"
-            else None,
-            int4=_int4_inputs(recipe, prompts) if recipe.precision == "int4" else None,
             libraries=builders,
-            **(_cache_inputs(recipe, prompts) if recipe.fits_cache else {}),
+            **_recipe_inputs(recipe, prompts),
         ),
     )
 
 
-def _int4_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
-    return {
-        "method": recipe.method,
-        "max_size": recipe.max_size and parse_size(recipe.max_size),
-        "calibration": recipe.calibration.model_dump(mode="json", exclude={"prompts"}),
-        "prompts": [prompt.body() for prompt in prompts.calibration],
+def _recipe_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
+    """Those of the first keys that this kind of build reads, and all later ones."""
+    inputs = _later_keys(recipe, _FIRST_KEYS) | {
+        "variant": recipe.variant,
+        "optimum": None,
+        "int4": None,
     }
-
-
-def _cache_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
     bodies = [prompt.body() for prompt in prompts.calibration]
-    return {"kv_cache": recipe.kv_cache, "cache_prompts": bodies}
+    if recipe.exporter == "optimum":
+        inputs["optimum"] = recipe.optimum.model_dump(include={"quantizer", "exclude_nodes"})
+    if recipe.precision == "int4":
+        inputs["int4"] = {
+            "method": recipe.method,
+            "max_size": recipe.max_size and parse_size(recipe.max_size),
+            "calibration": recipe.calibration.model_dump(include={"tokens", "seed"}),
+            "prompts": bodies,
+        }
+    if recipe.fits_cache:
+        inputs |= {"kv_cache": recipe.kv_cache, "cache_prompts": bodies}
+    return inputs
+
+
+def _later_keys(settings: BaseModel, first: set[str]) -> dict[str, object]:
+    return {f"key {key}": value for key, value in result_fields(settings) if key not in first}
 
 
 def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
     return fingerprint(
-        settings=recipe.gate.model_dump(mode="json", exclude={"prompts"}),
+        settings=recipe.gate.model_dump(include=_FIRST_GATE_KEYS),
         limits=recipe.gate.limits(recipe.precision).model_dump(mode="json"),
         # The prompts themselves, since their file can change under the same name.
         prompts=[
@@ -153,6 +178,7 @@ def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
             for prompt in prompts.gate
         ],
         libraries=library_versions(*_JUDGES),
+        **_later_keys(recipe.gate, _FIRST_GATE_KEYS | {"prompts"}),
     )
 
 
@@ -160,13 +186,14 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
     if last is None:
         return "no version is published yet"
     then = last.provenance
+    named = [
+        key
+        for key in marked(Recipe, Mark.OVERRIDABLE)
+        if key not in marked(Recipe, Mark.SAME_RESULT)
+    ]
     pairs = {
         "revision": (then.revision[:12], now.revision[:12]),
-        **{
-            key: (then.recipe.get(key), now.recipe[key])
-            for key in ("precision", "provider", "exporter", "method", "max_size")
-        },
-        "kv_cache": (then.recipe.get("kv_cache", "auto"), now.recipe["kv_cache"]),
+        **{key: (then.setting(key), now.setting(key)) for key in named},
         **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
     }
     changes = [

@@ -14,6 +14,7 @@ from onnxmill.errors import BadInputError
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
+    from onnxmill.config.job import JobParameters
     from onnxmill.exporting.result import ExportResult
 
 # A private server's address is in the environment, where another thread would take it for the
@@ -26,20 +27,8 @@ def export(source: str | Path, **options: Any) -> "ExportResult":
 
     `options` are the flags of `onnxmill export`, with underscores.
     """
-    from inspect import signature
-
-    from onnxmill.cli.export import export as command
-    from onnxmill.config.files import did_you_mean
-    from onnxmill.config.recipe import Recipe, resolve_recipe
-    from onnxmill.exporting.preflight import check_export
-
     parameters = _with_plain_paths(source=source, **options)
-    known = [name for name in signature(command).parameters if name != "as_json"]
-    if unknown := next((name for name in options if name not in known), None):
-        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
-    # A mistake should not have to wait for Prefect to load, or for a server.
-    overrides = {name: parameters[name] for name in options if name in Recipe.model_fields}
-    check_export(resolve_recipe(parameters["source"], **overrides), parameters.get("store"))
+    check_before_export(**parameters)
 
     from onnxmill.flows.export import export as export_flow
 
@@ -53,14 +42,43 @@ def generate(input: str | Path, model: str | Path, output: str | Path, **options
 
     `options` are the flags of `onnxmill generate`, with underscores.
     """
-    from onnxmill.cli.generate import checked_parameters
     from onnxmill.flows.generate import generate as generate_flow
 
     fields = _with_plain_paths(input=input, model=model, output=output, **options)
-    params = checked_parameters(fields, has_api=_caller_has_api())
+    params = checked_job(fields, has_api=_caller_has_api())
     with _api():
         summary: Summary = generate_flow(**dict(params))
     return summary
+
+
+def check_before_export(source: str, **options: Any) -> None:
+    """Finds the mistakes that should not have to wait for Prefect to load, or for a server."""
+    from onnxmill.config.files import did_you_mean
+    from onnxmill.config.recipe import ExportParameters, Recipe, resolve_recipe
+    from onnxmill.exporting.preflight import check_export
+
+    known = list(ExportParameters.model_fields)
+    if unknown := next((name for name in options if name not in known), None):
+        raise BadInputError(f"export: unknown key `{unknown}`. {did_you_mean(unknown, known)}")
+    overrides = {name: value for name, value in options.items() if name in Recipe.model_fields}
+    check_export(resolve_recipe(source, **overrides), options.get("store"))
+
+
+def checked_job(fields: dict[str, Any], has_api: bool = False) -> "JobParameters":
+    """Finds the mistakes that should not have to wait for a server."""
+    from onnxmill.batch.preflight import check_job
+    from onnxmill.config.files import validated
+    from onnxmill.config.job import JobParameters
+    from onnxmill.pipeline.server import configured_api_url
+
+    params = validated(JobParameters, fields, "generate")
+    if params.scheduler and not (has_api or configured_api_url()):
+        raise BadInputError(
+            "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
+            "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
+        )
+    check_job(params)
+    return params
 
 
 def _with_plain_paths(**values: Any) -> dict[str, Any]:

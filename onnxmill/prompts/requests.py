@@ -3,10 +3,10 @@
 import codecs
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_origin
 
-from onnxmill.config.job import JobSettings
-from onnxmill.engine import request as engine
+from onnxmill.config.job import ROW_DEFAULTS, JobSettings
+from onnxmill.config.sampling import SamplingFields
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted
@@ -15,15 +15,12 @@ from onnxmill.prompts.row_input import chosen_input, is_empty, own_input
 from onnxmill.prompts.template import Template, as_text
 
 # In a simple JSON row, these keys belong to the request, and all others are the user's own.
-REQUEST_KEYS = frozenset(engine.SamplingFields.model_fields) | {
+REQUEST_KEYS = frozenset(SamplingFields.model_fields) | {
     *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
     *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call", "system"),
 }
 # A table may well have a column `n` or `stop` that means something else, so it sets only these.
 TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
-# Flags that mean what the request field of their name does. --seed only seeds each row's own
-# seed, --echo is for raw prompts alone, and --logit-bias is JSON text.
-_PLAIN_DEFAULTS = {*engine.SamplingFields.model_fields, "stop"} - {"seed", "echo", "logit_bias"}
 
 
 class RequestMaker:
@@ -93,8 +90,8 @@ class RequestMaker:
         if settings.logprobs is not None and body.get("logprobs") is None:
             count = "top_logprobs" if chat else "logprobs"
             defaults |= {"logprobs": True} | {count: settings.logprobs}
-        if settings.echo and not chat:
-            defaults["echo"] = True
+        if chat:
+            defaults.pop("echo", None)
         raw = simple and settings.raw
         return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
 
@@ -156,9 +153,10 @@ def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:
 
 
 def _defaults(settings: JobSettings) -> dict[str, Any]:
-    defaults = settings.model_dump(include=_PLAIN_DEFAULTS, exclude_defaults=True)
-    if settings.logit_bias is not None:
-        defaults["logit_bias"] = _json_flag("--logit-bias", settings.logit_bias)
+    defaults = settings.model_dump(include={*ROW_DEFAULTS, "stop"}, exclude_defaults=True)
+    for name, field in SamplingFields.model_fields.items():
+        if name in defaults and get_origin(field.annotation) is dict:
+            defaults[name] = _json_flag(f"--{name.replace('_', '-')}", defaults[name])
     if settings.response_format in ("text", "json_object"):
         defaults["response_format"] = {"type": settings.response_format}
     elif settings.response_format is not None:

@@ -10,7 +10,9 @@ from typing import Annotated, Self, TypeAlias
 from pydantic import AfterValidator, AwareDatetime, Field, JsonValue, model_validator
 from pydantic_core import to_jsonable_python
 
+from onnxmill.config.declarations import Mark, marked
 from onnxmill.config.names import VERSION_LENGTH, check_name
+from onnxmill.config.recipe import Recipe
 from onnxmill.errors import BadInputError
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.records import StoredDocument
@@ -85,20 +87,21 @@ class Provenance(Frozen):
     # Covers everything that decides the artifact's bytes: if it is equal, nothing is built.
     build_fingerprint: str
 
+    def setting(self, key: str) -> object:
+        """A recipe key's value. One that was added since counts as being at its default."""
+        default = to_jsonable_python(Recipe.model_fields[key].default, fallback=lambda _: None)
+        stored = self.recipe.get(key, default)
+        return (
+            default | stored if isinstance(default, dict) and isinstance(stored, dict) else stored
+        )
+
     def is_rebuild_of(self, older: Self) -> bool:
-        """The same model and recipe, through newer libraries, whose recipes may have more keys."""
-        keys = older.recipe.keys() - {
-            "source",
-            "revision",
-            "description",
-            "gate",
-            "schedule",
-            "tag",
-        }
+        """The same model and recipe, through newer libraries."""
+        keys = Recipe.model_fields.keys() - marked(Recipe, Mark.SAME_RESULT)
         return (
             self.libraries != older.libraries
             and (self.revision, self.patches) == (older.revision, older.patches)
-            and all(self.recipe.get(key) == older.recipe[key] for key in keys)
+            and all(self.setting(key) == older.setting(key) for key in keys)
         )
 
 
