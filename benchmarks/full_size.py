@@ -76,7 +76,7 @@ def one_layer(code: Path, work: Path) -> None:
     write_model(code, work / "model", layers=1)
     exported = native.export(work / "model")
     schemes = layer_schemes(exported)
-    shape = (2 * exported.architecture.mlp_size // 512, 512)
+    shape = (2 * exported.architecture.layers[0].mlp.size // 512, 512)
     rows = np.random.default_rng(0).integers(0, exported.architecture.vocab_size, shape)
     with open_workbench(exported, work) as bench:
         start = time.perf_counter()

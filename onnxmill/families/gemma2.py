@@ -22,13 +22,13 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         attn_logit_softcapping=50.0,
         final_logit_softcapping=30.0,
     )
-    plain = gemma.read_architecture(config, config.get("hidden_activation"))
+    plain = gemma.read_architecture(config, config.get("hidden_activation")).with_mixers(
+        scale=config.number("query_pre_attn_scalar") ** -0.5,
+        softcap=config.optional_number("attn_logit_softcapping"),
+    )
     architecture = replace(
-        plain,
-        layers=llama.windowed_layers(config, range(0, len(plain.layers), 2)),
+        llama.with_windows(plain, config, range(0, len(plain.layers), 2)),
         branch_norms=True,
-        attention_scale=config.number("query_pre_attn_scalar") ** -0.5,
-        attention_softcap=config.optional_number("attn_logit_softcapping"),
         logit_softcap=config.optional_number("final_logit_softcapping"),
     )
     layout = llama.read_layout(architecture, biased=llama.configured_biases(config))

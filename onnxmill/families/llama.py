@@ -1,9 +1,17 @@
 """Llama 2 and 3, and SmolLM2. The other families state how they differ from it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from onnxmill.errors import BadInputError
-from onnxmill.families.architecture import Activation, Architecture, Layer, Rope
+from onnxmill.families.architecture import (
+    Activation,
+    Architecture,
+    Attention,
+    DenseMlp,
+    Layer,
+    Rope,
+)
 from onnxmill.families.config import Config
 from onnxmill.families.rope import whole_head_rope
 from onnxmill.families.weights import Layout, Rows, linear
@@ -33,21 +41,23 @@ def read_architecture(config: Config, rope: Rope | None = None) -> Architecture:
     config.require("use_bidirectional_attention", False)
     config.require("is_causal", True)
     heads, kv_heads = head_counts(config)
+    attention = Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size(config),
+        rope=rope or whole_head_rope(config, head_size(config)),
+        scale=head_size(config) ** -0.5,
+    )
+    activation = _ACTIVATIONS.get(str(config.get("hidden_act"))) or config.refuse("hidden_act")
+    layer = Layer(attention, DenseMlp(config.size("intermediate_size"), activation))
     return Architecture(
         model_type=config.get("model_type"),
         vocab_size=config.size("vocab_size"),
         context_length=config.size("max_position_embeddings"),
         hidden_size=config.size("hidden_size"),
-        mlp_size=config.size("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size(config),
-        layers=(Layer(),) * config.size("num_hidden_layers"),
+        layers=(layer,) * config.size("num_hidden_layers"),
         tied_head=config.flag("tie_word_embeddings"),
-        rope=rope or whole_head_rope(config, head_size(config)),
-        attention_scale=head_size(config) ** -0.5,
         norm_epsilon=config.number("rms_norm_eps"),
-        activation=_ACTIVATIONS.get(str(config.get("hidden_act"))) or config.refuse("hidden_act"),
     )
 
 
@@ -73,16 +83,17 @@ def sliding_window(config: Config) -> int | None:
     return window if window and window < config.size("max_position_embeddings") else None
 
 
-def windowed_layers(config: Config, by_default: Collection[int]) -> tuple[Layer, ...]:
-    """Layers as `layer_types` lists them; without that key, those given have the window."""
-    count = config.size("num_hidden_layers")
-    by_type = {"full_attention": Layer(), "sliding_attention": Layer(sliding_window(config))}
+def with_windows(plain: Architecture, config: Config, by_default: Collection[int]) -> Architecture:
+    """Windows as `layer_types` lists them; without that key, on the layers given."""
+    count = len(plain.layers)
+    windows = {"full_attention": None, "sliding_attention": sliding_window(config)}
     types = config.get("layer_types") or [
         "sliding_attention" if index in by_default else "full_attention" for index in range(count)
     ]
-    if not isinstance(types, list) or len(types) != count:
+    if not isinstance(types, list) or len(types) != count or set(map(str, types)) - windows.keys():
         config.refuse("layer_types")
-    return tuple(by_type.get(str(kind)) or config.refuse("layer_types") for kind in types)
+    pairs = zip(plain.layers, types, strict=True)
+    return replace(plain, layers=tuple(one.with_mixer(window=windows[kind]) for one, kind in pairs))
 
 
 def configured_biases(config: Config) -> set[str]:
@@ -91,9 +102,19 @@ def configured_biases(config: Config) -> set[str]:
 
 
 def read_layout(architecture: Architecture, biased: Collection[str] = ()) -> Layout:
-    hidden, mlp = architecture.hidden_size, architecture.mlp_size
-    query, key, value = architecture.qkv_sizes
-    modules: dict[str, dict[str, tuple[int, ...]]] = {
+    hidden = architecture.hidden_size
+    layout = linear("final_norm", Rows("model.norm.weight", (hidden,)))
+    for index, layer in enumerate(architecture.layers):
+        for role, shapes in _modules(layer, hidden).items():
+            pieces = (layer_rows(index, module, shape) for module, shape in shapes.items())
+            layout |= linear(f"layers.{index}.{role}", *pieces, bias=role in biased)
+    return layout
+
+
+def _modules(layer: Layer, hidden: int) -> dict[str, dict[str, tuple[int, ...]]]:
+    """For each of a layer's weights, the modules that are stacked in it, with their shapes."""
+    (query, key, value), mlp = layer.mixer.qkv_sizes, layer.mlp.size
+    return {
         "attention_norm": {"input_layernorm": (hidden,)},
         "qkv": {
             "self_attn.q_proj": (query, hidden),
@@ -106,12 +127,6 @@ def read_layout(architecture: Architecture, biased: Collection[str] = ()) -> Lay
         "up": {"mlp.up_proj": (mlp, hidden)},
         "down": {"mlp.down_proj": (hidden, mlp)},
     }
-    layout = linear("final_norm", Rows("model.norm.weight", (hidden,)))
-    for index in range(len(architecture.layers)):
-        for role, shapes in modules.items():
-            pieces = (layer_rows(index, module, shape) for module, shape in shapes.items())
-            layout |= linear(f"layers.{index}.{role}", *pieces, bias=role in biased)
-    return layout
 
 
 def layer_rows(

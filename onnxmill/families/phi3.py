@@ -1,9 +1,7 @@
 """Phi-3-mini, Phi-3.5-mini, Phi-4 and Phi-4-mini: fused matrices, partial RoPE and LongRoPE."""
 
-from dataclasses import replace
-
 from onnxmill.families import llama
-from onnxmill.families.architecture import Architecture, Layer, LongRope, Rope
+from onnxmill.families.architecture import Architecture, LongRope, Rope
 from onnxmill.families.config import Config
 from onnxmill.families.rope import as_rope, frequencies, long_context_amplitude, rope_settings
 from onnxmill.families.weights import Layout, linear
@@ -17,8 +15,7 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         config.require(key, False)
     rope, long_rope = _read_ropes(config)
     plain = llama.read_architecture(config, rope)
-    layers = (Layer(llama.sliding_window(config)),) * len(plain.layers)
-    architecture = replace(plain, layers=layers, long_rope=long_rope)
+    architecture = plain.with_mixers(window=llama.sliding_window(config), long_rope=long_rope)
     return architecture, _read_layout(architecture)
 
 
@@ -44,10 +41,10 @@ def _read_ropes(config: Config) -> tuple[Rope, LongRope | None]:
 
 
 def _read_layout(architecture: Architecture) -> Layout:
-    hidden, mlp = architecture.hidden_size, architecture.mlp_size
     layout = llama.read_layout(architecture)
-    for index in range(len(architecture.layers)):
-        qkv = llama.layer_rows(index, "self_attn.qkv_proj", (sum(architecture.qkv_sizes), hidden))
+    for index, layer in enumerate(architecture.layers):
+        hidden, mlp = architecture.hidden_size, layer.mlp.size
+        qkv = llama.layer_rows(index, "self_attn.qkv_proj", (sum(layer.mixer.qkv_sizes), hidden))
         layout |= linear(f"layers.{index}.qkv", qkv)
         for role, half in (("gate", range(mlp)), ("up", range(mlp, 2 * mlp))):
             rows = llama.layer_rows(index, "mlp.gate_up_proj", (2 * mlp, hidden), half)

@@ -1,7 +1,15 @@
 """Phi-3-small: LayerNorm, grouped QKV, gegelu, muP scaling and block-sparse attention."""
 
 from onnxmill.families import llama
-from onnxmill.families.architecture import Architecture, BlockSparsity, Layer, LongRope, Rope
+from onnxmill.families.architecture import (
+    Architecture,
+    Attention,
+    BlockSparsity,
+    DenseMlp,
+    Layer,
+    LongRope,
+    Rope,
+)
 from onnxmill.families.config import Config
 from onnxmill.families.rope import as_rope, frequencies, long_context_amplitude, rope_settings
 from onnxmill.families.weights import Layout, Rows, linear
@@ -31,43 +39,37 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
     config = config.with_defaults(**_DEFAULTS)
     config.require("hidden_act", "gegelu")
     config.require("ff_dim_multiplier")
-    heads, kv_heads = llama.head_counts(config)
-    head_size, vocab_size = config.size("hidden_size") // heads, config.size("vocab_size")
-    dense_every = config.optional_number("dense_attention_every_n_layers")
-    layers = tuple(
-        Layer(sparse=not dense_every or (index + 1) % dense_every != 0)
-        for index in range(config.size("num_hidden_layers"))
-    )
-    rope, long_rope = _read_ropes(config, head_size)
-    dummies = config.token_ids("dummy_token_indices")
+    vocab_size, dummies = config.size("vocab_size"), config.token_ids("dummy_token_indices")
     architecture = Architecture(
         model_type="phi3small",
         vocab_size=vocab_size,
         context_length=config.size("max_position_embeddings"),
         hidden_size=config.size("hidden_size"),
-        mlp_size=config.size("ff_intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        layers=layers,
+        layers=_read_layers(config),
         tied_head=config.flag("tie_word_embeddings"),
-        rope=rope,
-        long_rope=long_rope,
-        sparsity=_read_sparsity(config, heads) if any(layer.sparse for layer in layers) else None,
-        attention_scale=(
-            config.number("mup_attn_multiplier") / head_size
-            if config.flag("mup_use_scaling")
-            else head_size**-0.5
-        ),
         norm="layer",
         norm_epsilon=config.number("layer_norm_epsilon"),
-        activation="gegelu",
-        activation_limit=config.optional_number("gegelu_limit"),
         embedding_scale=config.optional_number("mup_embedding_multiplier") or 1.0,
         logit_scale=1 / (config.optional_number("mup_width_multiplier") or 1.0),
         masked_token_ids=tuple(sorted({token for token in dummies if token < vocab_size})),
     )
     return architecture, _read_layout(architecture)
+
+
+def _read_layers(config: Config) -> tuple[Layer, ...]:
+    heads, kv_heads = llama.head_counts(config)
+    size, mup = config.size("hidden_size") // heads, config.flag("mup_use_scaling")
+    scale = config.number("mup_attn_multiplier") / size if mup else size**-0.5
+    attention = Attention(heads, kv_heads, size, *_read_ropes(config, size), scale=scale)
+    limit = config.optional_number("gegelu_limit")
+    dense = Layer(attention, DenseMlp(config.size("ff_intermediate_size"), "gegelu", limit))
+    dense_every = config.optional_number("dense_attention_every_n_layers")
+    return tuple(
+        dense
+        if dense_every and (index + 1) % dense_every == 0
+        else dense.with_mixer(sparsity=_read_sparsity(config, heads))
+        for index in range(config.size("num_hidden_layers"))
+    )
 
 
 def _read_sparsity(config: Config, heads: int) -> BlockSparsity:
@@ -101,15 +103,15 @@ def _read_ropes(config: Config, head_size: int) -> tuple[Rope, LongRope | None]:
 
 
 def _read_layout(architecture: Architecture) -> Layout:
-    hidden, mlp = architecture.hidden_size, architecture.mlp_size
-    qkv_shape = (sum(architecture.qkv_sizes), hidden)
+    hidden = architecture.hidden_size
     layout = linear("final_norm", Rows("model.final_layernorm.weight", (hidden,)), bias=True)
-    for index in range(len(architecture.layers)):
+    for index, layer in enumerate(architecture.layers):
+        qkv_shape, mlp = (sum(layer.mixer.qkv_sizes), hidden), layer.mlp.size
         roles = {
             "attention_norm": [llama.layer_rows(index, "input_layernorm", (hidden,))],
             "qkv": [
                 llama.layer_rows(index, "self_attn.query_key_value", qkv_shape, rows)
-                for rows in _ungrouped_qkv(architecture)
+                for rows in _ungrouped_qkv(layer.mixer)
             ],
             "attention_out": [llama.layer_rows(index, "self_attn.dense", (hidden, hidden))],
             "mlp_norm": [llama.layer_rows(index, "post_attention_layernorm", (hidden,))],
@@ -125,10 +127,10 @@ def _read_layout(architecture: Architecture) -> Layout:
     return layout
 
 
-def _ungrouped_qkv(architecture: Architecture) -> list[range]:
+def _ungrouped_qkv(mixer: Attention) -> list[range]:
     """Rows of all Q, all K, all V, in a matrix of groups: query heads, a key head, a value head."""
-    size = architecture.head_size
-    queries = architecture.heads // architecture.kv_heads * size
-    groups = range(0, sum(architecture.qkv_sizes), queries + 2 * size)
+    size = mixer.head_size
+    queries = mixer.heads // mixer.kv_heads * size
+    groups = range(0, sum(mixer.qkv_sizes), queries + 2 * size)
     parts = ((0, queries), (queries, size), (queries + size, size))
     return [range(group + at, group + at + length) for at, length in parts for group in groups]

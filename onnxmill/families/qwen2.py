@@ -1,7 +1,5 @@
 """Qwen2 and 2.5: Llama with biases on Q, K and V, and an optional window on the upper layers."""
 
-from dataclasses import replace
-
 from onnxmill.families import llama
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.config import Config
@@ -21,4 +19,4 @@ def read_architecture(config: Config) -> Architecture:
     if not config.flag("use_sliding_window"):
         return plain
     upper_layers = range(int(config.optional_number("max_window_layers") or 0), len(plain.layers))
-    return replace(plain, layers=llama.windowed_layers(config, upper_layers))
+    return llama.with_windows(plain, config, upper_layers)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture, BlockSparsity, Layer
+from onnxmill.families.architecture import Architecture, Attention, BlockSparsity
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.providers import AttentionKernel
 from onnxmill.graph.rotary import COS, SIN, table_rows
@@ -38,6 +38,8 @@ class CachedAttention:
         step: Step,
     ) -> None:
         self._tape, self._architecture, self._kernel, self._step = tape, architecture, kernel, step
+        layout = self._layout = architecture.head_layout
+        self._biases: dict[BlockSparsity, ir.Value] = {}
         self._tables = (weights.tensors[COS], weights.tensors[SIN])
         self._cache_type, self._cache_rows = tape.float_type, "batch_size"
         self.past: list[ir.Value] = []
@@ -46,14 +48,14 @@ class CachedAttention:
         self._last_positions = tape.cast(tape.op("Sub", step.lengths, 1), _INT32)
         self._longest = tape.cast(step.longest, _INT32)
         new_tokens = tape.op("Unsqueeze", step.new_tokens, [0])
-        self._by_row = tape.op("Concat", [-1], new_tokens, [sum(architecture.qkv_sizes)], axis=0)
+        self._by_row = tape.op("Concat", [-1], new_tokens, [sum(layout.qkv_sizes)], axis=0)
         # The kernel's own RoPE reads one start position for a whole first call, so it cannot
         # give rows different regimes. It also wants widths that suit its vector code.
         self._kernel_rotates = (
             kernel.packed
-            and architecture.long_rope is None
-            and architecture.head_size % 16 == 0
-            and len(architecture.rope.frequencies) % 8 == 0
+            and layout.long_rope is None
+            and layout.head_size % 16 == 0
+            and len(layout.rope.frequencies) % 8 == 0
         )
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
@@ -67,23 +69,26 @@ class CachedAttention:
             value.shape = self._cache_shape("total_sequence_length")
         self.past += past
         self.present += present
-        return tape.op("Reshape", attended, [-1, self._architecture.qkv_sizes[0]])
+        return tape.op("Reshape", attended, [-1, self._layout.qkv_sizes[0]])
 
     def _through_cache(
         self, number: int, qkv: ir.Value, past: list[ir.Value]
     ) -> Sequence[ir.Value]:
         """The attended values, then the present keys and values, from [batch, new tokens, QKV]."""
-        layer = self._architecture.layers[number]
-        sparsity = self._architecture.sparsity if layer.sparse else None
-        inputs = [*self._query_key_value(qkv), *past]
-        if sparsity and self._kernel.sparsity == "operator":
-            return self._sparse_attention(inputs, sparsity)
+        mixer = self._architecture.layers[number].mixer
+        inputs = [*self._query_key_value(mixer, qkv), *past]
+        if mixer.sparsity and self._kernel.sparsity == "operator":
+            return self._sparse_attention(mixer, inputs, mixer.sparsity)
         inputs += [self._last_positions, self._longest]
-        return self._grouped_attention(layer, inputs, [None, self._bias] if sparsity else [])
+        if mixer.sparsity and mixer.sparsity not in self._biases:
+            bias = self._sparse_bias(mixer.sparsity, self._positions, self._step.longest)
+            self._biases[mixer.sparsity] = bias
+        extra_inputs: list[Operand] = [None, self._biases[mixer.sparsity]] if mixer.sparsity else []
+        return self._grouped_attention(mixer, inputs, extra_inputs)
 
     def _grouped_attention(
         self,
-        layer: Layer,
+        mixer: Attention,
         inputs: list[Operand],
         extra_inputs: list[Operand],
         outputs: int = 3,
@@ -91,22 +96,23 @@ class CachedAttention:
     ) -> Sequence[ir.Value]:
         return self._attend(
             "GroupQueryAttention",
+            mixer,
             inputs,
             extra_inputs,
             outputs,
-            local_window_size=layer.window,
-            softcap=self._architecture.attention_softcap,
+            local_window_size=mixer.window,
+            softcap=mixer.softcap,
             **extra,
         )
 
     def _sparse_attention(
-        self, inputs: list[Operand], sparsity: BlockSparsity
+        self, mixer: Attention, inputs: list[Operand], sparsity: BlockSparsity
     ) -> Sequence[ir.Value]:
-        architecture = self._architecture
-        layouts = sparse_layouts(sparsity, architecture.heads, architecture.context_length)
+        layouts = sparse_layouts(sparsity, mixer.heads, self._architecture.context_length)
         lengths = self._tape.cast(self._step.lengths, _INT32)
         return self._attend(
             "SparseAttention",
+            mixer,
             [*inputs, *layouts, self._longest, lengths],
             extra_inputs=[],
             sparse_block_size=sparsity.block_size,
@@ -115,12 +121,12 @@ class CachedAttention:
     def _attend(
         self,
         operator: str,
+        mixer: Attention,
         inputs: list[Operand],
         extra_inputs: list[Operand],
         outputs: int = 3,
         **extra: object,
     ) -> Sequence[ir.Value]:
-        architecture = self._architecture
         inputs = [*inputs, *(self._tables if self._kernel_rotates else (None, None)), *extra_inputs]
         while inputs[-1] is None:
             inputs.pop()
@@ -128,21 +134,20 @@ class CachedAttention:
             outputs,
             f"com.microsoft.{operator}",
             *inputs,
-            num_heads=architecture.heads,
-            kv_num_heads=architecture.kv_heads,
-            scale=architecture.attention_scale,
+            num_heads=mixer.heads,
+            kv_num_heads=mixer.kv_heads,
+            scale=mixer.scale,
             do_rotary=int(self._kernel_rotates),
             **extra,
         )
 
-    def _query_key_value(self, qkv: ir.Value) -> list[Operand]:
+    def _query_key_value(self, mixer: Attention, qkv: ir.Value) -> list[Operand]:
         if self._kernel_rotates:
             return [qkv, None, None]
-        architecture = self._architecture
-        query, key, value = self._tape.ops(3, "Split", qkv, list(architecture.qkv_sizes), axis=2)
+        query, key, value = self._tape.ops(3, "Split", qkv, list(mixer.qkv_sizes), axis=2)
         return [
-            self._rotate(query, architecture.heads, self._table_rows),
-            self._rotate(key, architecture.kv_heads, self._table_rows),
+            self._rotate(query, mixer.heads, self._table_rows),
+            self._rotate(key, mixer.kv_heads, self._table_rows),
             value,
         ]
 
@@ -151,7 +156,7 @@ class CachedAttention:
             "com.microsoft.RotaryEmbedding",
             *(x, rows, *self._tables),
             num_heads=heads,
-            rotary_embedding_dim=2 * len(self._architecture.rope.frequencies),
+            rotary_embedding_dim=2 * len(self._layout.rope.frequencies),
         )
 
     @cached_property
@@ -164,22 +169,16 @@ class CachedAttention:
 
     @cached_property
     def _table_rows(self) -> ir.Value:
-        return table_rows(self._tape, self._architecture, self._positions, self._step.long_rows)
+        return table_rows(self._tape, self._layout, self._positions, self._step.long_rows)
 
-    @cached_property
-    def _bias(self) -> ir.Value | None:
-        return self._sparse_bias(self._positions, self._step.longest)
-
-    def _sparse_bias(self, positions: ir.Value, length: ir.Value) -> ir.Value | None:
-        tape, architecture = self._tape, self._architecture
-        if architecture.sparsity is None:
-            return None
-        keys = tape.op("Unsqueeze", tape.op("Range", 0, length, 1), [0])
-        return sparse_bias(tape, architecture.sparsity, architecture.heads, positions, keys)
+    def _sparse_bias(
+        self, sparsity: BlockSparsity, positions: ir.Value, length: ir.Value
+    ) -> ir.Value:
+        keys = self._tape.op("Unsqueeze", self._tape.op("Range", 0, length, 1), [0])
+        return sparse_bias(self._tape, sparsity, self._layout.heads, positions, keys)
 
     def _cache(self, name: str) -> ir.Value:
         return ir.val(name, self._cache_type, self._cache_shape("past_sequence_length"))
 
     def _cache_shape(self, length: str) -> ir.Shape:
-        architecture = self._architecture
-        return ir.Shape([self._cache_rows, architecture.kv_heads, length, architecture.head_size])
+        return ir.Shape([self._cache_rows, self._layout.kv_heads, length, self._layout.head_size])

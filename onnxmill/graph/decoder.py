@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture
+from onnxmill.families.architecture import Architecture, Attention, DenseMlp
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products, look_up
 from onnxmill.graph.stages import Stage, stages
 from onnxmill.graph.tape import Tape
 
 # (layer number, Q, K and V side by side) -> the attended values, [tokens, heads * head size]
-Attention: TypeAlias = Callable[[int, ir.Value], ir.Value]
+Attend: TypeAlias = Callable[[int, ir.Value], ir.Value]
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -32,7 +32,7 @@ class Decoder:
     architecture: Architecture
     weights: WeightIndex
     products: Products
-    attention: Attention
+    attention: Attend
 
     def logits(self, input_ids: ir.Value, wanted: ir.Value | None = None) -> ir.Value:
         """Float32 [tokens, vocab] from ids [batch, length]; only the `wanted` tokens, if given."""
@@ -62,7 +62,8 @@ class Decoder:
                     hidden = self._add_branch(hidden, products[0], f"{layer}.attention_out_norm")
                     return Stream(hidden, self._norm(f"{layer}.mlp_norm", hidden))
                 case "gate_up":
-                    return Stream(hidden, self._gated(*products))
+                    mlp = self.architecture.layers[stage.layer].mlp
+                    return Stream(hidden, self._gated(mlp, *products))
                 case "down":
                     hidden = self._add_branch(hidden, products[0], f"{layer}.mlp_out_norm")
                     return self._enter(stage.layer + 1, hidden)
@@ -73,8 +74,8 @@ class Decoder:
         return Stream(hidden, self._norm(norm, hidden))
 
     def _attend(self, layer: int, qkv: ir.Value) -> ir.Value:
-        if self.architecture.head_norms:
-            qkv = self._norm_heads(f"layers.{layer}", qkv)
+        if (mixer := self.architecture.layers[layer].mixer).head_norms:
+            qkv = self._norm_heads(f"layers.{layer}", mixer, qkv)
         with self.tape.scope(f"layers.{layer}.attention"):
             return self.attention(layer, qkv)
 
@@ -121,20 +122,20 @@ class Decoder:
             unit = tape.op("Div", wide, root)
             return tape.op("Mul", tape.cast(unit, tape.float_type) if narrow else unit, gain)
 
-    def _norm_heads(self, layer: str, qkv: ir.Value) -> ir.Value:
-        tape, sizes = self.tape, self.architecture.qkv_sizes
+    def _norm_heads(self, layer: str, mixer: Attention, qkv: ir.Value) -> ir.Value:
+        tape, sizes = self.tape, mixer.qkv_sizes
 
         def each_head(role: str, x: ir.Value, width: int) -> ir.Value:
-            heads = tape.op("Reshape", x, [-1, self.architecture.head_size])
+            heads = tape.op("Reshape", x, [-1, mixer.head_size])
             return tape.op("Reshape", self._norm(f"{layer}.{role}", heads), [-1, width])
 
         query, key, value = tape.ops(3, "Split", qkv, list(sizes), axis=1)
         query, key = each_head("query_norm", query, sizes[0]), each_head("key_norm", key, sizes[1])
         return tape.op("Concat", query, key, value, axis=1)
 
-    def _gated(self, gate: ir.Value, up: ir.Value) -> ir.Value:
+    def _gated(self, mlp: DenseMlp, gate: ir.Value, up: ir.Value) -> ir.Value:
         tape = self.tape
-        match self.architecture.activation:
+        match mlp.activation:
             case "silu":
                 gate = tape.op("Mul", gate, tape.op("Sigmoid", gate))
             case "gelu":
@@ -142,11 +143,9 @@ class Decoder:
             case "gelu_tanh":
                 gate = tape.op("Gelu", gate, approximate="tanh")
             case "gegelu":
-                if limit := self.architecture.activation_limit:
-                    gate, up = (
-                        tape.op("Clip", gate, None, limit),
-                        tape.op("Clip", up, -limit, limit),
-                    )
+                if limit := mlp.limit:
+                    gate = tape.op("Clip", gate, None, limit)
+                    up = tape.op("Clip", up, -limit, limit)
                 gate = tape.op("Mul", gate, tape.op("Sigmoid", tape.op("Mul", gate, 1.702)))
                 up = tape.op("Add", up, 1.0)
         return self.products.multiply(gate, up)

@@ -31,7 +31,7 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     wanted = ir.val("logit_indices", _INT64, ["wanted"])
     inputs = [input_ids, past_lengths, wanted]
     long_rows = None
-    if architecture.long_rope:
+    if architecture.head_layout.long_rope:
         # An input, since a prompt's first chunk cannot tell how long the prompt is.
         long_rows = ir.val("long_rope", ir.DataType.BOOL, ["batch_size"])
         inputs.append(long_rows)
@@ -66,7 +66,7 @@ def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Prov
 
     lengths = tape.op("ReduceSum", mask, [1], keepdims=0)
     # The regime follows the mask's sum: with a static cache its width is the maximum length.
-    long_rows = is_long(tape, architecture, lengths)
+    long_rows = is_long(tape, architecture.head_layout, lengths)
     step = Step(_row_length(tape, input_ids), lengths, _row_length(tape, mask), long_rows)
     attention = CachedAttention(tape, architecture, weights, KERNELS[provider], step)
     products = Products(tape, int8_activations=provider == "cpu")

@@ -31,10 +31,10 @@ KERNELS: dict[Provider, AttentionKernel] = {
 
 
 def check_provider(architecture: Architecture, provider: Provider) -> None:
-    if architecture.head_size % 8:
+    if (head_size := architecture.head_layout.head_size) % 8:
         raise UnsupportedModelError(
             f"ONNX Runtime's attention needs a head size that is a multiple of 8, and this model's "
-            f"is {architecture.head_size}. Use `--exporter optimum`."
+            f"is {head_size}. Use `--exporter optimum`."
         )
     if missing := _missing_features(architecture, KERNELS[provider]):
         able = [name for name, k in KERNELS.items() if not _missing_features(architecture, k)]
@@ -46,9 +46,10 @@ def check_provider(architecture: Architecture, provider: Provider) -> None:
 
 
 def _missing_features(architecture: Architecture, kernel: AttentionKernel) -> list[str]:
+    mixers = architecture.mixers
     features = (
         ("a sliding window", architecture.sliding_window, kernel.sliding_window),
-        ("a softcap", architecture.attention_softcap, kernel.softcap),
-        ("a block-sparse mask", architecture.sparsity, kernel.sparsity),
+        ("a softcap", any(mixer.softcap for mixer in mixers), kernel.softcap),
+        ("a block-sparse mask", any(mixer.sparsity for mixer in mixers), kernel.sparsity),
     )
     return [name for name, needed, honoured in features if needed and not honoured]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxmill.families.architecture import Architecture, Rope
+from onnxmill.families.architecture import Architecture, HeadLayout, Rope
 from onnxmill.graph.tape import Tape
 
 COS, SIN = "rotary.cos", "rotary.sin"
@@ -16,10 +16,10 @@ COS, SIN = "rotary.cos", "rotary.sin"
 
 def rotary_tables(architecture: Architecture) -> dict[str, NDArray[np.float32]]:
     """Each is [rows, rotated dimensions / 2]."""
-    length, long = architecture.context_length, architecture.long_rope
-    regimes = [(architecture.rope, length)]
-    if long:
-        regimes = [(architecture.rope, long.switch), (long.rope, length)]
+    length, layout = architecture.context_length, architecture.head_layout
+    regimes = [(layout.rope, length)]
+    if long := layout.long_rope:
+        regimes = [(layout.rope, long.switch), (long.rope, length)]
     return {
         name: np.concatenate([_table(wave, rope, rows) for rope, rows in regimes])
         for name, wave in ((COS, np.cos), (SIN, np.sin))
@@ -33,17 +33,17 @@ def _table(wave: np.ufunc, rope: Rope, rows: int) -> NDArray[np.float32]:
     return table
 
 
-def is_long(tape: Tape, architecture: Architecture, lengths: ir.Value) -> ir.Value | None:
+def is_long(tape: Tape, layout: HeadLayout, lengths: ir.Value) -> ir.Value | None:
     """Which rows of these lengths are past the switch; None for a model without one."""
-    long = architecture.long_rope
+    long = layout.long_rope
     return tape.op("Greater", lengths, long.switch) if long else None
 
 
 def table_rows(
-    tape: Tape, architecture: Architecture, positions: ir.Value, long_rows: ir.Value | None
+    tape: Tape, layout: HeadLayout, positions: ir.Value, long_rows: ir.Value | None
 ) -> ir.Value:
     """[batch, length] from positions of that shape and `long_rows` [batch]."""
-    if architecture.long_rope is None:
+    if layout.long_rope is None:
         return positions
     is_long_column = tape.cast(tape.op("Unsqueeze", long_rows, [1]), ir.DataType.INT64)
-    return tape.op("Add", positions, tape.op("Mul", is_long_column, architecture.long_rope.switch))
+    return tape.op("Add", positions, tape.op("Mul", is_long_column, layout.long_rope.switch))

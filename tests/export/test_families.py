@@ -2,7 +2,7 @@
 
 import shutil
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -13,7 +13,6 @@ import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, LOGITS_GRAPH, ModelSpec
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.schemes import choose_scheme
-from onnxmill.families.architecture import Layer
 from onnxmill.families.rope import as_rope, frequencies
 from onnxmill.gate.reference import reference_logits
 from onnxmill.quantize.blocks import quantize_blocks
@@ -112,6 +111,18 @@ def changed(**changes):
     return remove
 
 
+def in_every_layer(part, **changes):
+    def change(layer):
+        old = getattr(layer, part)
+        new = {key: value(old) if callable(value) else value for key, value in changes.items()}
+        return replace(layer, **{part: replace(old, **new)})
+
+    return changed(layers=lambda a: tuple(map(change, a.layers)))
+
+
+mixers, mlps = partial(in_every_layer, "mixer"), partial(in_every_layer, "mlp")
+
+
 def rewired(change):
     return lambda exported: replace(exported, weights=change(exported.weights))
 
@@ -130,20 +141,20 @@ def without(suffix):
 
 
 def plain_rope(base):
-    return changed(rope=lambda a: as_rope(frequencies(base, a.head_size)))
+    return mixers(rope=lambda a: as_rope(frequencies(base, a.head_size)))
 
 
 def sparsity(**changes):
-    return changed(sparsity=lambda a: replace(a.sparsity, **changes))
+    return mixers(sparsity=lambda a: a.sparsity and replace(a.sparsity, **changes))
 
 
 def long_rope(change):
-    return changed(long_rope=lambda a: replace(a.long_rope, **change(a.long_rope)))
+    return mixers(long_rope=lambda a: replace(a.long_rope, **change(a.long_rope)))
 
 
-FULL_ATTENTION = changed(layers=lambda a: (Layer(),) * len(a.layers))
+FULL_ATTENTION = mixers(window=None, sparsity=None)
 OTHER_LAYERS = changed(layers=lambda a: a.layers[::-1])
-USUAL_SCALE = changed(attention_scale=lambda a: a.head_size**-0.5)
+USUAL_SCALE = mixers(scale=lambda a: a.head_size**-0.5)
 SWAPPED_GATE = rewired(lambda w: w | {"layers.0.gate": w["layers.0.up"]})
 UNSCALED_LONG_ROPE = long_rope(lambda long: {"rope": replace(long.rope, amplitude=1.0)})
 
@@ -154,33 +165,33 @@ QUIRKS = {
     "Llama-3.2-1B-Instruct": {"rope scaling": plain_rope(5e5)},
     "Mistral-7B-v0.1": {"window": FULL_ATTENTION},
     "Qwen2.5-0.5B": {"biases": without(".bias")},
-    "Qwen3-4B": {"head norms": changed(head_norms=False)},
+    "Qwen3-4B": {"head norms": mixers(head_norms=False)},
     "gemma-7b": {
         "embedding scale": changed(embedding_scale=1.0),
         "1 + weight": with_pieces("_norm", lambda pieces: (replace(pieces[0], plus=0),)),
-        "gelu": changed(activation="silu"),
-        "tanh form": changed(activation="gelu"),
+        "gelu": mlps(activation="silu"),
+        "tanh form": mlps(activation="gelu"),
     },
     "gemma-2-2b-it": {
         "branch norms": changed(branch_norms=False),
-        "attention softcap": changed(attention_softcap=None),
+        "attention softcap": mixers(softcap=None),
         "logit softcap": changed(logit_softcap=None),
         "query scalar": USUAL_SCALE,
         "alternating window": OTHER_LAYERS,
     },
     "Phi-3-mini-4k-instruct": {
-        "window's last key": changed(layers=lambda a: (Layer(a.sliding_window + 1),) * 2),
+        "window's last key": mixers(window=lambda a: a.window + 1),
         "fused gate": SWAPPED_GATE,
     },
     "Phi-3-mini-128k-instruct": {
-        "long factors": changed(long_rope=None),
-        "short factors": changed(rope=lambda a: as_rope(frequencies(1e4, 16), a.rope.amplitude)),
-        "short amplitude": changed(rope=lambda a: replace(a.rope, amplitude=1.0)),
+        "long factors": mixers(long_rope=None),
+        "short factors": mixers(rope=lambda a: as_rope(frequencies(1e4, 16), a.rope.amplitude)),
+        "short amplitude": mixers(rope=lambda a: replace(a.rope, amplitude=1.0)),
         "long amplitude": UNSCALED_LONG_ROPE,
         "switch": long_rope(lambda long: {"switch": 39}),
     },
     "Phi-4-mini-instruct": {
-        "partial rotary": changed(
+        "partial rotary": mixers(
             rope=lambda a: replace(a.rope, frequencies=(*a.rope.frequencies, 0.0, 0.0)),
             long_rope=lambda a: replace(
                 a.long_rope,
@@ -193,7 +204,7 @@ QUIRKS = {
         "biases": without("down.bias"),
         "grouped qkv": with_pieces("qkv", lambda pieces: (replace(pieces[0], selection=None),)),
         "interleaved gate": SWAPPED_GATE,
-        "gegelu limit": changed(activation_limit=None),
+        "gegelu limit": mlps(limit=None),
         "muP attention": USUAL_SCALE,
         "muP embedding": changed(embedding_scale=1.0),
         "muP logits": changed(logit_scale=1.0),
@@ -203,7 +214,7 @@ QUIRKS = {
         "local blocks": sparsity(local_blocks=3),
     },
     "Phi-3-small-128k-instruct": {
-        "long factors": changed(long_rope=None),
+        "long factors": mixers(long_rope=None),
         "long amplitude": UNSCALED_LONG_ROPE,
     },
 }

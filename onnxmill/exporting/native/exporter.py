@@ -132,7 +132,8 @@ def _spec(
     graphs: tuple[str, ...],
     special_tokens: SpecialTokens,
 ) -> ModelSpec:
-    sparsity, long_rope = architecture.sparsity, architecture.long_rope
+    layout = architecture.head_layout
+    patterns = [mixer.sparsity for mixer in architecture.mixers if mixer.sparsity]
     return ModelSpec(
         model_type=architecture.model_type,
         precision=precision,
@@ -144,11 +145,11 @@ def _spec(
         eos_token_ids=tuple(special_tokens.eos_token_ids),
         masked_token_ids=architecture.masked_token_ids,
         layers=len(architecture.layers),
-        heads=architecture.heads,
-        kv_heads=architecture.kv_heads,
-        head_size=architecture.head_size,
+        heads=layout.heads,
+        kv_heads=layout.kv_heads,
+        head_size=layout.head_size,
         kv_type="float32" if provider == "cpu" else "float16",
         sliding_window=architecture.sliding_window,
-        sparse_window=sparsity.block_size * sparsity.local_blocks if sparsity else None,
-        rope_switch=long_rope.switch if long_rope else None,
+        sparse_window=min((one.block_size * one.local_blocks for one in patterns), default=None),
+        rope_switch=layout.long_rope.switch if layout.long_rope else None,
     )

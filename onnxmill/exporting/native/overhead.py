@@ -26,8 +26,8 @@ def overhead_bytes(
     shapes = {name: table.shape for name, table in rotary_tables(architecture).items()}
     shapes |= {name: shape for name, shape in weights.items() if len(shape) == 1}
     if int8_cache:
-        sizes = architecture.qkv_sizes
-        for layer in range(len(architecture.layers)):
+        for layer, mixer in enumerate(architecture.mixers):
+            sizes = mixer.qkv_sizes
             shapes |= zip(cache_scale_names(layer), [(sum(sizes),), sizes[:1]], strict=True)
     index = WeightIndex({}, {name: _tensor(name, float_type, *s) for name, s in shapes.items()})
     small = list(index.tensors.values())

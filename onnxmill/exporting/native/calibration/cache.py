@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import onnx_ir as ir
@@ -46,8 +47,8 @@ class CacheFitter:
         for scales in _fit_layers(architecture, weights, folder, rows):
             layers.append(scales)
             progress("Fitting the KV cache", len(layers), len(architecture.layers))
-        variance = sum(scales.score_variance for scales in layers) / len(layers)
-        noise = architecture.attention_scale * math.sqrt(variance)
+        pairs = zip(architecture.mixers, layers, strict=True)
+        noise = math.sqrt(fmean(mixer.scale**2 * scales.score_variance for mixer, scales in pairs))
         chosen = self.required or noise <= _MOST_NOISE
         logger.info(
             "The KV cache is %s: int8 moves attention's scores by %.3f, and `auto` allows %g.",
@@ -104,17 +105,15 @@ def _fit_layers(
         session = ort.InferenceSession(serialized, options, ["CPUExecutionProvider"])
         return list(session.run(None, feeds))
 
-    ropes = [architecture.rope, *([architecture.long_rope.rope] if architecture.long_rope else [])]
-    amplitude, pairs = max(rope.amplitude for rope in ropes), len(architecture.rope.frequencies)
     hidden, x = run(embedding_graph(architecture, weights), input_ids=rows)
-    for number in range(len(architecture.layers)):
+    for number, mixer in enumerate(architecture.mixers):
+        ropes = [mixer.rope, *([mixer.long_rope.rope] if mixer.long_rope else [])]
+        amplitude, pairs = max(rope.amplitude for rope in ropes), len(mixer.rope.frequencies)
         graph = layer_graph(architecture, weights, number)
         hidden, x, qkv = run(graph, hidden=hidden, x=x, mask=np.ones_like(rows))
         # Weights that give NaN are for the gate to report, too.
-        by_head = np.nan_to_num(qkv, posinf=0, neginf=0).reshape(
-            rows.size, -1, architecture.head_size
-        )
-        first_value = architecture.heads + architecture.kv_heads
+        by_head = np.nan_to_num(qkv, posinf=0, neginf=0).reshape(rows.size, -1, mixer.head_size)
+        first_value = mixer.heads + mixer.kv_heads
         by_head[:, :first_value, : 2 * pairs] *= amplitude
-        query, key, value = np.split(by_head, [architecture.heads, first_value], axis=1)
+        query, key, value = np.split(by_head, [mixer.heads, first_value], axis=1)
         yield fit_cache(query, key, value, pairs)
