@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import ColumnType, Job, JobIdentity
-from onnxmill.batch.lines import line_writer
+from onnxmill.batch.lines import line_formatter
 from onnxmill.batch.parts import BLOCK_BYTES, BLOCK_ROWS
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
@@ -23,14 +23,14 @@ def write_blocks(
     folder: JobFolder, files: list[InputFile], identity: JobIdentity, progress: Progress
 ) -> Job:
     """The job that `identity` makes. It is not in force until the caller writes it."""
-    parts, writer, survey = folder.parts(identity), line_writer(identity), _Survey(identity)
+    parts, formatter, survey = folder.parts(identity), line_formatter(identity), _Survey(identity)
     starts: list[int] = []
     count = unreadable = 0
     try:
         rows = map(survey.observe, read_rows(files, identity.settings, identity.limit))
         for block, entries in enumerate(_blocks(rows)):
             errors = [
-                writer.error(index, row, row.fault)
+                formatter.error(index, row, row.fault)
                 for index, (row, _) in enumerate(entries, start=count)
                 if row.fault
             ]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 
 from onnxmill.batch.job import JobIdentity
-from onnxmill.batch.lines import line_writer
+from onnxmill.batch.lines import line_formatter
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.errors import OnnxmillError
@@ -26,7 +26,7 @@ def serve(parent: Connection) -> None:
 
 
 def _answer(model: Model, parent: Connection, job: JobIdentity) -> None:
-    writer = line_writer(job)
+    formatter = line_formatter(job)
     rows: dict[int, PromptRow] = {}
 
     def requests() -> Iterator[tuple[int, Request]]:
@@ -40,12 +40,12 @@ def _answer(model: Model, parent: Connection, job: JobIdentity) -> None:
                 yield index, job.request_of(row.request, row.id)
 
     # Some chat templates print the date, and a job that runs past midnight must not notice.
-    now = datetime.fromtimestamp(writer.created, UTC)
+    now = datetime.fromtimestamp(formatter.created, UTC)
     for index, outcome in model.run(requests(), now=now):
         if isinstance(outcome, RequestError):
-            parent.send(writer.error(index, rows.pop(index), RowError.of(outcome)))
+            parent.send(formatter.error(index, rows.pop(index), RowError.of(outcome)))
         else:
-            parent.send(writer.result(index, rows.pop(index), outcome))
+            parent.send(formatter.result(index, rows.pop(index), outcome))
 
 
 if __name__ == "__main__":

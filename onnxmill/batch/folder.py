@@ -4,18 +4,18 @@
 until its own are ready, so that a run which fails takes nothing away.
 """
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from onnxmill.batch.job import FORMAT_VERSION, Job, JobIdentity, Stored
+from onnxmill.batch.job import Job, JobIdentity
 from onnxmill.batch.parts import Parts
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
-from onnxmill.errors import BadInputError, OnnxmillError, refuse_newer
+from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.store import MissingObjectError, open_storage
+from onnxmill.system.versioned import Versioned
 
 JOB = "job.json"
 SUMMARY = "summary.json"
@@ -30,7 +30,7 @@ _OUR_PART = re.compile(
 _OUR_PARTIAL_FILE = re.compile(r"(parts/.*/)?\.[0-9a-f]+\.onnxmill-partial")
 _LONGEST_WRITE = timedelta(hours=1)
 
-Kind = TypeVar("Kind", bound=Stored)
+Kind = TypeVar("Kind", bound=Versioned)
 
 
 class JobConflictError(BadInputError):
@@ -82,9 +82,9 @@ class JobFolder:
     def claim(self, job: Job) -> Job:
         """Put the job in force, unless another run was first. Returns whichever is now."""
         if self.storage.stat(JOB) and (job.revision or not self.settled_job()):
-            self.storage.create(_next_key(job), _encoded(job))
+            self.storage.create(_next_key(job), job.encode())
         else:
-            self.storage.create(JOB, _encoded(job))
+            self.storage.create(JOB, job.encode())
         first = self.job() or job
         if first.key != job.key:  # or it would come into force, without parts, if that one failed
             self.storage.delete(_next_key(job))
@@ -92,7 +92,7 @@ class JobFolder:
 
     def amend(self, job: Job) -> None:
         """Write the job in force again, with a change that leaves its key as it is."""
-        self.storage.write(_next_key(job) if self.is_replacement(job) else JOB, _encoded(job))
+        self.storage.write(_next_key(job) if self.is_replacement(job) else JOB, job.encode())
 
     def withdraw(self, job: Job) -> None:
         """Undo `claim`. The job before it, if any, is in force again."""
@@ -101,8 +101,8 @@ class JobFolder:
 
     def conclude(self, job: Job, summary: Summary) -> None:
         if self.is_replacement(job):
-            self.storage.write(JOB, _encoded(job))
-        self.storage.write(SUMMARY, _encoded(summary))
+            self.storage.write(JOB, job.encode())
+        self.storage.write(SUMMARY, summary.encode())
 
     def remove_parts(self, job: JobIdentity | None = None) -> None:
         """Remove the parts of one job, or else of all."""
@@ -120,26 +120,21 @@ class JobFolder:
                 self.storage.abort(upload)
 
     def _read(self, name: str, kind: type[Kind]) -> Kind | None:
+        foreign = JobConflictError(
+            f"{self.storage.uri(name)} is damaged, or is not onnxmill's. "
+            "Move it, choose another --output, or pass --overwrite."
+        )
         try:
             # These have no checksum, so a byte flipped on the way shows only beside a second read.
-            reads = [self.storage.read(name), self.storage.read(name)]
-            stored = json.loads(reads[0] if reads[0] == reads[1] else self.storage.read(name))
-            refuse_newer(stored, FORMAT_VERSION, self.storage.uri(name))
-            if "format_version" not in stored:
-                raise KeyError(name)
-            return kind.model_validate(stored)
+            first, second = self.storage.read(name), self.storage.read(name)
+            data = first if first == second else self.storage.read(name)
         except MissingObjectError:
             return None
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise JobConflictError(
-                f"{self.storage.uri(name)} is damaged, or is not onnxmill's. "
-                "Move it, choose another --output, or pass --overwrite."
-            ) from None
+        stored = kind.decode(data, self.storage.uri(name), damaged=foreign)
+        if "format_version" not in stored.model_fields_set:
+            raise foreign
+        return stored
 
 
 def _next_key(job: Job) -> str:
     return f"{_NEXT}/{job.revision}-{job.key}.json"
-
-
-def _encoded(stored: Stored) -> bytes:
-    return stored.model_dump_json(indent=2).encode() + b"\n"

@@ -6,23 +6,17 @@ from bisect import bisect_right
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from onnxmill.config.job import Format, JobSettings
 from onnxmill.engine.request import Request
 from onnxmill.store.registry import Registry
-
-FORMAT_VERSION = 3
-
+from onnxmill.system.versioned import Frozen, Versioned
 
 ColumnType: TypeAlias = Literal["empty", "bool", "int", "float", "text"]
 
 
-class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class PinnedModel(Stored):
+class PinnedModel(Frozen):
     requested: str  # as the user wrote it, perhaps with a tag that has since moved
     name: str
     version: str
@@ -47,10 +41,12 @@ class PinnedModel(Stored):
             Registry(store).unpin(self.name, self.version, output)
 
 
-class JobIdentity(Stored):
+class JobIdentity(Versioned):
     """All that a job's parts depend on. It is known before the input is read."""
 
-    format_version: int = FORMAT_VERSION
+    newest_format = 3
+
+    format_version: int = 3
     input: str
     input_sha256: str
     model: PinnedModel

@@ -60,5 +60,5 @@ def row_index(line: bytes) -> int:
     return int(line[: line.index(b'",')].rpartition(b"_")[2])
 
 
-def line_writer(job: JobIdentity) -> LineFormatter:
+def line_formatter(job: JobIdentity) -> LineFormatter:
     return LineFormatter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))

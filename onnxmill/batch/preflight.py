@@ -16,7 +16,6 @@ from onnxmill.prompts.rows import read_rows
 from onnxmill.store import is_remote, open_storage
 from onnxmill.store.cache import identify_model
 from onnxmill.system.paths import default_store
-from onnxmill.system.resources import parse_size
 
 # Parquet is fetched whole for its first row, so a larger file is left to the job itself.
 _MOST_BYTES_TRIED = 32 * 2**20
@@ -35,8 +34,6 @@ def check_job(params: JobParameters) -> None:
 def check_parameters(params: JobParameters) -> None:
     """The mistakes that show without reading anything."""
     RequestMaker(params.settings)
-    if params.memory:
-        parse_size(params.memory)
     if lies_within(params.output, params.input):
         raise BadInputError(
             f"The output {params.output} is inside the input {params.input}, so answers would be "

@@ -16,11 +16,12 @@ import psutil
 from pydantic import ValidationError
 
 from onnxmill.batch.folder import JobFolder
-from onnxmill.batch.job import Job, Stored
+from onnxmill.batch.job import Job
 from onnxmill.batch.outputs import has_written
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.store import MissingObjectError, Storage
+from onnxmill.system.versioned import Versioned
 
 BEAT_SECONDS = 20.0
 _SILENCE = timedelta(seconds=90)
@@ -61,8 +62,7 @@ def _has_nothing_to_show(folder: JobFolder, job: Job) -> bool:
     )
 
 
-class _Heartbeat(Stored):
-    format_version: int = 1
+class _Heartbeat(Versioned):
     machine: str
     pid: int
 
@@ -71,7 +71,7 @@ class _Heartbeat(Stored):
 def beating(output: Storage) -> Iterator[None]:
     """Shows that a run is alive for the block. Where it cannot, the run goes on all the same."""
     key, ended = f"{_RUNS}/{secrets.token_hex(8)}.json", threading.Event()
-    data = _Heartbeat(machine=_machine(), pid=os.getpid()).model_dump_json().encode()
+    data = _Heartbeat(machine=_machine(), pid=os.getpid()).encode()
 
     def beat() -> None:
         with suppress(OnnxmillError):

@@ -3,7 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
-from onnxmill.batch.job import Job, Stored
+from onnxmill.batch.job import Job
+from onnxmill.system.versioned import Versioned
 
 RESULTS = "results.jsonl"
 ERRORS = "errors.jsonl"
@@ -12,10 +13,9 @@ FEWEST_ROWS_JUDGED = 100
 _SAMPLE_ROWS = 1000
 
 
-class Summary(Stored):
+class Summary(Versioned):
     """How a finished job went, as in its `summary.json`."""
 
-    format_version: int = 1
     job: str
     status: Literal["completed", "failed"]
     reason: str | None

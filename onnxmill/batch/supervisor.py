@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxmill.batch.job import JobIdentity
-from onnxmill.batch.lines import OutputLine, line_writer
+from onnxmill.batch.lines import OutputLine, line_formatter
 from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.errors import CRASHED, OnnxmillError
 from onnxmill.prompts.rows import PromptRow, RowError
@@ -78,7 +78,9 @@ class Supervisor:
                 if not taken and next(rows, None) is None:
                     return  # it was answered first
                 fault = RowError(code=CRASHED, message=f"With this row alone, the engine {crash}.")
-        yield line_writer(job).error(suspect[0], PromptRow.model_validate_json(suspect[1]), fault)
+        yield line_formatter(job).error(
+            suspect[0], PromptRow.model_validate_json(suspect[1]), fault
+        )
 
     def _run(self, rows: Iterator[Pending], taken: dict[int, bytes], job: JobIdentity) -> Answers:
         """`taken` holds the rows that the child has been given and has not answered."""
