@@ -4,38 +4,34 @@ Everything is written under ./demo/. `make demo` runs it.
 """
 
 import json
+import logging
 import sys
 import textwrap
 from pathlib import Path
 
-from onnxmill.cli.output import print_note, printable, show_logs, show_progress
-from onnxmill.errors import OnnxmillError
-from onnxmill.pipeline.server import prefect_api
+import onnxmill
 
 RECIPE = "smollm2-135m"
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
-STORE = Path("demo/store").absolute()
-OUTPUT = Path("demo/answers").absolute()
+STORE = Path("demo/store")
+OUTPUT = Path("demo/answers")
 MAX_TOKENS = 64
 ANSWERS_SHOWN = 3
 
 
 def main() -> None:
-    show_logs()
-    with show_progress(), prefect_api():
-        from onnxmill.flows.export import export
-        from onnxmill.flows.generate import generate
+    # The stages report through this logger.
+    log = logging.getLogger("onnxmill")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
-        model = export(RECIPE, store=str(STORE))
-        job = generate(
-            input=str(PROMPTS),
-            model=model.ref,
-            output=str(OUTPUT),
-            store=str(STORE),
-            max_tokens=MAX_TOKENS,
-            # A finished job would only be reported again, and the demo is there to be seen running.
-            overwrite=True,
-        )
+    model = onnxmill.export(RECIPE, store=STORE)
+    log.info("Answering %s.", PROMPTS.name)
+    # A finished job would only be reported again, and the demo is there to be seen running.
+    job = onnxmill.generate(
+        PROMPTS, model.ref, OUTPUT, store=STORE, max_tokens=MAX_TOKENS, overwrite=True
+    )
 
     print(f"\n{model.text()}\n\n{job.text()}")
     show_answers()
@@ -51,13 +47,15 @@ def show_answers() -> None:
             choice = json.loads(result)["response"]["body"]["choices"][0]
             answer = choice["message"]["content"] + ("…" * (choice["finish_reason"] == "length"))
             print(f"\n> {json.loads(prompt)['prompt']}")
-            for line in printable(answer).splitlines():
+            for line in answer.splitlines():
+                # A model may write characters that a terminal would obey.
+                line = "".join(each if each.isprintable() else " " for each in line)
                 print(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="  "))
 
 
 if __name__ == "__main__":
     try:
         main()
-    except OnnxmillError as error:
-        print_note(f"Error: {error}")
+    except onnxmill.OnnxmillError as error:
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -1,4 +1,4 @@
-"""The manual's commands run, unless a comment above them names a need or another test.
+"""The manual's commands run, unless a comment above them says why not, or which test runs them.
 
 A tiny random model stands in for the SmolLM2 recipes.
 """
@@ -7,39 +7,16 @@ import json
 import os
 import re
 import subprocess
-import sys
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import yaml
 
 from onnxmill.config.recipe import Recipe, load_recipe
-from tests.flows.helpers import REPOSITORY
 from tests.support.jobs import publish, write_rows
+from tests.support.manual import BLOCKS, OUR_PATH, PAGES, REPOSITORY, RUNNERS, Block, blocks_left_to
 from tests.support.prefect_server import run_cli
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-FENCE = re.compile(r"^(?:<!-- (.+?) -->\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-RUNNERS = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
 NEEDS = ("a GPU", "Docker", "gated weights", "numactl", "benchmark time")
-
-
-class Block(NamedTuple):
-    page: str
-    mark: str
-    language: str
-    text: str
-
-    @property
-    def command(self):
-        return [*RUNNERS[self.language], self.text]
-
-    def replacing(self, old, new):
-        return self._replace(text=self.text.replace(old, new))
-
-
-BLOCKS = [Block(page.name, *found) for page in PAGES for found in FENCE.findall(page.read_text())]
 RUNNABLE = [block for block in BLOCKS if block.language in RUNNERS and not block.mark]
 
 
@@ -49,23 +26,11 @@ def variables(tiny_source, tiny_fp32, tiny_int8, prefect_api, tmp_path_factory):
     recipe = {"source": str(tiny_source), "gate": {"max_kl": 1}, "calibration": {"tokens": 1}}
     for name in ("smollm2-135m", "smollm2-360m"):
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
-    variables = {
-        "ONNXMILL_CONFIGS": str(folder),
-        "ONNXMILL_STORE": str(folder / "store"),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
+    variables = {"ONNXMILL_CONFIGS": str(folder), "ONNXMILL_STORE": str(folder / "store")}
     run_cli("export", "smollm2-135m", env=variables)
     for artifact in (tiny_fp32, tiny_int8):
         publish(folder / "store", artifact, "support-bot")
     return variables
-
-
-def run(block, folder, variables):
-    done = subprocess.run(
-        block.command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, f"{block.text}\n{done.stderr}"
-    return done.stdout
 
 
 @pytest.mark.parametrize("page", sorted({block.page for block in RUNNABLE}))
@@ -77,34 +42,38 @@ def test_a_pages_commands_run_in_order(page, variables, tmp_path, s3_uri):
         (tmp_path / name).symlink_to(REPOSITORY / name)
     for block in RUNNABLE:
         if block.page == page:
-            run(block.replacing("s3://team-", f"{s3_uri}/"), tmp_path, variables)
+            text = block.text.replace("s3://team-", f"{s3_uri}/")
+            block._replace(text=text).run(tmp_path, variables)
 
 
 def test_the_server_answers_its_pages_client(variables, tmp_path):
-    serve, ask = (block for block in BLOCKS if block.page == "api.md" and block.mark)
-    serve = serve.replacing("onnxmill api", "exec onnxmill api --port 0 --json")
-    options = {"cwd": tmp_path, "env": os.environ | variables, "stdout": subprocess.PIPE}
+    serve, ask = blocks_left_to(__file__, "api.md")
+    serve = serve.using({"onnxmill api": "exec onnxmill api --port 0 --json"})
+    options = {"cwd": tmp_path, "env": os.environ | OUR_PATH | variables, "stdout": subprocess.PIPE}
     with subprocess.Popen(serve.command, **options) as server:
         try:
             url = json.loads(server.stdout.readline())["url"]
-            assert run(ask.replacing("http://127.0.0.1:8000/v1", url), tmp_path, variables)
+            assert ask.using({"http://127.0.0.1:8000/v1": url}).run(tmp_path, variables).stdout
         finally:
             server.kill()
 
 
-def test_the_demo_shows_answers(variables, tmp_path):
-    demo = Block("", "", "sh", f"python {REPOSITORY / 'examples/demo.py'}")
-    assert run(demo, tmp_path, variables).count("\n> ") >= 3
+def test_the_demo_shows_progress_and_answers(variables, tmp_path):
+    demo = REPOSITORY / "examples/demo.py"
+    imports = re.findall(r"^ *((?:from|import) onnxmill.*)", demo.read_text(), re.MULTILINE)
+    assert imports == ["import onnxmill"]
+    done = Block("", "", "sh", f"python {demo}").run(tmp_path, variables)
+    assert "Comparing it with PyTorch." in done.stderr
+    assert done.stdout.count("\n> ") >= 3
 
 
-def test_a_block_that_is_not_run_here_has_a_good_reason():
-    for block in BLOCKS:
-        kind, _, reason = block.mark.partition(": ")
-        assert (
-            not block.mark
-            or (kind == "needs" and reason in NEEDS)
-            or (kind == "tested by" and (REPOSITORY / reason).is_file())
-        ), block
+@pytest.mark.parametrize("block", [b for b in BLOCKS if b.mark], ids=lambda block: block.page)
+def test_a_marked_block_is_taken_by_its_test_or_says_why_it_is_not_run(block):
+    kind, _, reason = block.mark.partition(": ")
+    if kind == "tested by":
+        assert f'blocks_left_to(__file__, "{block.page}")' in (REPOSITORY / reason).read_text()
+    else:
+        assert (kind == "needs" and reason in NEEDS) or (kind == "not run" and reason)
 
 
 def test_no_command_hides_in_a_block_without_a_language():

@@ -31,6 +31,7 @@ from tests.support.jobs import (
     publish,
     write_rows,
 )
+from tests.support.manual import OUR_PATH, blocks_left_to
 from tests.support.models import EOS
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json, wait_until
 
@@ -244,9 +245,12 @@ def test_a_job_on_a_scheduler_outlives_a_killed_worker(
             client.wait_for_workers(2, timeout=600)
             address = client.scheduler.address
 
-        command = ["generate", input, "--model", "tiny", "--store", store, "--output", output]
-        command += ["--max-tokens", 6, "--scheduler", address]
-        job = stack.enter_context(running(*ONNXMILL, *command))
+        [block] = blocks_left_to(__file__, "batch.md")
+        ours = {"http://PREFECT_HOST:4200/api": prefect_api, "tcp://SCHEDULER:8786": address}
+        ours |= {"s3://team-data/prompts/": input, "s3://team-data/answers": output}
+        [generate] = block.using(ours | {"smollm2-135m": "tiny", "s3://team-models": store}).steps()
+        command = generate.plus("--max-tokens 6").command
+        job = stack.enter_context(running(*command, env=os.environ | OUR_PATH))
 
         def engine_of(worker):
             return psutil.Process(worker.pid).children()

@@ -17,9 +17,11 @@ from onnxmill.flows.deployments import deployments
 from onnxmill.pipeline.server import QUICK_START
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import PREFECT, Api, StallingModel, background, is_gone, write_recipe
+from tests.support.manual import OUR_PATH, blocks_left_to
 from tests.support.models import tiny_model
-from tests.support.prefect_server import ONNXMILL, run_cli, wait_until
+from tests.support.prefect_server import run_cli, wait_until
 
+SERVE, SECOND_TERMINAL = blocks_left_to(__file__, "operations.md")
 # Not due during the test, and yet within the 100 days for which Prefect schedules runs.
 MONTHLY = {"cron": f"0 3 {(date.today().day + 13) % 28 + 1} * *", "timezone": "Europe/Paris"}
 
@@ -46,10 +48,11 @@ def team(tmp_path_factory, s3_server, webhook):
             s3_server.client().upload_file(str(file), "fine-tunes", f"bot/{file.name}")
 
     upload_weights(0)
-    command = [*ONNXMILL, "up", "--configs", configs, "--store", store, "--port", "0"]
-    env = os.environ | QUICK_START | s3_server.environment | {"ONNXMILL_WEBHOOK": webhook.url}
+    stand_ins = {"recipes/": configs, "s3://team-models/registry": store}
+    [serve] = SERVE.using(stand_ins | {"https://hooks.example.com/T0": webhook.url}).steps()
+    env = os.environ | OUR_PATH | QUICK_START | s3_server.environment
     env |= {"PREFECT_API_URL": "", "PREFECT_HOME": str(folder / "prefect")}
-    with background(command, log, env=env, cwd=folder) as up:
+    with background(serve.plus("--port 0").command, log, env=env, cwd=folder) as up:
         wait_until(lambda: "Ctrl-C" in log.read_text() or up.poll() is not None, "`up`")
         assert up.poll() is None, log.read_text()
         lines = re.findall(r"^  (\S.*)", log.read_text(), re.MULTILINE)
@@ -79,6 +82,8 @@ def test_the_printed_lines_export_and_generate(team, published):
     answer = json.loads((team.folder / "answers/results.jsonl").read_text())
     assert answer["response"]["status_code"] == 200
     assert published.provenance.source == "s3://fine-tunes/bot"
+    ours = {"http://127.0.0.1:4200/api": team.api.url, "smollm2-135m": "bot", "/data": team.folder}
+    assert set(SECOND_TERMINAL.using(ours).text.splitlines()) <= set(team.lines)
 
 
 def test_parameters_are_taken_as_people_type_them(team, published):

@@ -1,8 +1,11 @@
 """`prefect.yaml` and `up --pool`, with a real worker."""
 
+import json
 import os
+import shutil
 import subprocess
 from datetime import timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -12,7 +15,6 @@ from onnxmill.flows import automations
 from onnxmill.flows.deployments import deployments
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import (
-    PREFECT,
     REPOSITORY,
     Api,
     StallingModel,
@@ -20,27 +22,28 @@ from tests.flows.helpers import (
     kill_with_children,
     write_recipe,
 )
-from tests.support.prefect_server import run_cli, run_json, wait_until
+from tests.support.manual import OUR_PATH, blocks_left_to
+from tests.support.prefect_server import run_cli, wait_until
 
-DEPLOY = [*PREFECT, "--no-prompt", "deploy", "--prefect-file", REPOSITORY / "prefect.yaml"]
 EXPORT = "export/smollm2-135m"
 
 
+def manuals_steps(api_url, store, configs="."):
+    [block] = blocks_left_to(__file__, "operations.md")
+    ours = {"http://prefect.internal:4200/api": api_url, "s3://team-models/registry": store}
+    create, deploy, up, worker = block.using(ours | {"/srv/recipes": configs}).steps()
+    return SimpleNamespace(create=create, deploy=deploy, up=up, worker=worker)
+
+
 @pytest.fixture(scope="module")
-def api(prefect_api):
-    create = [*PREFECT, "--no-prompt", "work-pool", "create", "--type", "process", "onnxmill"]
-    subprocess.run(create, check=True)
+def api(prefect_api, tmp_path_factory):
+    manuals_steps(prefect_api, "").create.run(tmp_path_factory.mktemp("pool"))
     return Api(prefect_api)
 
 
-def deploy(tmp_path, store, *which, webhook=""):
-    env = os.environ | {"ONNXMILL_STORE": store, "ONNXMILL_WEBHOOK": webhook}
-    return subprocess.run([*DEPLOY, *which], env=env, cwd=tmp_path, capture_output=True, text=True)
-
-
-def worker(log):
-    command = [*PREFECT, "worker", "start", "--pool", "onnxmill", "--install-policy", "never"]
-    return background(command, log, env=os.environ | {"PREFECT_WORKER_QUERY_SECONDS": "1"})
+def worker(steps, log):
+    env = os.environ | OUR_PATH | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+    return background(steps.worker.plus("--install-policy never").command, log, env=env)
 
 
 def test_prefect_yaml_lists_what_up_serves():
@@ -55,7 +58,10 @@ def test_prefect_yaml_lists_what_up_serves():
 
 
 def test_a_pool_needs_an_explicit_store(api, tmp_path):
-    done = deploy(tmp_path, "", "--name", "smollm2-135m")
+    shutil.copy(REPOSITORY / "prefect.yaml", tmp_path)
+    deploy = manuals_steps(api.url, "").deploy.using({"--all": "--name smollm2-135m"})
+    env = os.environ | OUR_PATH | {"ONNXMILL_WEBHOOK": ""}
+    done = subprocess.run(deploy.command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode != 0
     assert "needs an explicit store" in " ".join((done.stdout + done.stderr).split())
     done = run_cli("up", "--pool", "onnxmill", "--store", "relative", expect=2)
@@ -64,8 +70,8 @@ def test_a_pool_needs_an_explicit_store(api, tmp_path):
 
 def test_up_deploys_a_teams_recipes_to_a_pool(api, tmp_path):
     recipe = write_recipe(tmp_path / "bot.yaml", "team/bot")
-    options = ["--pool", "onnxmill", "--configs", tmp_path, "--store", tmp_path / "store"]
-    assert "export/bot" in run_json("up", *options)["deployments"]
+    up = manuals_steps(api.url, tmp_path / "store", configs=tmp_path).up
+    assert "export/bot" in json.loads(up.plus("--json").run(tmp_path).stdout)["deployments"]
     deployment = api.deployment("export/bot")
     assert (deployment["work_pool_name"], deployment["parameters"]["source"]) == (
         "onnxmill",
@@ -90,8 +96,9 @@ def test_installing_the_automations_again_changes_only_what_differs(api, webhook
 
 def test_a_killed_workers_run_crashes_and_the_next_resumes(api, webhook, tmp_path):
     store = str(tmp_path / "store")
-    done = deploy(tmp_path, store, "--all", webhook=webhook.url)
-    assert done.returncode == 0, done.stdout + done.stderr
+    steps = manuals_steps(api.url, store)
+    shutil.copy(REPOSITORY / "prefect.yaml", tmp_path)
+    steps.deploy.run(tmp_path, {"ONNXMILL_WEBHOOK": webhook.url})
     triggers = {each["name"]: each["trigger"] for each in api.post("automations/filter")}
     assert triggers["onnxmill: crash silent runs"]["within"] + 30 < 300
     # The shortest wait that is still longer than the 30 seconds between heartbeats.
@@ -100,11 +107,11 @@ def test_a_killed_workers_run_crashes_and_the_next_resumes(api, webhook, tmp_pat
     recipe = write_recipe(tmp_path / "bot.yaml", model.folder, trust_remote_code=True)
 
     killed = api.start(EXPORT, source=recipe)
-    with worker(tmp_path / "first.log") as first:
+    with worker(steps, tmp_path / "first.log") as first:
         model.stalled_process()
         kill_with_children(first)
     model.release()
-    with worker(tmp_path / "second.log"):
+    with worker(steps, tmp_path / "second.log"):
         resumed = api.start(EXPORT, source=recipe)
         vanishing = api.start("generate/batch", input="/in", model="bot", output="answers")
         assert "`output` must be s3://" in api.final_state(vanishing)["message"]

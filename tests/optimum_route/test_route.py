@@ -17,9 +17,10 @@ from onnxmill.exporting.optimum import steps
 from onnxmill.gate.validation import validate
 from onnxmill.progress import silent
 from tests.support.fine_tunes import VALUE_HEAD, WRAPPINGS, head_alone, resave
+from tests.support.jobs import write_rows
+from tests.support.manual import blocks_left_to
 from tests.support.models import tiny_model
 from tests.support.patching import apply_patches
-from tests.support.prefect_server import run_json
 
 pytestmark = [
     pytest.mark.compat,
@@ -127,15 +128,14 @@ def test_an_architecture_that_optimum_lacks_is_refused(tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("source", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_real_model_goes_through_the_gate_to_answers(tmp_path, source, precision):
-    recipe = {"source": source, "exporter": "optimum", "precision": precision}
-    recipe["gate"] = {"prompt_count": 8, "positions": 128}
+    recipe = {"source": source, "name": "distilgpt2", "gate": {"prompt_count": 8, "positions": 128}}
     (tmp_path / "real.yaml").write_text(json.dumps(recipe))
-    (tmp_path / "in.jsonl").write_text('{"prompt": "The capital of the United States is"}\n')
-    store = ("--store", tmp_path / "store")
+    row = {"prompt": "The capital of the United States is", "max_tokens": 16}
+    write_rows(tmp_path / "examples/prompts.jsonl", [row])
 
-    run_json("export", tmp_path / "real.yaml", "--name", "real", *store)
-    job = ("--model", "real", "--output", tmp_path / "job", "--max-tokens", "16")
-    run_json("generate", tmp_path / "in.jsonl", *job, *store)
+    [block] = blocks_left_to(__file__, "optimum.md")
+    block = block.using({"distilbert/distilgpt2": "./real.yaml", "fp32": precision})
+    block.run(tmp_path, {"ONNXMILL_STORE": str(tmp_path / "store")})
 
-    body = json.loads((tmp_path / "job/results.jsonl").read_text())["response"]["body"]
+    body = json.loads((tmp_path / "answers/results.jsonl").read_text())["response"]["body"]
     assert ("Washington" if "Smol" in source else "the ") in json.dumps(body["choices"])
