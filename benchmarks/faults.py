@@ -287,13 +287,15 @@ def wrong_credentials(bench):
 
 
 def two_runs(bench, times):
+    rows = []
     for _ in range(times):
         first = bench.generate(output := bench.fresh_uri())
         time.sleep(bench.random.uniform(0, 2))
         for run in (bench.generate(output), first):
             run.end()
         bench.check_job(output)
-    return {"races": times}
+        rows.append(len(outcomes(output)))
+    return {"races": times, "rows": rows}
 
 
 def two_publishers(bench):

@@ -53,6 +53,7 @@ def test_a_chat_stream_adds_up_to_the_whole_answer(serve, stops):
     assert len(chunks) > 12
     for chunk in chunks:
         ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
+    assert len(whole.choices) == 3
     for choice in whole.choices:
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert [part.delta.role for part in parts] == ["assistant", *[None] * (len(parts) - 1)]
@@ -74,7 +75,8 @@ def test_a_text_stream_adds_up_to_the_whole_answer(serve, options):
     create = serve().completions.create
     body = {"model": "m", "prompt": ["Oncé", "Twice"], "temperature": 0} | options
     chunks = list(create(**body, stream=True))
-    for choice in create(**body).choices:
+    first, second = create(**body).choices
+    for choice in (first, second):
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(part.text for part in parts) == choice.text
         assert parts[-1].finish_reason == choice.finish_reason

@@ -120,7 +120,7 @@ def test_a_bad_line_costs_only_itself(read):
         "invalid_url",
         "fine",
     ]
-    assert all(row.model_dump_json() for row in rows)
+    assert [json.loads(row.model_dump_json())["id"] for row in rows] == [row.id for row in rows]
 
 
 def test_a_bad_table_row_costs_only_itself(read):
@@ -272,7 +272,8 @@ def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, pieces, suffix):
     path.write_bytes(b"".join(pieces))
     try:
         for row in read_rows(list_input(str(path)), JobSettings()):
-            assert (row.request is None) != (row.fault is None) and row.model_dump_json()
+            assert (row.request is None) != (row.fault is None)
+            assert json.loads(row.model_dump_json())["id"] == row.id
     except BadFileError as error:
         assert str(path) in str(error)
 

@@ -142,6 +142,7 @@ def test_a_schema_is_enforced_on_a_model_that_knows_no_json(model):
     request = CHAT | {"max_tokens": 200, "n": 8, "seed": 0}
     free, bound = model.generate([request, request | {"response_format": schema_format(SCHEMA)}])
     assert not free.text.startswith('{"mood"')
+    assert len(bound.choices) == 8
     for choice in bound.choices:
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.text), SCHEMA)

@@ -210,7 +210,8 @@ def test_any_body_is_refused_cleanly_or_survives_a_round_trip(base, fields):
     try:
         request = parse_request(base | fields)
     except RequestError as error:
-        assert json.dumps(error.body(), ensure_ascii=False).encode()
+        sent = json.dumps(error.body(), ensure_ascii=False).encode()
+        assert json.loads(sent)["error"]["type"] == "invalid_request_error"
     else:
         line = json.dumps(request.body(), ensure_ascii=False).encode()
         assert parse_request(json.loads(line), url=request.url) == request

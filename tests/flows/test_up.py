@@ -129,7 +129,9 @@ def test_every_deployment_has_a_limit_and_a_described_form(team):
     ]
     for deployment in served:
         assert deployment["global_concurrency_limit"]["limit"] >= 1
-        for name, field in deployment["parameter_openapi_schema"]["properties"].items():
+        form = deployment["parameter_openapi_schema"]["properties"]
+        assert "store" in form
+        for name, field in form.items():
             assert field.get("description"), name
             assert field.keys() & {"type", "anyOf", "$ref", "allOf"}, name
 
