@@ -8,13 +8,12 @@ from typing import cast
 from prefect import flow
 from prefect.utilities.annotations import quote
 
-from onnxmill.artifact import Exporter, KvCache, Precision, Provider
-from onnxmill.config.calibration import Method
-from onnxmill.config.recipe import resolve_recipe
+from onnxmill.config.recipe import ExportParameters, resolve_recipe
 from onnxmill.exporting.advice import has_own_recipe
 from onnxmill.exporting.builds import Build, held_build
 from onnxmill.exporting.result import ExportResult
 from onnxmill.exporting.stages import ExportRun, Inspection, earlier_refusal
+from onnxmill.flows.parameters import with_parameters
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.work import work_folder
 from onnxmill.system import paths
@@ -23,57 +22,24 @@ from onnxmill.tasks.common import explained, require_lasting_paths
 
 logger = logging.getLogger(__name__)
 
+_POSITIONAL = (
+    *("source", "name", "revision", "precision", "max_size", "method", "provider", "exporter"),
+    *("trust_remote_code", "tag", "force", "store", "work_dir", "kv_cache"),
+)
+
 
 @flow(name="export", persist_result=False)
 @explained
+@with_parameters(ExportParameters, positional=_POSITIONAL)
 def export(
-    source: str,
-    name: str | None = None,
-    revision: str | None = None,
-    precision: Precision | None = None,
-    max_size: str | None = None,
-    method: Method | None = None,
-    provider: Provider | None = None,
-    exporter: Exporter | None = None,
-    trust_remote_code: bool | None = None,
-    tag: str | None = None,
-    force: bool = False,
-    store: str | None = None,
-    work_dir: str | None = None,
-    kv_cache: KvCache | None = None,
+    source: str, force: bool, store: str | None, work_dir: str | None, **overrides: object
 ) -> ExportResult:
     """Export a model to ONNX, compare it with PyTorch, and publish it if it passes.
 
-    Args:
-        source: A recipe's name or file, a Hub id, a folder or an s3:// prefix.
-        name: The model's name in the registry. Empty fields keep the recipe's values.
-        revision: A Hub branch, tag or commit.
-        precision: By default int8 on a CPU, and fp16 on a GPU.
-        max_size: The most that the artifact may take, such as 270MB. It implies int4.
-        method: How int4 is rounded: gptq calibrates, and rtn is quick but less accurate.
-        provider: The ONNX Runtime provider that will run the artifact.
-        exporter: Choose optimum for an architecture that onnxmill does not build.
-        trust_remote_code: Let the model's own Python code run, offline, to check the artifact.
-        tag: The tag to move. Overriding the recipe's precision or provider gets a tag of its own.
-        force: Build and validate even if nothing has changed.
-        store: The registry: a folder or s3://bucket/prefix.
-        work_dir: Scratch space, with room for the artifact.
-        kv_cache: The engine's cache. auto makes it int8 where that pays and is accurate.
+    Empty fields keep the recipe's values.
     """
     require_lasting_paths(store)
-    recipe = resolve_recipe(
-        source,
-        name=name,
-        revision=revision,
-        precision=precision,
-        max_size=max_size,
-        method=method,
-        kv_cache=kv_cache,
-        provider=provider,
-        exporter=exporter,
-        trust_remote_code=trust_remote_code,
-        tag=tag,
-    )
+    recipe = resolve_recipe(source, **overrides)
     parent = Path(work_dir).expanduser().absolute() if work_dir else paths.work_dir()
     with work_folder(parent) as scratch:
         run = ExportRun(recipe, store, scratch, has_own_recipe(source))

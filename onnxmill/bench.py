@@ -11,6 +11,7 @@ import onnxruntime as ort
 from pydantic import BaseModel
 
 from onnxmill.artifact import Precision
+from onnxmill.config.bench import Workload
 from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
@@ -20,15 +21,6 @@ from onnxmill.store.cache import open_model
 from onnxmill.system.resources import allowed_processors, format_size, peak_memory
 
 logger = logging.getLogger(__name__)
-
-
-class Workload(BaseModel):
-    input_tokens: int
-    new_tokens: int
-    batch_size: int
-    num_beams: int
-    warmup: int
-    iterations: int
 
 
 class Latency(BaseModel):

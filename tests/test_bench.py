@@ -9,7 +9,8 @@ import subprocess
 import pytest
 
 from onnxmill import bench
-from onnxmill.bench import Latency, Workload, run_bench
+from onnxmill.bench import Latency, run_bench
+from onnxmill.config.bench import Workload
 from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.errors import BadInputError
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json

@@ -9,6 +9,7 @@ from onnxmill.cli.output import JsonOption, print_result, show_progress
 from onnxmill.config.job import JobParameters
 from onnxmill.pipeline.server import prefect_api
 from onnxmill.pipeline.shortcuts import checked_job
+from onnxmill.store import open_storage
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
@@ -31,7 +32,6 @@ def generate(input: InputArgument, as_json: JsonOption = False, **flags: Any) ->
 
 def _report(summary: "Summary") -> str:
     from onnxmill.batch.summary import RESULTS
-    from onnxmill.store import open_storage
 
     with open_storage(summary.output).open(RESULTS) as results:
         lines = [_sample(json.loads(line)) for line in islice(results, _ANSWERS_SHOWN)]

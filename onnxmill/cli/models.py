@@ -7,8 +7,18 @@ from typing import Annotated
 
 import typer
 
+from onnxmill.cli.models_text import list_text, prune_text, show_text, verify_text
 from onnxmill.cli.output import JsonOption, StoreOption, print_result, show_progress
+from onnxmill.config.names import DEFAULT_TAG, Reference, check_tag
 from onnxmill.errors import BadInputError
+from onnxmill.store import open_storage, transfer
+from onnxmill.store import prune as pruning
+from onnxmill.store.audit import audit
+from onnxmill.store.folder import FolderStorage
+from onnxmill.store.overview import overview, overviews, tag_histories
+from onnxmill.store.records import now
+from onnxmill.store.registry import Registry
+from onnxmill.system.resources import format_size
 
 app = typer.Typer(
     help="List, inspect, tag, verify and prune published models.",
@@ -30,11 +40,6 @@ def pull(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a published model into a folder, checking every file's SHA-256."""
-    from onnxmill.store import open_storage, transfer
-    from onnxmill.store.folder import FolderStorage
-    from onnxmill.store.registry import Registry
-    from onnxmill.system.resources import format_size
-
     target = open_storage(folder)
     if not isinstance(target, FolderStorage):
         raise BadInputError("A model is pulled into a local folder, not into a bucket.")
@@ -57,10 +62,6 @@ def list_models(
     name: NameArgument = None, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """List the published versions, newest first."""
-    from onnxmill.cli.models_text import list_text
-    from onnxmill.store.overview import overviews
-    from onnxmill.store.registry import Registry
-
     registry = Registry(store)
     found = overviews(registry, name)
     result = {"store": registry.storage.uri(), "models": [o.model_dump(mode="json") for o in found]}
@@ -70,10 +71,6 @@ def list_models(
 @app.command()
 def show(ref: RefArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Show what a version was made from, its parity figures, and its model's tag history."""
-    from onnxmill.cli.models_text import show_text
-    from onnxmill.store.overview import overview, tag_histories
-    from onnxmill.store.registry import Registry
-
     registry = Registry(store)
     manifest = registry.resolve(ref)
     summary = overview(registry, manifest, registry.tags(manifest.name))
@@ -102,9 +99,6 @@ def tag(
     as_json: JsonOption = False,
 ) -> None:
     """Promote a version, roll a tag back or remove it. Every move is kept in the tag's history."""
-    from onnxmill.config.names import DEFAULT_TAG, Reference, check_tag
-    from onnxmill.store.registry import Registry
-
     wanted = Reference.parse(ref)
     if (tag is not None) + rollback + remove != 1 or (tag is None and wanted.version):
         raise BadInputError(
@@ -141,9 +135,6 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Hash every stored file again. Exits with 1 if anything is missing or damaged."""
-    from onnxmill.cli.models_text import verify_text
-    from onnxmill.store.audit import audit
-
     with show_progress() as progress:
         faults = audit(ref, store, progress)
     intact = not any(faults.values())
@@ -172,12 +163,6 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Remove old versions that no tag, upload or unfinished job needs. A dry run by default."""
-    from onnxmill.cli.models_text import prune_text
-    from onnxmill.store import open_storage
-    from onnxmill.store import prune as pruning
-    from onnxmill.store.records import now
-    from onnxmill.store.registry import Registry
-
     released = frozenset(open_storage(output).uri() for output in release or ())
     policy = pruning.Policy(now(), keep, parse_age(older_than), released)
     outcome = pruning.prune(Registry(store), policy, name, apply=apply)

@@ -22,6 +22,7 @@ from onnxmill.pipeline.server import (
     prefect_settings,
     require_reachable,
 )
+from onnxmill.store.probe import storage_fault
 from onnxmill.system.paths import default_store
 
 _SECONDS_BETWEEN_POLLS = 2
@@ -107,8 +108,6 @@ def up(
 
 def _warn_of_storage(parameters: list[dict[str, Any]]) -> None:
     """Only a warning: storage may come back, and a pool's workers have their own credentials."""
-    from onnxmill.store.probe import storage_fault
-
     places = {given.get(name) for given in parameters for name in ("store", "inbox", "outbox")}
     with ThreadPoolExecutor(8) as pool:
         faults = list(pool.map(storage_fault, sorted(filter(None, places))))

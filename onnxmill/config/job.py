@@ -1,25 +1,13 @@
 """What a user asks of a job. Each field is a flag and a flow parameter of the same name."""
 
-import json
 import re
-from types import GenericAlias
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    Literal,
-    Self,
-    TypeAlias,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import Field, create_model, model_validator
 
 from onnxmill.config.declarations import Mark, StrictKeys
 from onnxmill.config.runtime import RuntimeSettings, Store
-from onnxmill.config.sampling import SamplingFields
+from onnxmill.config.sampling import SamplingFields, as_row_default, or_object, or_one
 from onnxmill.config.session import AFFINITIES
 
 Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
@@ -30,44 +18,6 @@ _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 def with_line_breaks(typed: str) -> str:
     """A shell passes `\\n` on as two characters. Other backslashes stay, as in `\\end`."""
     return re.sub(r"\\[nrt\\]", lambda found: _ESCAPES[found[0]], typed)
-
-
-def _one_or_several(item: Any) -> Any:
-    """The type of a list, for which a single item may stand."""
-
-    def as_list(given: object) -> object:
-        return [given] if isinstance(given, str | int) else given
-
-    several: Any = GenericAlias(list, item)
-    return Annotated[several | None, BeforeValidator(as_list, several | item | None)]
-
-
-def _json_text(values: Any) -> Any:
-    """The type of a JSON object's text, for which the object may stand."""
-
-    def as_text(given: object) -> object:
-        return json.dumps(given, default=str) if isinstance(given, dict) else given
-
-    mapping: Any = GenericAlias(dict, (str, values))
-    return Annotated[str | None, BeforeValidator(as_text, str | mapping | None)]
-
-
-def _row_default(name: str) -> tuple[Any, Any]:
-    """A sampling field in the form of a flag. Its limits are left to the request."""
-    field, kind = SamplingFields.model_fields[name], get_type_hints(SamplingFields)[name]
-    if kind is bool:
-        return kind, Field(field.default, description=field.description)
-    if get_origin(kind) is tuple:
-        kind = _one_or_several(get_args(kind)[0])
-    elif get_origin(kind) is dict:
-        kind = _json_text(get_args(kind)[1])
-    else:
-        kind |= None
-    limits = [
-        getattr(rule, end) for rule in field.metadata for end in ("ge", "le") if hasattr(rule, end)
-    ]
-    span = " From {} to {}.".format(*limits) if len(limits) == 2 else ""
-    return kind, Field(None, description=f"{field.description}{span}")
 
 
 class _ReadingSettings(StrictKeys):
@@ -81,23 +31,24 @@ class _ReadingSettings(StrictKeys):
 # A job's `model` and `seed` are not those of its requests.
 ROW_DEFAULTS = [name for name in SamplingFields.model_fields if name not in ("model", "seed")]
 
-if TYPE_CHECKING:  # which cannot follow types that are computed
+if TYPE_CHECKING:  # which cannot follow a class that is computed
     _RowDefaults = _ReadingSettings
-    _Texts = list[str] | None
-    _JsonText = str | None
 else:
-    _fields = {name: _row_default(name) for name in ROW_DEFAULTS}
+    _fields = {name: as_row_default(name) for name in ROW_DEFAULTS}
     _RowDefaults = create_model("_RowDefaults", __base__=_ReadingSettings, **_fields)
-    _Texts, _JsonText = _one_or_several(str), _json_text(Any)
 
 
 class JobSettings(_RowDefaults):
     """All that can change an answer. A job keeps these for life."""
 
     seed: int = Field(0, description="With a row's id, it seeds each row that has no seed.")
-    stop: _Texts = Field(None, description=r"Text that ends an answer, such as \n. Repeatable.")
+    stop: Annotated[list[str] | None, or_one(str)] = Field(
+        None, description=r"Text that ends an answer, such as \n. Repeatable."
+    )
     logprobs: int | None = Field(None, description="List log-probabilities and N alternatives.")
-    response_format: _JsonText = Field(None, description="json_object, or a JSON schema's text.")
+    response_format: Annotated[str | None, or_object(Any)] = Field(
+        None, description="json_object, or a JSON schema's text."
+    )
 
 
 class RunSettings(RuntimeSettings):

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
+
+from onnxmill.config.declarations import StrictKeys
 
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _Code = ast.stmt | ast.expr
@@ -17,10 +19,8 @@ class TargetGoneError(LookupError):
     """The file does not hold what the edit looks for; the argument says what that is."""
 
 
-class Edit(BaseModel):
+class Edit(StrictKeys):
     """Puts `new` in place of one kind of target. With no target, `new` is a new file."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     file: str
     new: str
@@ -74,9 +74,7 @@ class Edit(BaseModel):
         return source.replace(self.text, self.new)
 
 
-class Patch(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Patch(StrictKeys):
     name: str = Field(pattern=r"^[A-Za-z0-9][\w.-]*$")
     edits: tuple[Edit, ...]
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -108,13 +108,7 @@ class Recipe(StrictKeys):
         return "-".join(part for part in parts if part not in ("native", "cpu"))
 
 
-if TYPE_CHECKING:  # which cannot follow a class that is computed
-    _Overrides = StrictKeys
-else:
-    _Overrides = overrides_of(Recipe, marked(Recipe, Mark.OVERRIDABLE))
-
-
-class ExportParameters(_Overrides):
+class ExportParameters(overrides_of(Recipe, marked(Recipe, Mark.OVERRIDABLE))):  # type: ignore[misc]
     """Each field is a flag and a flow parameter of the same name."""
 
     source: str = Field(

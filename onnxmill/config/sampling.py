@@ -1,8 +1,9 @@
 """The sampling options. Each is a request's field, and a job's flag and flow parameter."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 _TokenId = Annotated[int, Field(ge=0, strict=True)]
 _TokenKey = Annotated[int, Field(ge=0, strict=False)]  # JSON's keys are text.
@@ -37,3 +38,35 @@ class SamplingFields(BaseModel):
     parse_special_tokens: bool = Field(
         False, description="Read the chat template's own tokens out of messages and cells."
     )
+
+
+def or_one(item: Any) -> BeforeValidator:
+    """Lets a single item stand for a list."""
+    return BeforeValidator(
+        lambda given: [given] if isinstance(given, str | int) else given, list[item] | item | None
+    )
+
+
+def or_object(value: Any) -> BeforeValidator:
+    """Lets an object stand for its JSON text."""
+    return BeforeValidator(
+        lambda given: json.dumps(given, default=str) if isinstance(given, dict) else given,
+        str | dict[str, value] | None,
+    )
+
+
+def as_row_default(name: str) -> tuple[Any, Any]:
+    """A field as a job takes it: optional, and in a flag's form. The request checks its limits."""
+    field, kind = SamplingFields.model_fields[name], get_type_hints(SamplingFields)[name]
+    if kind is bool:
+        return kind, Field(field.default, description=field.description)
+    if get_origin(kind) is tuple:
+        item = get_args(kind)[0]
+        kind = Annotated[list[item] | None, or_one(item)]  # type: ignore[valid-type]
+    elif get_origin(kind) is dict:
+        kind = Annotated[str | None, or_object(get_args(kind)[1])]
+    else:
+        kind |= None
+    ends = [getattr(r, end) for r in field.metadata for end in ("ge", "le") if hasattr(r, end)]
+    span = " From {} to {}.".format(*ends) if len(ends) == 2 else ""
+    return kind, Field(None, description=f"{field.description}{span}")

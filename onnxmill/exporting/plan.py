@@ -34,12 +34,8 @@ _FIRST_KEYS = {
     *("optimum.quantizer", "optimum.exclude_nodes"),
 }
 _FIRST_GATE_KEYS = {
-    "max_kl",
-    "max_prompt_kl",
-    "max_logit_error",
-    "prompt_count",
-    "positions",
-    "max_length",
+    *("max_kl", "max_prompt_kl", "max_logit_error"),
+    *("prompt_count", "positions", "max_length"),
 }
 _REPAIRS = "tokenizer repairs:"
 _SHORTEST_PIN = 7
@@ -144,11 +140,7 @@ def _provenance(
 
 def _recipe_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
     """Those of the first keys that this kind of build reads, and all later ones."""
-    inputs = _later_keys(recipe, _FIRST_KEYS) | {
-        "variant": recipe.variant,
-        "optimum": None,
-        "int4": None,
-    }
+    inputs: dict[str, object] = {"variant": recipe.variant, "optimum": None, "int4": None}
     bodies = [prompt.body() for prompt in prompts.calibration]
     if recipe.exporter == "optimum":
         inputs["optimum"] = recipe.optimum.model_dump(include={"quantizer", "exclude_nodes"})
@@ -161,7 +153,7 @@ def _recipe_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
         }
     if recipe.fits_cache:
         inputs |= {"kv_cache": recipe.kv_cache, "cache_prompts": bodies}
-    return inputs
+    return inputs | _later_keys(recipe, _FIRST_KEYS)
 
 
 def _later_keys(settings: BaseModel, first: set[str]) -> dict[str, object]:
@@ -186,11 +178,8 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
     if last is None:
         return "no version is published yet"
     then = last.provenance
-    named = [
-        key
-        for key in marked(Recipe, Mark.OVERRIDABLE)
-        if key not in marked(Recipe, Mark.SAME_RESULT)
-    ]
+    same = marked(Recipe, Mark.SAME_RESULT)
+    named = [key for key in marked(Recipe, Mark.OVERRIDABLE) if key not in same]
     pairs = {
         "revision": (then.revision[:12], now.revision[:12]),
         **{key: (then.setting(key), now.setting(key)) for key in named},

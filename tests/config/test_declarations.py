@@ -9,6 +9,7 @@ from typer.main import get_command
 
 from onnxmill.cli.main import app
 from onnxmill.config.api import ApiConfig
+from onnxmill.config.bench import Workload
 from onnxmill.config.declarations import Mark, marked
 from onnxmill.config.job import JobParameters
 from onnxmill.config.recipe import Recipe
@@ -36,7 +37,7 @@ def by_name(rows):
         ("generate", [*JobParameters.model_fields, *SamplingFields.model_fields]),
         ("check", SamplingFields.model_fields),
         ("api", RuntimeSettings.model_fields),
-        ("bench", RuntimeSettings.model_fields),
+        ("bench", [*Workload.model_fields, *RuntimeSettings.model_fields]),
     ],
 )
 def test_each_setting_is_a_flag_with_help(command, names):
@@ -84,6 +85,14 @@ def test_the_table_of_the_servers_keys():
     for name, field in ApiConfig.model_fields.items():
         if isinstance(field.default, str | int) and name in rows:
             assert str(field.default) in rows[name][2]
+
+
+def test_the_table_of_benchs_flags():
+    defaults = {}
+    for flags, _, values in table("bench.md", "Flag"):
+        defaults |= zip(re.findall(r"`--([\w-]+)`", flags), values.split(", "), strict=False)
+    for name, field in Workload.model_fields.items():
+        assert defaults[name.replace("_", "-")] == str(field.default)
 
 
 def test_the_table_of_runtime_options():
