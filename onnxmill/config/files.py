@@ -11,7 +11,6 @@ import yaml
 from pydantic import AfterValidator, BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from onnxmill.config.yaml_faults import explain_yaml_fault
 from onnxmill.errors import BadInputError, refuse_newer
 from onnxmill.system.paths import is_folder_reference
 from onnxmill.system.resources import parse_size
@@ -20,6 +19,24 @@ Model = TypeVar("Model", bound=BaseModel)
 
 SUFFIXES = (".yaml", ".yml")
 FORMAT_VERSION = 1  # also of every file that states none
+
+_QUOTE = "If the value is text, put all of it in single quotes"
+_INDENT = "Write each key as `key: value`, and indent those of one section alike"
+
+# PyYAML describes its parser's state. By its words, the mistake that leads there; the first counts.
+_CAUSES = {
+    r"character '\\t'": "it has a tab. Use spaces",
+    r"escape": "in double quotes, a backslash begins an escape. Use single quotes",
+    r"quoted scalar": "a quote is never closed. Close it",
+    r"flow |unhashable": f"brackets or braces do not make a whole list or section. {_QUOTE}",
+    r"alias|anchor|tag|any token|block scalar": f"the value begins with a symbol. {_QUOTE}",
+    r"single document": "a second document begins. Give each its own file",
+    r"simple key": "a key needs a colon and a space after it",
+    r"mapping values": f"a colon is out of place. {_QUOTE}. {_INDENT}",
+    r"block |not allowed here|document start": f"the line is out of place. {_INDENT}. {_QUOTE}",
+}
+# These are noticed only some lines after the mistake.
+_NOTICED_LATE = re.compile(r"quoted scalar|flow (sequence|mapping)|simple key")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -49,7 +66,7 @@ def read_keys(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        raise BadInputError(explain_yaml_fault(path, error)) from None
+        raise BadInputError(_explain_yaml_fault(path, error)) from None
     except yaml.YAMLError:
         raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
@@ -111,6 +128,19 @@ def did_you_mean(name: str, valid: Sequence[str]) -> str:
     if nearest := nearest_name(name, valid):
         return f"Did you mean `{nearest}`?"
     return f"Valid names: {', '.join(valid)}."
+
+
+def _explain_yaml_fault(path: Path, error: yaml.MarkedYAMLError) -> str:
+    said, cause = f"{error.context} {error.problem}", error.problem
+    if type(error) is not yaml.MarkedYAMLError:  # which we raise ourselves, in our own words
+        cause = next((words for sign, words in _CAUSES.items() if re.search(sign, said)), cause)
+    mark = (error.context_mark if _NOTICED_LATE.search(said) else None) or error.problem_mark
+    if mark is None:
+        return f"{path}: not valid YAML: {cause}."
+    lines = (mark.buffer or "").rstrip("\0").splitlines()
+    text = "".join(lines[mark.line : mark.line + 1]).strip()[:80]
+    shown = f" The line is: {text}" if text else ""
+    return f"{path}, line {mark.line + 1}: not valid YAML: {cause}.{shown}"
 
 
 def _explain(model: type[BaseModel], details: ErrorDetails) -> str:

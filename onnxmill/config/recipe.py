@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -25,10 +25,16 @@ from onnxmill.config.optimum import OptimumSettings
 from onnxmill.config.patches import Patch
 from onnxmill.config.runtime import Store
 from onnxmill.config.schedule import Schedule
-from onnxmill.config.targets import check_target, default_precision
 from onnxmill.errors import BadInputError
 
 SHIPPED = Path(configs.__file__).resolve().parent
+
+# The precisions that we build for each provider. The first is its default.
+TARGETS: dict[Provider, tuple[Precision, ...]] = {
+    "cpu": ("int8", "int4", "fp32"),
+    "cuda": ("fp16", "int4"),
+    "dml": ("fp16", "int4"),
+}
 
 # Told apart by their form, so that a mistake in one is not also reported as not being the other.
 PatchEntry = Annotated[
@@ -83,10 +89,8 @@ class Recipe(StrictKeys):
     @model_validator(mode="before")
     @classmethod
     def _precision_follows_provider(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        provider: Provider = (
-            keys["provider"] if keys.get("provider") in get_args(Provider) else "cpu"
-        )
-        usual = "int4" if keys.get("max_size") else default_precision(provider)
+        provider = next((name for name in TARGETS if name == keys.get("provider")), None)
+        usual = "int4" if keys.get("max_size") else TARGETS[provider or "cpu"][0]
         return {"precision": usual, **keys}
 
     @property
@@ -145,6 +149,12 @@ def resolve_recipe(source: str, **overrides: object) -> Recipe:
     tag = chosen.variant if recipe.tag == DEFAULT_TAG else f"{recipe.tag}-{chosen.variant}"
     check_tag(tag)
     return chosen.model_copy(update={"tag": tag})
+
+
+def check_target(precision: Precision, provider: Provider) -> None:
+    if precision not in TARGETS.get(provider, ()):
+        choices = "; ".join(f"{name} with {', '.join(kinds)}" for name, kinds in TARGETS.items())
+        raise BadInputError(f"There is no {precision} build for {provider}. Choose: {choices}.")
 
 
 def load_recipe(path: Path) -> Recipe:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
-from onnxmill.config.targets import check_target
+from onnxmill.config.recipe import check_target
 from onnxmill.exporting.native.genai_config import genai_config
 from onnxmill.exporting.native.schemes import Scheme, choose_schemes
 from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
