@@ -1,7 +1,6 @@
 """Stored work stays valid from release to release, and no setting is left out of its identity."""
 
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -78,7 +77,7 @@ def planned(tmp_path, monkeypatch):
         monkeypatch.setattr(
             plan, "library_versions", lambda *names: dict.fromkeys(names, libraries)
         )
-        prompts, unpatched = plan.read_prompts(recipe), PatchRecord(Path(), (), "", {})
+        prompts, unpatched = plan.read_prompts(recipe), PatchRecord((), "", {})
         return plan.plan_export(
             recipe, prompts, "org/bot", "c0ffee", unpatched, Registry(tmp_path), False
         )
