@@ -77,7 +77,7 @@ def planned(tmp_path, monkeypatch):
         monkeypatch.setattr(
             plan, "library_versions", lambda *names: dict.fromkeys(names, libraries)
         )
-        prompts, unpatched = plan.read_prompts(recipe), PatchRecord((), "", {})
+        prompts, unpatched = plan.read_prompts(recipe), PatchRecord((), "", {}, {})
         return plan.plan_export(
             recipe, prompts, "org/bot", "c0ffee", unpatched, Registry(tmp_path), False
         )
