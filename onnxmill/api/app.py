@@ -15,9 +15,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from onnxmill.api.engine_thread import EngineThread
+from onnxmill.api.engine_thread import EngineThread, Ticket
 from onnxmill.api.errors import ApiError, unexpected
-from onnxmill.api.intake import Asked, authorize, parse_body, read_body
+from onnxmill.api.intake import ParsedBody, authorize, parse_body, read_body
 from onnxmill.api.reply import Reply, json_response
 from onnxmill.config.api import ApiConfig
 from onnxmill.engine.prompt import EncodedPrompt
@@ -68,12 +68,11 @@ class _Service:
         with suppress(ClientDisconnect), self._place_in_queue():
             body = await read_body(http, self._config)
             async with self._large_turn if len(body) > _LARGE_BODY else nullcontext():
-                asked, prompts = await asyncio.to_thread(self._prepare, body, scope["path"])
-            self._check_name(asked.request.model)
-            with (
-                Reply(asked, self._label, scope, receive, send) as reply,
-                self._engine.answering(asked.request, prompts, asked.streamed, reply.deliver),
-            ):
+                parsed, prompts = await asyncio.to_thread(self._prepare, body, scope["path"])
+            self._check_name(parsed.request.model)
+            reply = Reply(parsed, self._label, scope, receive, send)
+            ticket = Ticket(parsed.request, prompts, parsed.streamed, reply.deliver)
+            with self._engine.answering(ticket):
                 await reply.send()
 
     async def list_models(self, http: HttpRequest) -> Response:
@@ -90,9 +89,9 @@ class _Service:
     async def health(self, _: HttpRequest) -> Response:
         return json_response({"status": "ok", "requests": self._open_requests})
 
-    def _prepare(self, body: bytearray, url: str) -> tuple[Asked, list[EncodedPrompt]]:
-        asked = parse_body(body, url)
-        return asked, self._engine.encode(asked.request)
+    def _prepare(self, body: bytearray, url: str) -> tuple[ParsedBody, list[EncodedPrompt]]:
+        parsed = parse_body(body, url)
+        return parsed, self._engine.encode(parsed.request)
 
     @contextmanager
     def _place_in_queue(self) -> Iterator[None]:

@@ -32,22 +32,21 @@ class Delta:
 
 
 class DeltaReader:
-    def __init__(self, index: int, answer: ChoiceWriter) -> None:
-        self._index = index
-        self._answer = answer
+    def __init__(self, writer: ChoiceWriter) -> None:
+        self._writer = writer
         self._characters = self._entries = 0
         self._first, self._ended = True, False
 
     def read(self) -> Delta | None:
         if self._ended:
             return None
-        answer = self._answer
-        text = answer.visible_text()[self._characters :]
-        if not (text or answer.finish_reason):
+        writer = self._writer
+        text = writer.visible_text()[self._characters :]
+        if not (text or writer.finish_reason):
             return None
-        logprobs = answer.visible_logprobs(self._entries)
-        delta = Delta(self._index, self._first, text, logprobs, answer.finish_reason)
+        logprobs = writer.visible_logprobs(self._entries)
+        delta = Delta(writer.index, self._first, text, logprobs, writer.finish_reason)
         self._characters += len(text)
         self._entries += len(logprobs or ())
-        self._first, self._ended = False, answer.finish_reason is not None
+        self._first, self._ended = False, writer.finish_reason is not None
         return delta

@@ -19,27 +19,27 @@ Event: TypeAlias = list[Delta] | Outcome | ApiError
 
 
 @dataclass(frozen=True, eq=False)
-class _Ticket:
+class Ticket:
     request: Request
     prompts: list[EncodedPrompt]
     streamed: bool
-    deliver: Callable[[Event], None]
+    deliver: Callable[[Event], None]  # The engine's thread calls it.
 
 
 class EngineThread:
     def __init__(self, model: Model) -> None:
         self._model = model
         # None asks the thread to end.
-        self._commands: queue.SimpleQueue[tuple[Literal["add", "cancel"], _Ticket] | None] = (
+        self._commands: queue.SimpleQueue[tuple[Literal["add", "cancel"], Ticket] | None] = (
             queue.SimpleQueue()
         )
-        # The rest is the thread's own.
-        self._unfinished: dict[_Ticket, list[DeltaReader]] = {}
+        # Only the engine's thread touches this.
+        self._unfinished: dict[Ticket, list[DeltaReader]] = {}
         self._thread = threading.Thread(target=self._run, name="onnxmill-engine", daemon=True)
         self._thread.start()
 
     def encode(self, request: Request) -> list[EncodedPrompt]:
-        """For any other thread: the engine's own would keep every client waiting meanwhile."""
+        """Call it on another thread: on the engine's, it would keep every client waiting."""
         try:
             return encode_prompts(request, self._model.tokenizer, self._model.spec)
         except RequestError:
@@ -48,15 +48,8 @@ class EngineThread:
             raise unexpected(error) from None
 
     @contextmanager
-    def answering(
-        self,
-        request: Request,
-        prompts: list[EncodedPrompt],
-        streamed: bool,
-        deliver: Callable[[Event], None],
-    ) -> Iterator[None]:
-        """The engine's thread calls `deliver`. Leaving the block frees the request's slots."""
-        ticket = _Ticket(request, prompts, streamed, deliver)
+    def answering(self, ticket: Ticket) -> Iterator[None]:
+        """Leaving the block frees the request's slots."""
         self._commands.put(("add", ticket))
         try:
             yield
@@ -79,7 +72,7 @@ class EngineThread:
                 for ticket in list(self._unfinished):
                     self._end(ticket, failure)
 
-    def _follow_commands(self, generation: Generation[_Ticket]) -> bool:
+    def _follow_commands(self, generation: Generation[Ticket]) -> bool:
         """Returns when there is a step to make, or False when the thread must end."""
         while not (generation.busy and self._commands.empty()):
             if (command := self._commands.get()) is None:
@@ -91,16 +84,15 @@ class EngineThread:
                 generation.cancel(ticket)
         return True
 
-    def _add(self, generation: Generation[_Ticket], ticket: _Ticket) -> None:
+    def _add(self, generation: Generation[Ticket], ticket: Ticket) -> None:
         try:
-            answers = generation.add(ticket, ticket.request, ticket.prompts)
+            writers = generation.add(ticket, ticket.request, ticket.prompts)
         except Exception as error:
             ticket.deliver(error if isinstance(error, RequestError) else unexpected(error))
         else:
-            streamed = answers if ticket.streamed else []
-            self._unfinished[ticket] = [DeltaReader(*pair) for pair in enumerate(streamed)]
+            self._unfinished[ticket] = list(map(DeltaReader, writers)) if ticket.streamed else []
 
-    def _step(self, generation: Generation[_Ticket]) -> None:
+    def _step(self, generation: Generation[Ticket]) -> None:
         outcomes = generation.step()
         for ticket, outcome in outcomes:
             if isinstance(outcome, RequestError):
@@ -111,6 +103,6 @@ class EngineThread:
         for ticket, outcome in outcomes:
             self._end(ticket, outcome)
 
-    def _end(self, ticket: _Ticket, event: Event) -> None:
+    def _end(self, ticket: Ticket, event: Event) -> None:
         if self._unfinished.pop(ticket, None) is not None:
             ticket.deliver(event)

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import json
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.requests import Request as HttpRequest
 
@@ -19,7 +19,7 @@ from onnxmill.system.resources import parse_size
 _UPLOAD_SECONDS = 60
 
 
-class Asked(NamedTuple):
+class ParsedBody(NamedTuple):
     request: Request
     streamed: bool
     with_usage: bool
@@ -51,28 +51,10 @@ async def read_body(http: HttpRequest, config: ApiConfig) -> bytearray:
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         message = "Send the body as JSON, with `Content-Type: application/json`."
         raise ApiError(415, "unsupported_media_type", message)
-    return await _upload(http, config.max_body_size)
-
-
-def parse_body(raw: bytearray, url: str) -> Asked:
-    body = _json_object(raw)
-    streamed = as_meant("stream", body.pop("stream", None))
-    options = body.pop("stream_options", None)
-    if not isinstance(streamed, bool | None):
-        raise invalid("stream", "must be true or false")
-    with_usage = options.get("include_usage") if isinstance(options, dict) else None
-    if not isinstance(options, dict | None) or not isinstance(with_usage, bool | None):
-        raise invalid("stream_options", 'must be an object such as {"include_usage": true}')
-    return Asked(parse_request(body, url=url), bool(streamed), bool(with_usage))
-
-
-async def _upload(http: HttpRequest, max_size: str) -> bytearray:
-    most, body = parse_size(max_size), bytearray()
-    too_large = ApiError(
-        413,
-        "body_too_large",
-        f"The body is over {max_size}. Send less, or raise the server's `max_body_size`.",
-    )
+    limit = config.max_body_size
+    message = f"The body is over {limit}. Send less, or raise the server's `max_body_size`."
+    too_large = ApiError(413, "body_too_large", message)
+    most, body = parse_size(limit), bytearray()
     if int(http.headers.get("content-length", 0)) > most:
         raise too_large
     try:
@@ -87,11 +69,18 @@ async def _upload(http: HttpRequest, max_size: str) -> bytearray:
     return body
 
 
-def _json_object(raw: bytearray) -> dict[str, Any]:
+def parse_body(raw: bytearray, url: str) -> ParsedBody:
     try:
         body = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}.", "invalid_request") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", "invalid_request")
-    return body
+    streamed = as_meant("stream", body.pop("stream", None))
+    options = body.pop("stream_options", None)
+    if not isinstance(streamed, bool | None):
+        raise invalid("stream", "must be true or false")
+    with_usage = options.get("include_usage") if isinstance(options, dict) else None
+    if not isinstance(options, dict | None) or not isinstance(with_usage, bool | None):
+        raise invalid("stream_options", 'must be an object such as {"include_usage": true}')
+    return ParsedBody(parse_request(body, url=url), bool(streamed), bool(with_usage))

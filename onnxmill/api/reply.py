@@ -7,14 +7,14 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from onnxmill.api.engine_thread import Event
-from onnxmill.api.intake import Asked
+from onnxmill.api.intake import ParsedBody
 from onnxmill.engine.completion import Completion, envelope
 
 _STREAM_HEADERS = [
@@ -32,40 +32,35 @@ def json_response(
 
 
 class Reply:
-    """Within its block, it watches for the client's hanging up."""
-
     def __init__(
-        self, asked: Asked, model: str, scope: Scope, receive: Receive, send: Send
+        self, parsed: ParsedBody, model: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self._asked = asked
+        self._parsed = parsed
         self._identity = (uuid.uuid4().hex, model, int(time.time()))
         self._scope, self._receive, self._send = scope, receive, send
         self._events: asyncio.Queue[Event | ClientDisconnect] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
-    def __enter__(self) -> Self:
-        self._watch = asyncio.create_task(self._watch_client())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._watch.cancel()
-
     def deliver(self, event: Event) -> None:
-        """For any thread."""
+        """Any thread may call it."""
         with suppress(RuntimeError):  # The server has stopped.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def send(self) -> None:
         """Nothing is sent before the first event, so that a refusal still gets its status."""
-        event = await self._events.get()
-        if isinstance(event, Exception):
-            raise event
-        if isinstance(event, Completion):
-            text = await asyncio.to_thread(self._whole_text, event)
-            response = Response(text, media_type="application/json")
-            await response(self._scope, self._receive, self._send)
-        else:
-            await self._stream(event)
+        watch = asyncio.create_task(self._watch_client())
+        try:
+            event = await self._events.get()
+            if isinstance(event, Exception):
+                raise event
+            if isinstance(event, Completion):
+                text = await asyncio.to_thread(self._whole_text, event)
+                response = Response(text, media_type="application/json")
+                await response(self._scope, self._receive, self._send)
+            else:
+                await self._stream(event)
+        finally:
+            watch.cancel()
 
     def _whole_text(self, completion: Completion) -> str:
         """Choice by choice, since no other thread runs during one call of `dumps`."""
@@ -78,9 +73,9 @@ class Reply:
         return f'{json.dumps(rest).removesuffix("}")}, "choices": [{", ".join(choices)}]}}'
 
     async def _stream(self, event: Event | ClientDisconnect) -> None:
-        chat = bool(self._asked.request.messages)
+        chat = bool(self._parsed.request.messages)
         chunk = envelope(*self._identity, chat=chat, streamed=True)
-        if self._asked.with_usage:
+        if self._parsed.with_usage:
             chunk["usage"] = None
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while isinstance(event, list):
@@ -91,7 +86,7 @@ class Reply:
             raise event
         if not isinstance(event, Completion):
             await self._write([json.dumps(event.body())])
-        elif self._asked.with_usage:
+        elif self._parsed.with_usage:
             await self._write([json.dumps(chunk | {"choices": [], "usage": event.usage.body()})])
         await self._write(["[DONE]"], more=False)
 

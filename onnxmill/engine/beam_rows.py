@@ -8,7 +8,7 @@ gives the same bits and never waits for a slot while holding another.
 
 from onnxmill.engine.beams import BeamSearch, Continuation
 from onnxmill.engine.prompt import EncodedPrompt
-from onnxmill.engine.row import Row
+from onnxmill.engine.row import Row, shared_length
 from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
 
@@ -76,14 +76,9 @@ class BeamRows:
         source = next((one for one in sources if self._held[one][: len(parent)] == parent), None)
         shared = len(parent)
         if source is None:
-            source = max(sources, key=lambda one: _shared_length(self._held[one], parent))
-            shared = _shared_length(self._held[source], parent)
+            source = max(sources, key=lambda one: shared_length(self._held[one], parent))
+            shared = shared_length(self._held[source], parent)
         self._scheduler.fork(source, row, self._start + shared)
         self._held[row] = goal[:shared]
         crosses_switch = shared < self._reprefilled <= len(goal)
         row.tokens[self._start :] = goal[: self._reprefilled if crosses_switch else shared + 1]
-
-
-def _shared_length(one: Continuation, other: Continuation) -> int:
-    most = min(len(one), len(other))
-    return next((index for index in range(most) if one[index] != other[index]), most)

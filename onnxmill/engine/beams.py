@@ -29,16 +29,16 @@ class _Beam(NamedTuple):
 class BeamSearch:
     """Goes in rounds, each of which needs the logits of all `pending` beams, in any order.
 
-    When none is pending, the best continuations have been written into `answers`.
+    When none is pending, the best continuations have been written into `writers`.
     """
 
     def __init__(
-        self, request: Request, prompt: EncodedPrompt, answers: list[ChoiceWriter]
+        self, request: Request, prompt: EncodedPrompt, writers: list[ChoiceWriter]
     ) -> None:
         self._request = request
         self._prompt = prompt
-        self._answers = answers
-        self._end_tokens = answers[0].end_tokens
+        self._writers = writers
+        self._end_tokens = writers[0].end_tokens
         self._stops = [stop.encode() for stop in request.stop]
         # Enough that `num_beams` go on, even if every beam's best tokens are the end tokens.
         self._considered = max(2, 1 + len(self._end_tokens)) * request.num_beams
@@ -85,13 +85,13 @@ class BeamSearch:
         ):
             self.pending = {beam.tokens: beam for beam in running[:width]}
             return
-        for answer, beam in zip(self._answers, self._finished, strict=False):
+        for writer, beam in zip(self._writers, self._finished, strict=False):
             for token in beam.tokens:
-                answer.append(token)
+                writer.append(token)
 
     def _extended(self, cost: float, token: int, beam: _Beam) -> _Beam:
         position = len(self._prompt.tokens) + len(beam.tokens)
-        spelled = self._answers[0].spelling(token, position) if self._stops else b""
+        spelled = self._writers[0].spelling(token, position) if self._stops else b""
         return _Beam(cost, (*beam.tokens, token), beam.text + spelled)
 
     def _is_complete(self, beam: _Beam) -> bool:

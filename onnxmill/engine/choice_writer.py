@@ -1,6 +1,5 @@
 """One choice while it is written: it takes logits, picks tokens and knows when it is done."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -11,49 +10,46 @@ from onnxmill.engine.request import Request
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.sampling import Sampler, log_probabilities
-from onnxmill.engine.schemas.grammar import Constraint, Grammars
+from onnxmill.engine.schemas.grammar import Constraint
 from onnxmill.engine.tokens.text import GrowingText
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Language:
-    """All that an answer needs to know of its model."""
-
-    spec: ModelSpec
-    tokenizer: Tokenizer
-    grammars: Grammars
-
-
 class ChoiceWriter:
     def __init__(
-        self, request: Request, prompt: EncodedPrompt, index: int, language: Language
+        self,
+        request: Request,
+        prompt: EncodedPrompt,
+        index: int,
+        tokenizer: Tokenizer,
+        spec: ModelSpec,
     ) -> None:
         self._request = request
         self._prompt = prompt.tokens
-        self._index = index
-        self._language = language
+        self.index = index
+        self._tokenizer = tokenizer
+        self._spec = spec
         scores_prompt = request.echo and request.logprobs is not None
         self.row = Row(prompt.tokens, prompt.max_tokens, 0 if scores_prompt else None)
         self.finish_reason: FinishReason | None = None
 
         self._text = GrowingText(request.stop)
-        self._spelled = len(prompt.tokens)  # Tokens before this one are in the text, or prompt.
+        self._spelled = len(prompt.tokens)  # Earlier tokens are the prompt, or in the text already.
         self._offsets: dict[int, int] = {}  # By token position: where it starts in the text.
-        # By token position: the token, its log-probability and its rivals. The first is a given.
+        # By token position: the token, its log-probability and the likeliest alternatives.
         self._scores: dict[int, tuple[int, float, tuple[Logprob, ...]]] = {}
-        if scores_prompt:
+        if scores_prompt:  # Nothing predicts the first token, so it counts as certain.
             self._scores[0] = (prompt.tokens[0], 0.0, ())
 
     # These two are made at the first token, so that a waiting answer costs next to nothing.
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self._request, self._prompt, self._index % self._request.n)
+        return Sampler(self._request, self._prompt, self.index % self._request.n)
 
     @cached_property
     def _constraint(self) -> Constraint | None:
         schema = self._request.json_schema
-        return None if schema is None else self._language.grammars.constraint(schema)
+        return None if schema is None else self._tokenizer.grammars(self._spec).constraint(schema)
 
     def take(self, position: int, logits: Logits, best: int) -> None:
         """Use the logits, [vocab], that follow token `position`. `best` is their argmax."""
@@ -62,12 +58,14 @@ class ChoiceWriter:
             if self.row.max_tokens == 0:
                 self.finish_reason = "length"
                 return
-            self._generate(logits, best)
+            constraint = self._constraint
+            allowed = constraint.allowed(self._request.stop_token_ids) if constraint else None
+            self.append(self._sampler.choose(logits, best, allowed))
         if (top := self._request.logprobs) is not None:
             self._score(position + 1, logits, top)
 
     def _score(self, position: int, logits: Logits, top: int) -> None:
-        """Rivals are spelled step by step: all at the end, they would hold up the whole batch."""
+        """Spells the alternatives at once: doing all at the end would hold up the whole batch."""
         (token, logprob), *rivals = log_probabilities(logits, self.row.tokens[position], top)
         spelled = tuple(Logprob(id, self._bytes(id, position), value) for id, value in rivals)
         self._scores[position] = (token, logprob, spelled)
@@ -80,12 +78,7 @@ class ChoiceWriter:
     def choice(self) -> Choice:
         assert self.finish_reason is not None
         text, generated = self.visible_text(), self.row.tokens[len(self._prompt) :]
-        return Choice(self._index, text, generated, self.finish_reason, self.visible_logprobs())
-
-    def _generate(self, logits: Logits, best: int) -> None:
-        constraint = self._constraint
-        allowed = constraint.allowed(self._request.stop_token_ids) if constraint else None
-        self.append(self._sampler.choose(logits, best, allowed))
+        return Choice(self.index, text, generated, self.finish_reason, self.visible_logprobs())
 
     def append(self, token: int) -> None:
         constraint = self._constraint
@@ -107,7 +100,7 @@ class ChoiceWriter:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Each ends the answer, and is no part of its text."""
-        own = () if self._request.ignore_eos else self._language.spec.eos_token_ids
+        own = () if self._request.ignore_eos else self._spec.eos_token_ids
         return frozenset((*own, *self._request.stop_token_ids))
 
     def _spell(self) -> None:
@@ -123,23 +116,22 @@ class ChoiceWriter:
     def spelling(self, token: int, position: int) -> bytes:
         """What stop strings see of a generated token. A skipped one counts if they name it."""
         if self._is_skipped(token):
-            text = self._language.tokenizer.special_texts[token]
+            text = self._tokenizer.special_texts[token]
             return text.encode() if any(text in stop for stop in self._request.stop) else b""
         return self._bytes(token, position)
 
     def _is_skipped(self, token: int) -> bool:
-        return self._request.skip_special_tokens and token in self._language.tokenizer.special_ids
+        return self._request.skip_special_tokens and token in self._tokenizer.special_ids
 
     def _bytes(self, token: int, position: int) -> bytes:
-        tokenizer = self._language.tokenizer
         if position == self._opening:
-            return tokenizer.opening_bytes(token)
-        return tokenizer.token_bytes(token)
+            return self._tokenizer.opening_bytes(token)
+        return self._tokenizer.token_bytes(token)
 
     @cached_property
     def _opening(self) -> int:
         """The position where a text begins: a chat's answer, or else the prompt itself."""
-        tokenizer = self._language.tokenizer
+        tokenizer = self._tokenizer
         if tokenizer.is_templated(self._request):
             return len(self._prompt)
         plain = (i for i, token in enumerate(self._prompt) if token not in tokenizer.special_ids)
@@ -150,7 +142,7 @@ class ChoiceWriter:
         """The prompt as it was given, if the request wants it back."""
         if not self._request.echo:
             return ""
-        given = self._request.prompts[self._index // self._request.n]
+        given = self._request.prompts[self.index // self._request.n]
         spelled = GrowingText()
         for position, token in enumerate(self._prompt):
             self._offsets[position] = len(spelled.text)

@@ -1,6 +1,6 @@
 """A finished answer, and its form as an OpenAI response body."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -44,11 +44,7 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
     def body(self) -> dict[str, int]:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.total_tokens,
-        }
+        return asdict(self) | {"total_tokens": self.total_tokens}
 
 
 @dataclass(frozen=True, slots=True)

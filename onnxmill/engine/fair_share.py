@@ -1,4 +1,4 @@
-"""Whose row starts next, when requests come from clients that each wait for their own.
+"""Whose row starts next, when several clients each wait for an answer.
 
 A row cannot be put aside once it runs, so one request is never given all the room.
 """

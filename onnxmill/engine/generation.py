@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeAlias, TypeVar
 
+from onnxmill.artifact import ModelSpec
 from onnxmill.engine.beam_rows import BeamRows
 from onnxmill.engine.beams import BeamSearch
-from onnxmill.engine.choice_writer import ChoiceWriter, Language
+from onnxmill.engine.choice_writer import ChoiceWriter
 from onnxmill.engine.completion import Completion, Usage
 from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import NON_FINITE
 
 Key = TypeVar("Key")
@@ -32,7 +34,7 @@ class _OpenRequest(Generic[Key]):
     key: Key
     chat: bool
     prompt_tokens: int
-    answers: list[ChoiceWriter]
+    writers: list[ChoiceWriter]
     rows: list[Row]
 
 
@@ -40,14 +42,17 @@ class Generation(Generic[Key]):
     def __init__(
         self,
         scheduler: Scheduler,
-        language: Language,
+        tokenizer: Tokenizer,
+        spec: ModelSpec,
         observe: Observer[Key] | None = None,
         now: datetime | None = None,
     ) -> None:
         self._scheduler = scheduler
-        self._language = language
+        self._tokenizer = tokenizer
+        self._spec = spec
         self._observe = observe
         self._now = now
+        # By row: what takes its logits, and the request that it is for.
         self._unfinished: dict[Row, tuple[ChoiceWriter | BeamRows, _OpenRequest[Key]]] = {}
 
     @property
@@ -57,14 +62,14 @@ class Generation(Generic[Key]):
     def add(
         self, key: Key, request: Request, prompts: list[EncodedPrompt] | None = None
     ) -> list[ChoiceWriter]:
-        """It takes turns with the others. `prompts` are its own, if they are encoded already."""
-        job = self._accept(key, request, prompts)
-        self._scheduler.share(job.rows)
-        return job.answers
+        """Queue a request to take turns with the others. Give its `prompts` if they are encoded."""
+        accepted = self._accept(key, request, prompts)
+        self._scheduler.share(accepted.rows)
+        return accepted.writers
 
     def cancel(self, key: Key) -> None:
         """Free the request's slots, if it is still unfinished."""
-        self._retire([row for row, (_, job) in self._unfinished.items() if job.key == key])
+        self._retire([row for row, (_, owner) in self._unfinished.items() if owner.key == key])
 
     def run(self, requests: Iterator[tuple[Key, Request]]) -> Iterator[list[tuple[Key, Outcome]]]:
         """What each step finishes, until the requests run out."""
@@ -83,23 +88,23 @@ class Generation(Generic[Key]):
             for row, position, row_logits, best in zip(rows, positions, logits, bests, strict=True):
                 if row not in self._unfinished:  # Its request failed earlier in this step.
                     continue
-                writer, job = self._unfinished[row]
+                taker, owner = self._unfinished[row]
                 if self._observe:
-                    self._observe(job.key, position, row_logits)
+                    self._observe(owner.key, position, row_logits)
                 try:
                     _require_finite(row_logits[best])  # An argmax finds NaN first.
-                    if isinstance(writer, BeamRows):
-                        writer.take(row, row_logits)
-                        searches.add(writer)
-                        if writer.done:
-                            outcomes += self._finish(writer.rows, job)
+                    if isinstance(taker, BeamRows):
+                        taker.take(row, row_logits)
+                        searches.add(taker)
+                        if taker.done:
+                            outcomes += self._finish(taker.rows, owner)
                     else:
-                        writer.take(position, row_logits, best)
-                        if writer.finish_reason:
-                            outcomes += self._finish([row], job)
+                        taker.take(position, row_logits, best)
+                        if taker.finish_reason:
+                            outcomes += self._finish([row], owner)
                 except RequestError as error:
-                    self._retire(job.rows)
-                    outcomes.append((job.key, error))
+                    self._retire(owner.rows)
+                    outcomes.append((owner.key, error))
         for search in searches:
             if search.rows[0] in self._unfinished:
                 search.advance()
@@ -127,34 +132,37 @@ class Generation(Generic[Key]):
     def _accept(
         self, key: Key, request: Request, prompts: list[EncodedPrompt] | None = None
     ) -> _OpenRequest[Key]:
-        language = self._language
-        prompts = prompts or encode_prompts(request, language.tokenizer, language.spec, self._now)
+        tokenizer, spec = self._tokenizer, self._spec
+        prompts = prompts or encode_prompts(request, tokenizer, spec, self._now)
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
-        answers = [
-            ChoiceWriter(request, prompt, i, language) for i, prompt in enumerate(each_choice)
+        writers = [
+            ChoiceWriter(request, prompt, i, tokenizer, spec)
+            for i, prompt in enumerate(each_choice)
         ]
-        writers: dict[Row, ChoiceWriter | BeamRows] = {}
+        takers: dict[Row, ChoiceWriter | BeamRows] = {}
         for number, prompt in enumerate(prompts):
-            own = answers[number * request.n : (number + 1) * request.n]
+            own = writers[number * request.n : (number + 1) * request.n]
             if request.num_beams > 1 and prompt.max_tokens:
                 search = BeamSearch(request, prompt, own)
                 beams = BeamRows(search, prompt, request.num_beams, self._scheduler)
-                writers |= dict.fromkeys(beams.rows, beams)
+                takers |= dict.fromkeys(beams.rows, beams)
             else:
-                writers |= {answer.row: answer for answer in own}
-        for row in writers:
+                takers |= {writer.row: writer for writer in own}
+        for row in takers:
             self._scheduler.limits.check_fits(row)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        job = _OpenRequest(key, bool(request.messages), prompt_tokens, answers, list(writers))
-        self._unfinished |= {row: (writer, job) for row, writer in writers.items()}
-        return job
+        owner = _OpenRequest(key, bool(request.messages), prompt_tokens, writers, list(takers))
+        self._unfinished |= {row: (taker, owner) for row, taker in takers.items()}
+        return owner
 
-    def _finish(self, rows: list[Row], job: _OpenRequest[Key]) -> list[tuple[Key, Outcome]]:
-        """Retire rows whose work is done. Returns their job's outcome, if they were its last."""
+    def _finish(self, rows: list[Row], owner: _OpenRequest[Key]) -> list[tuple[Key, Outcome]]:
+        """Retire rows that are done. Returns their request's outcome, if they were its last."""
         self._retire(rows)
-        if all(answer.finish_reason for answer in job.answers):
-            return [(job.key, _completion(job))]
-        return []
+        if not all(writer.finish_reason for writer in owner.writers):
+            return []
+        choices = [writer.choice() for writer in owner.writers]
+        usage = Usage(owner.prompt_tokens, sum(len(choice.token_ids) for choice in choices))
+        return [(owner.key, Completion(choices, usage, owner.chat))]
 
     def _retire(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -168,9 +176,3 @@ def _require_finite(logit: float) -> None:
             "The model computed NaN or infinity. Its files may be damaged: pull it again.",
             NON_FINITE,
         )
-
-
-def _completion(job: _OpenRequest[Key]) -> Completion:
-    choices = [answer.choice() for answer in job.answers]
-    usage = Usage(job.prompt_tokens, sum(len(choice.token_ids) for choice in choices))
-    return Completion(choices, usage, job.chat)

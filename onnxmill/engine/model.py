@@ -14,7 +14,6 @@ import onnxruntime as ort
 
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
 from onnxmill.config.runtime import RuntimeSettings
-from onnxmill.engine.choice_writer import Language
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.limits import BatchLimits, choose_limits
@@ -61,7 +60,6 @@ class Model:
         self.spec = ModelSpec.read(folder)
         check_runnable(self.spec)
         self.tokenizer = Tokenizer(folder)
-        self._language = Language(self.spec, self.tokenizer, self.tokenizer.grammars(self.spec))
         options = session.session_options(session_options, threads)
         self.threads: int = options.intra_op_num_threads
         self.limits = choose_limits(
@@ -103,7 +101,7 @@ class Model:
         if isinstance(request, Mapping):
             request = {**request, "stream": None}
         with self.generation() as generation:
-            answer, *others = generation.add(None, _parse(request, **defaults))
+            writer, *others = generation.add(None, _parse(request, **defaults))
             if others:
                 raise RequestError("A stream holds one choice. For more, use generate.", param="n")
             shown = 0
@@ -111,7 +109,7 @@ class Model:
                 for _, outcome in generation.step():
                     if isinstance(outcome, RequestError):
                         raise outcome
-                if piece := answer.visible_text()[shown:]:
+                if piece := writer.visible_text()[shown:]:
                     shown += len(piece)
                     yield piece
 
@@ -141,7 +139,7 @@ class Model:
     ) -> Iterator[Generation[Any]]:
         """One batch, for a caller that adds and cancels requests between steps."""
         with closing(self._scheduler()) as scheduler:
-            yield Generation(scheduler, self._language, observe, now)
+            yield Generation(scheduler, self.tokenizer, self.spec, observe, now)
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> Logits:
         """[tokens, vocab], or only the `last` rows of that, through the engine's own prefill."""

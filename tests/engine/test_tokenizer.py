@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.choice_writer import ChoiceWriter, Language
+from onnxmill.engine.choice_writer import ChoiceWriter
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.engine.tokens.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ def scripted(tokenizer, source, script):
     """The choice that results when the model's favourite tokens are `script`."""
     request = parse_request(source, {"temperature": 0})
     [prompt] = encode_prompts(request, tokenizer, SPEC)
-    answer = ChoiceWriter(request, prompt, 0, Language(SPEC, tokenizer, tokenizer.grammars(SPEC)))
+    answer = ChoiceWriter(request, prompt, 0, tokenizer, SPEC)
     for position in range(answer.row.first_scored, SPEC.context_length):
         token = script[max(position + 1 - len(prompt.tokens), 0)]
         answer.take(position, np.eye(300, dtype=np.float32)[token], token)

@@ -26,14 +26,12 @@ class OptimumGraph:
             folder / OPTIMUM_GRAPH, options, providers=["CPUExecutionProvider"]
         )
         self._inputs = {graph_input.name for graph_input in self._session.get_inputs()}
-        self._names = [f"{n}.{kind}" for n in range(spec.layers) for kind in ("key", "value")]
+        self._cache_names = [f"{n}.{kind}" for n in range(spec.layers) for kind in ("key", "value")]
         self.shares_prefixes = spec.batchable
 
     def allocate(self, slots: int, capacity: int) -> _Cache:
-        spec = self._spec
-        return np.zeros(
-            (len(self._names), slots, spec.kv_heads, capacity, spec.head_size), np.float32
-        )
+        shape = (len(self._cache_names), slots, self._spec.kv_heads, capacity, self._spec.head_size)
+        return np.zeros(shape, np.float32)
 
     def prefill(self, cache: _Cache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Logits:
         [chunk], [slot] = chunks, slots
@@ -74,11 +72,11 @@ class OptimumGraph:
             "input_ids": input_ids,
             "attention_mask": (np.arange(width + new) >= width - lengths).astype(np.int64),
             "position_ids": lengths + np.arange(new),
-            **{f"past_key_values.{name}": padded[i] for i, name in enumerate(self._names)},
+            **{f"past_key_values.{name}": padded[i] for i, name in enumerate(self._cache_names)},
         }
         logits: Logits
         logits, *presents = self._session.run(
-            ["logits", *(f"present.{name}" for name in self._names)],
+            ["logits", *(f"present.{name}" for name in self._cache_names)],
             {name: array for name, array in feeds.items() if name in self._inputs},
         )
 
