@@ -15,6 +15,7 @@ from onnxmill.batch.summary import ERRORS, RESULTS
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.files import InputFile
 from onnxmill.store import Entry, MissingObjectError, is_remote
+from onnxmill.store.disk import file_sha256
 
 _NOTES = "parts/written"
 _KEPT = "kept"
@@ -55,7 +56,7 @@ def refuse_to_replace_theirs(folder: JobFolder, job: JobIdentity) -> None:
 
 def place(folder: JobFolder, job: JobIdentity, paths: list[Path], work: Path) -> dict[str, str]:
     """Upload the files, and return the hash of each file in the folder that we have written."""
-    hashes = {path.name: _local_hash(path) for path in paths}
+    hashes = {path.name: file_sha256(path) for path in paths}
     for name, sha256 in hashes.items():
         if _foreign_hash(folder, name) not in (None, sha256):
             _keep(folder, name, work)
@@ -116,7 +117,7 @@ def _is_foreign_record(folder: JobFolder, name: str) -> bool:
 
 def _keep(folder: JobFolder, name: str, work: Path) -> None:
     folder.storage.download(name, copy := work / _KEPT)
-    folder.storage.upload(key := f"{_KEPT}/{_local_hash(copy)[:16]}/{name}", copy)
+    folder.storage.upload(key := f"{_KEPT}/{file_sha256(copy)[:16]}/{name}", copy)
     logger.warning("The earlier %s may hold your work. A copy is %s", name, folder.storage.uri(key))
 
 
@@ -129,11 +130,6 @@ def _stored_hash(folder: JobFolder, name: str) -> str | None:
         return InputFile(folder.storage, name).hashed().sha256
     except MissingObjectError:
         return None
-
-
-def _local_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _identity(uri: str) -> object:

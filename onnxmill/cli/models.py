@@ -14,9 +14,9 @@ from onnxmill.errors import BadInputError
 from onnxmill.store import open_storage, transfer
 from onnxmill.store import prune as pruning
 from onnxmill.store.audit import audit
+from onnxmill.store.documents import now
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.overview import overview, overviews, tag_histories
-from onnxmill.store.records import now
 from onnxmill.store.registry import Registry
 from onnxmill.system.resources import format_size
 
@@ -164,7 +164,7 @@ def prune(
 ) -> None:
     """Remove old versions that no tag, upload or unfinished job needs. A dry run by default."""
     released = frozenset(open_storage(output).uri() for output in release or ())
-    policy = pruning.Policy(now(), keep, parse_age(older_than), released)
+    policy = pruning.PrunePolicy(now(), keep, parse_age(older_than), released)
     outcome = pruning.prune(Registry(store), policy, name, apply=apply)
     result = {"applied": apply, "freed": outcome.freed, **asdict(outcome)}
     print_result(result, prune_text(outcome, apply), as_json)

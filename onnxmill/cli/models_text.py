@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.overview import Overview
-from onnxmill.store.prune import Outcome
+from onnxmill.store.prune import PruneOutcome
 from onnxmill.store.tags import Move
 from onnxmill.store.verifying import REPAIR
 from onnxmill.system.resources import format_size
@@ -65,7 +65,7 @@ def verify_text(faults: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(lines) or "There are no models to verify."
 
 
-def prune_text(outcome: Outcome, applied: bool) -> str:
+def prune_text(outcome: PruneOutcome, applied: bool) -> str:
     verb = "removed" if applied else "would remove"
     rows = [
         (verb if v.remove else "kept", f"{v.name}@{v.version}", format_size(v.size), v.reason)

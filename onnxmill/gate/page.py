@@ -4,22 +4,26 @@ import math
 import re
 from collections.abc import Iterable
 from importlib.resources import files
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from jinja2 import Environment, StrictUndefined
 
-from onnxmill.gate.figures import percent, worst_layers
+from onnxmill.gate.figures import LayerError, percent, worst_layers
 from onnxmill.system.resources import format_size
-
-if TYPE_CHECKING:
-    from onnxmill.gate.report import Report
 
 # Controls, which a browser drops, and the marks that reorder text, which could disguise a diff.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _AXIS_STEPS = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
 
 
-def render_page(report: "Report") -> str:
+class Drawable(Protocol):
+    """A `Report`. The template reads its other fields."""
+
+    @property
+    def layers(self) -> list[LayerError]: ...
+
+
+def render_page(report: Drawable) -> str:
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,

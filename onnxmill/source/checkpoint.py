@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
-from onnxmill.source import torch_archive
-from onnxmill.source.tensor_file import FLOAT_TYPES, TensorInFile, contiguous_strides
+from onnxmill.source.tensor_files import (
+    FLOAT_TYPES,
+    TensorInFile,
+    list_safetensors,
+    list_torch_archive,
+)
 from onnxmill.source.tensor_names import by_plain_name
 
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _COPY_AGAIN = "Copy or download the model again."
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, EOFError)
 
@@ -48,8 +51,8 @@ class Checkpoint:
 
 def _find_tensors(folder: Path) -> dict[str, TensorInFile]:
     for file_name, list_tensors in (
-        ("model.safetensors", _list_safetensors),
-        ("pytorch_model.bin", torch_archive.list_tensors),
+        ("model.safetensors", list_safetensors),
+        ("pytorch_model.bin", list_torch_archive),
     ):
         index = folder / f"{file_name}.index.json"
         if (folder / file_name).exists():
@@ -86,25 +89,3 @@ def _open(
     except (*_MALFORMED, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise BadInputError(f"{path.name} is damaged ({error}). {_COPY_AGAIN}") from None
     return tensors
-
-
-def _list_safetensors(path: Path) -> dict[str, TensorInFile]:
-    with path.open("rb") as file:
-        prefix = file.read(8)
-        if prefix == b"version ":
-            raise BadInputError(f"{path.name} is a Git LFS pointer. Run `git lfs pull` first.")
-        header_size = int.from_bytes(prefix, "little")
-        if header_size > _MAX_HEADER_BYTES:
-            raise ValueError("it has no safetensors header")
-        header = json.loads(file.read(header_size))
-    header.pop("__metadata__", None)
-    return {
-        name: TensorInFile(
-            path,
-            offset=8 + header_size + entry["data_offsets"][0],
-            element_type=entry["dtype"],
-            shape=tuple(entry["shape"]),
-            strides=contiguous_strides(tuple(entry["shape"])),
-        )
-        for name, entry in header.items()
-    }

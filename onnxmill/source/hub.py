@@ -20,9 +20,8 @@ from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, w
 from onnxmill.source.hub_leftovers import noted_download, remove_leftovers
 from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.source.stored import check_room, link
-from onnxmill.store.disk import explained
+from onnxmill.store.disk import explained, file_sha256
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.manifest import FileRecord
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +74,7 @@ class HubSource:
                 options = {"revision": self.revision, **bar}
                 path = Path(hf_hub_download(self.origin, name, force_download=again, **options))
             expected = self.files[name]
-            if not expected or FileRecord.of(FolderStorage(path.parent), name).sha256 == expected:
+            if not expected or file_sha256(path) == expected:
                 return path.absolute()
         raise PassingFaultError(
             f"{name} of {self.origin} arrived twice with the wrong SHA-256. "

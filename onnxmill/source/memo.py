@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from onnxmill.errors import OnnxmillError
+from onnxmill.store.documents import StoredDocument
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.manifest import fingerprint
-from onnxmill.store.records import StoredDocument
 from onnxmill.system.paths import cache_dir
 
 

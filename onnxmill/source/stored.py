@@ -11,7 +11,7 @@ from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, Storage
 from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.manifest import FileRecord, fingerprint
+from onnxmill.store.manifest import FileDigest, fingerprint
 from onnxmill.store.verifying import with_progress
 from onnxmill.system.resources import require_disk
 
@@ -126,7 +126,7 @@ def _revision_of(storage: Storage, files: dict[str, Entry]) -> str:
     # A local stamp also changes on a copy or a touch; it only tells when to hash again.
     memo = recall(storage.uri())
     if memo is None or memo.files != stamps:
-        hashes = {name: FileRecord.of(storage, name).sha256 for name in files}
+        hashes = {name: FileDigest.of(storage, name).sha256 for name in files}
         memo = Memo(revision=fingerprint(files=hashes)[:_REVISION_LENGTH], files=stamps)
         remember(storage.uri(), memo)
     return memo.revision

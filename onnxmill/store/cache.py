@@ -16,8 +16,7 @@ from onnxmill.store.folder import FolderStorage
 from onnxmill.store.locks import locked
 from onnxmill.store.manifest import MANIFEST, Manifest, artifact_files, content_id
 from onnxmill.store.registry import Registry
-from onnxmill.store.storage import DamagedObjectError, Storage
-from onnxmill.store.tidying import tidying
+from onnxmill.store.storage import DamagedObjectError, Storage, tidying
 from onnxmill.store.transfer import PULLING, pull
 from onnxmill.store.verifying import REPAIR, verify
 from onnxmill.store.work import lock_of, remove_if_unused

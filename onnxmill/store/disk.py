@@ -1,6 +1,7 @@
-"""Writing local files so that a crash or a full disk never leaves half of one."""
+"""Local files: faults that name a remedy, and writes that never leave half a file."""
 
 import errno
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -60,6 +61,11 @@ def copy_stream(source: BinaryIO, target: BinaryIO, on_bytes: OnBytes) -> None:
     while block := source.read(BLOCK_BYTES):
         done += target.write(block)
         on_bytes(done)
+
+
+def file_sha256(path: Path) -> str:
+    with explained(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _create(path: Path, attempts: int = 5) -> BinaryIO:

@@ -1,4 +1,7 @@
-"""Locks between processes. The kernel drops them when their holder dies, however it dies."""
+"""Locks between processes. The kernel drops them when their holder dies, however it dies.
+
+Not `filelock`, whose `flock` is never shared, and whose shared lock is an SQLite database.
+"""
 
 import fcntl
 import os

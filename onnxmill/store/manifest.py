@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Self, TypeAlias
 
-from pydantic import AfterValidator, AwareDatetime, Field, JsonValue, model_validator
+from pydantic import AwareDatetime, Field, JsonValue, model_validator
 from pydantic_core import to_jsonable_python
 
 from onnxmill.config.declarations import Mark, marked
+from onnxmill.config.files import checked_by
 from onnxmill.config.names import VERSION_LENGTH, check_name
 from onnxmill.config.recipe import Recipe
-from onnxmill.errors import BadInputError
+from onnxmill.store.documents import StoredDocument
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.records import StoredDocument
 from onnxmill.store.storage import Storage, check_key
 from onnxmill.system.versioned import Frozen
 
@@ -34,17 +34,7 @@ def library_versions(*distributions: str) -> dict[str, str]:
     return {name: metadata.version(name) for name in distributions}
 
 
-def _validator(check: Callable[[str], str]) -> AfterValidator:
-    def validate(text: str) -> str:
-        try:
-            return check(text)
-        except BadInputError as error:
-            raise ValueError(error) from None
-
-    return AfterValidator(validate)
-
-
-class FileRecord(Frozen):
+class FileDigest(Frozen):
     size: int = Field(ge=0)
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
@@ -59,10 +49,10 @@ class FileRecord(Frozen):
         return cls(size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 
-Files: TypeAlias = dict[Annotated[str, _validator(check_key)], FileRecord]
+Files: TypeAlias = dict[Annotated[str, checked_by(check_key)], FileDigest]
 
 
-def content_id(files: Mapping[str, FileRecord]) -> str:
+def content_id(files: Mapping[str, FileDigest]) -> str:
     """Names a set of files by their names and bytes. For an artifact, this is its version."""
     return fingerprint(files={name: file.sha256 for name, file in files.items()})[:VERSION_LENGTH]
 
@@ -71,7 +61,7 @@ def artifact_files(folder: Path) -> Files:
     """Hash the files that make up the model, leaving out what a pull puts beside them."""
     storage = FolderStorage(folder)
     return {
-        entry.key: FileRecord.of(storage, entry.key)
+        entry.key: FileDigest.of(storage, entry.key)
         for entry in storage.list()
         if entry.key != MANIFEST and not entry.key.startswith((".", f"{REPORTS}/", f"{CODE}/"))
     }
@@ -116,7 +106,7 @@ class Validation(Frozen):
 
 
 class Manifest(StoredDocument):
-    name: Annotated[str, _validator(check_name)]
+    name: Annotated[str, checked_by(check_name)]
     version: str
     published: AwareDatetime
 

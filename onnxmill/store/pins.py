@@ -11,10 +11,9 @@ from pydantic import AwareDatetime
 
 from onnxmill.config.names import check_name, check_version
 from onnxmill.errors import OnnxmillError, PassingFaultError
+from onnxmill.store.documents import StoredDocument, now
 from onnxmill.store.manifest import fingerprint
-from onnxmill.store.records import StoredDocument, now
-from onnxmill.store.storage import Storage
-from onnxmill.store.tidying import tidying
+from onnxmill.store.storage import Storage, tidying
 
 _PIN_KEY = re.compile(r"pins/[^/]+/[0-9a-f]{16}-[0-9a-f]{16}\.json")
 

@@ -1,27 +1,46 @@
 """Deciding what a registry no longer needs, and removing it while others use the registry."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from onnxmill.config.names import is_name, is_version
+from onnxmill import artifact
+from onnxmill.config.names import VERSION_LENGTH, is_name, is_version
+from onnxmill.store.disk import PARTIAL_SUFFIX
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.manifest import MANIFEST, Manifest
-from onnxmill.store.ownership import TELLTALES, is_our_upload, is_published_name, is_refusal_file
+from onnxmill.store.manifest import CODE, MANIFEST, REPORTS, Manifest
 from onnxmill.store.pins import Pin
 from onnxmill.store.registry import Registry
-from onnxmill.store.storage import Entry, MissingObjectError, Storage, Upload
-from onnxmill.store.tidying import tidying
+from onnxmill.store.storage import Entry, MissingObjectError, Storage, Upload, tidying
 from onnxmill.store.verifying import fault_of
 
 # A publisher that has shown no sign of life for this long is taken for dead.
 UPLOAD_GRACE = timedelta(days=1)
 _BY_HAND = "delete the folder yourself if it can go"
 
+# People and other tools keep files in a store too, but none of them writes these.
+_ONLY_OURS = frozenset({artifact.SPEC, artifact.WEIGHTS, artifact.ENGINE_GRAPH})
+_ARTIFACT_FILES = _ONLY_OURS | {
+    artifact.GENAI_CONFIG,
+    artifact.GENAI_GRAPH,
+    artifact.LOGITS_GRAPH,
+    artifact.OPTIMUM_GRAPH,
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+_HASH = rf"[0-9a-f]{{{VERSION_LENGTH}}}"
+_REPORT_FILE = rf"{_HASH}/(parity\.json|report\.html|README\.md)"
+_REPORT_OR_CODE = re.compile(
+    rf"{REPORTS}/{_REPORT_FILE}|{CODE}/{_HASH}/(patches\.diff|remote_code\.json)"
+)
+_REFUSAL = re.compile(rf"refusals/[^/]+/{_REPORT_FILE}")
+
 
 @dataclass(frozen=True)
-class Policy:
+class PrunePolicy:
     now: datetime
     # The newest versions of each model that stay, whatever their age.
     keep: int = 0
@@ -45,7 +64,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PruneOutcome:
     versions: list[Verdict] = field(default_factory=list)
     stale_uploads: list[str] = field(default_factory=list)
     old_refusals: list[str] = field(default_factory=list)
@@ -55,10 +74,12 @@ class Outcome:
         return sum(verdict.size for verdict in self.versions if verdict.remove)
 
 
-def prune(registry: Registry, policy: Policy, name: str | None = None, *, apply: bool) -> Outcome:
+def prune(
+    registry: Registry, policy: PrunePolicy, name: str | None = None, *, apply: bool
+) -> PruneOutcome:
     """Say what can go from one model, or from all. Only with `apply` is anything removed."""
     storage = registry.storage
-    outcome = Outcome()
+    outcome = PruneOutcome()
     for model in registry.names(name):
         for verdict, keys in _judge(registry, policy, model):
             outcome.versions.append(
@@ -66,7 +87,7 @@ def prune(registry: Registry, policy: Policy, name: str | None = None, *, apply:
             )
     with tidying("Unfinished uploads stay."):
         for upload in list(storage.unfinished_uploads(f"models/{name or ''}")):
-            if is_our_upload(upload.key) and _is_stale(registry, policy, upload):
+            if _is_our_upload(upload.key) and _is_stale(registry, policy, upload):
                 if apply:
                     storage.abort(upload)
                 outcome.stale_uploads.append(storage.uri(upload.key))
@@ -83,7 +104,9 @@ def prune(registry: Registry, policy: Policy, name: str | None = None, *, apply:
     return outcome
 
 
-def _judge(registry: Registry, policy: Policy, name: str) -> Iterator[tuple[Verdict, list[str]]]:
+def _judge(
+    registry: Registry, policy: PrunePolicy, name: str
+) -> Iterator[tuple[Verdict, list[str]]]:
     """Each version's verdict, with the keys in its folder that we wrote."""
     folders = _version_folders(registry.model_folder(name))
     published = {manifest.version: manifest for manifest in registry.manifests(name)}
@@ -94,7 +117,7 @@ def _judge(registry: Registry, policy: Policy, name: str) -> Iterator[tuple[Verd
         manifest, found = published.get(version), folders.get(version, {})
         listed = {MANIFEST, *manifest.objects} if manifest else set()
         ours = [entry for key, entry in found.items() if key in listed or is_published_name(key)]
-        if not (manifest or (ours and (version in begun or found.keys() & TELLTALES))):
+        if not (manifest or (ours and (version in begun or found.keys() & _ONLY_OURS))):
             continue
         remove = False
         if version in uses:
@@ -142,7 +165,7 @@ def _edited(folder: Storage, manifest: Manifest, found: dict[str, Entry]) -> str
     return None
 
 
-def _uses(registry: Registry, policy: Policy, name: str) -> dict[str, list[str]]:
+def _uses(registry: Registry, policy: PrunePolicy, name: str) -> dict[str, list[str]]:
     """Why each version is needed. Pins are read first: a tagger drops its pin after tagging."""
     uses = defaultdict(list)
     for pin in filter(policy.is_live, registry.pins.of(name)):
@@ -158,7 +181,7 @@ def _uses(registry: Registry, policy: Policy, name: str) -> dict[str, list[str]]
     return uses
 
 
-def _remove(registry: Registry, policy: Policy, verdict: Verdict, keys: list[str]) -> Verdict:
+def _remove(registry: Registry, policy: PrunePolicy, verdict: Verdict, keys: list[str]) -> Verdict:
     """Hide the version, look once more for users, and only then delete its files.
 
     A tagger pins the version and then looks for the manifest. So either it finds none, or we
@@ -178,7 +201,7 @@ def _remove(registry: Registry, policy: Policy, verdict: Verdict, keys: list[str
         if manifest is not None and not unused:
             folder.create(MANIFEST, manifest)
     if uses:
-        return Verdict(verdict.name, verdict.version, verdict.size, False, ", ".join(uses))
+        return replace(verdict, remove=False, reason=", ".join(uses))
     model = registry.model_folder(verdict.name)
     # The weights sort last, so whatever an interrupted prune leaves is still known for ours.
     for key in sorted(keys):
@@ -186,7 +209,7 @@ def _remove(registry: Registry, policy: Policy, verdict: Verdict, keys: list[str
     return verdict
 
 
-def _is_stale(registry: Registry, policy: Policy, upload: Upload) -> bool:
+def _is_stale(registry: Registry, policy: PrunePolicy, upload: Upload) -> bool:
     if upload.started and policy.now - upload.started < UPLOAD_GRACE:
         return False
     # Some servers give no start time, so a publisher's pin counts as well.
@@ -198,7 +221,7 @@ def _is_stale(registry: Registry, policy: Policy, upload: Upload) -> bool:
     )
 
 
-def _drop_lapsed_pins(registry: Registry, policy: Policy, name: str | None) -> None:
+def _drop_lapsed_pins(registry: Registry, policy: PrunePolicy, name: str | None) -> None:
     for model in [name] if name else list(filter(is_name, registry.storage.folders("pins"))):
         for pin in registry.pins.of(model):
             if not policy.is_live(pin):
@@ -215,3 +238,22 @@ def _grouped(entries: Iterable[Entry], depth: int) -> dict[str, list[Entry]]:
 
 def _last_written(entries: list[Entry]) -> datetime:
     return max(entry.modified for entry in entries)
+
+
+def is_published_name(key: str) -> bool:
+    """Whether a publisher writes this key of a version's folder. For what no manifest lists."""
+    return key in _ARTIFACT_FILES or _REPORT_OR_CODE.fullmatch(key) is not None
+
+
+def is_refusal_file(key: str) -> bool:
+    return _REFUSAL.fullmatch(key) is not None
+
+
+def _is_our_upload(key: str) -> bool:
+    """`key` is that of an unfinished upload under `models/`."""
+    if key.endswith(PARTIAL_SUFFIX):
+        return True
+    match key.split("/", 3):
+        case [_, name, version, file]:
+            return is_name(name) and is_version(version) and is_published_name(file)
+    return False

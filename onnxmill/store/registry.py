@@ -10,11 +10,12 @@ from onnxmill.config.names import DEFAULT_TAG, Reference, check_name, is_name, i
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.store import open_storage
+from onnxmill.store.documents import now
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.hints import hint_for_name, hint_within_model
 from onnxmill.store.manifest import (
     MANIFEST,
-    FileRecord,
+    FileDigest,
     Files,
     Manifest,
     Provenance,
@@ -23,10 +24,8 @@ from onnxmill.store.manifest import (
     content_id,
 )
 from onnxmill.store.pins import Pins
-from onnxmill.store.records import now
-from onnxmill.store.storage import AccessError, DamagedObjectError, Storage
+from onnxmill.store.storage import AccessError, DamagedObjectError, Storage, tidying
 from onnxmill.store.tags import Mover, Tags
-from onnxmill.store.tidying import tidying
 from onnxmill.store.verifying import REPAIR, read_checked, with_progress
 from onnxmill.system.paths import default_store
 
@@ -157,8 +156,8 @@ class Registry:
             provenance=provenance,
             validation=validation,
             files=files,
-            report=_records(report_files),
-            code=_records(code),
+            report=_digests(report_files),
+            code=_digests(code),
         )
         folder = self.folder(manifest)
         with self.pins.writing(name, manifest.version):
@@ -175,7 +174,7 @@ class Registry:
         """Record that a stored version has passed the gate again, under other settings."""
         report_files = _contents(report)
         changes = {"provenance": provenance, "validation": validation}
-        renewed = manifest.model_copy(update={**changes, "report": _records(report_files)})
+        renewed = manifest.model_copy(update={**changes, "report": _digests(report_files)})
         with self.pins.writing(manifest.name, manifest.version):
             _write_all(self.folder(renewed).child(renewed.report_folder), report_files)
             self._seal(renewed)
@@ -184,7 +183,7 @@ class Registry:
     def keep_refusal(self, name: str, report: Path) -> str:
         """Store the report of an artifact that the gate refused, and return its folder's URI."""
         files = _contents(report)
-        folder = self.storage.child(f"refusals/{check_name(name)}/{content_id(_records(files))}")
+        folder = self.storage.child(f"refusals/{check_name(name)}/{content_id(_digests(files))}")
         _write_all(folder, files)
         return folder.uri()
 
@@ -267,8 +266,8 @@ def _contents(folder: Path) -> dict[str, bytes]:
     return {entry.key: storage.read(entry.key) for entry in storage.list()}
 
 
-def _records(contents: Mapping[str, bytes]) -> Files:
-    return {name: FileRecord.of_bytes(data) for name, data in contents.items()}
+def _digests(contents: Mapping[str, bytes]) -> Files:
+    return {name: FileDigest.of_bytes(data) for name, data in contents.items()}
 
 
 def _write_all(storage: Storage, contents: Mapping[str, bytes]) -> None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 from botocore.exceptions import ClientError
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
-from onnxmill.store.disk import BLOCK_BYTES, atomic_file, copy_stream, explained
+from onnxmill.store.disk import BLOCK_BYTES, atomic_file, copy_stream, explained, file_sha256
 from onnxmill.store.s3_connection import connection, is_directory_bucket
 from onnxmill.store.s3_errors import status_of
 from onnxmill.store.s3_reader import CHECKSUM_FIELD, ObjectReader
@@ -102,14 +102,12 @@ class S3Storage(Storage):
         return self._holds(key, arguments["Metadata"])
 
     def upload(self, key: str, path: Path, on_bytes: OnBytes = ignore_bytes) -> None:
-        with explained(path), path.open("rb") as file:
-            size = path.stat().st_size
-            if size <= PART_BYTES:
-                self.write(key, file.read())
+        with explained(path):
+            if (size := path.stat().st_size) <= PART_BYTES:
+                self.write(key, path.read_bytes())
                 on_bytes(size)
             else:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-                self._upload_in_parts(key, path, size, _metadata(sha256), on_bytes)
+                self._upload_in_parts(key, path, size, _metadata(file_sha256(path)), on_bytes)
 
     def delete(self, key: str) -> None:
         with suppress(MissingObjectError):

@@ -1,8 +1,9 @@
 """What every storage offers, and how it fails."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import BinaryIO, TypeAlias, TypeVar
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 # Told how many bytes of one file have been moved so far.
 OnBytes: TypeAlias = Callable[[int], None]
@@ -135,3 +137,12 @@ def check_key(key: str) -> str:
 def check_prefix(prefix: str) -> str:
     """A folder's key, without a closing slash. The root's is empty."""
     return check_key(prefix.removesuffix("/")) if prefix else ""
+
+
+@contextmanager
+def tidying(what_stays: str) -> Iterator[None]:
+    """Clearing up must not fail the work: its fault becomes a warning of what is left behind."""
+    try:
+        yield
+    except (OnnxmillError, OSError) as error:
+        logger.warning("%s %s", what_stays, error)

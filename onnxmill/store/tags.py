@@ -9,9 +9,8 @@ from pydantic import AwareDatetime, Field
 
 from onnxmill.config.names import VERSION_LENGTH, check_tag, is_name
 from onnxmill.errors import BadInputError
-from onnxmill.store.records import StoredDocument, now
-from onnxmill.store.storage import Storage
-from onnxmill.store.tidying import tidying
+from onnxmill.store.documents import StoredDocument, now
+from onnxmill.store.storage import Storage, tidying
 
 Mover: TypeAlias = Literal["export", "hand"]
 

@@ -1,6 +1,7 @@
 """Copying a version into a local folder, which may hold an earlier pull and the user's files."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,9 +14,8 @@ from onnxmill.progress import Progress, silent
 from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.locks import locked
-from onnxmill.store.manifest import MANIFEST, FileRecord, Manifest
-from onnxmill.store.storage import DamagedObjectError, MissingObjectError, OnBytes, Storage
-from onnxmill.store.tidying import tidying
+from onnxmill.store.manifest import MANIFEST, FileDigest, Manifest
+from onnxmill.store.storage import DamagedObjectError, MissingObjectError, OnBytes, Storage, tidying
 from onnxmill.store.verifying import REPAIR, fault_of, with_progress
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def _staging(folder: Path) -> Iterator[FolderStorage]:
 
 
 def _fetch(
-    source: Storage, key: str, expected: FileRecord, staged: FolderStorage, on_bytes: OnBytes
+    source: Storage, key: str, expected: FileDigest, staged: FolderStorage, on_bytes: OnBytes
 ) -> None:
     if fault_of(staged, key, expected) is None:
         return
@@ -113,22 +113,18 @@ def _fetch(
 
 
 def _is_as_pulled(target: FolderStorage, key: str, earlier: list[Manifest]) -> bool:
-    records = {old.objects[key] for old in earlier if key in old.objects}
-    unchanged = (fault_of(target, key, record) is None for record in records)
+    digests = {old.objects[key] for old in earlier if key in old.objects}
+    unchanged = (fault_of(target, key, digest) is None for digest in digests)
     return not (target.root / key).is_symlink() and any(unchanged)
 
 
 def _set_aside(path: Path) -> None:
-    if _is_there(path):
+    if os.path.lexists(path):
         names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
-        kept = next(name for name in names if not _is_there(name))
+        kept = next(name for name in names if not os.path.lexists(name))
         with explained(path):
             path.rename(kept)
         logger.warning("%s was edited, damaged or not pulled. It is kept as %s.", path, kept.name)
-
-
-def _is_there(path: Path) -> bool:
-    return path.is_symlink() or path.exists()
 
 
 def _drop_partial_files(target: FolderStorage, keys: set[str]) -> None:

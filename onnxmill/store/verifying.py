@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Protocol
 
 from onnxmill.progress import Progress, silent
-from onnxmill.store.manifest import FileRecord
+from onnxmill.store.manifest import FileDigest
 from onnxmill.store.storage import (
     DamagedObjectError,
+    Entry,
     MissingObjectError,
     OnBytes,
     Storage,
@@ -17,13 +17,8 @@ from onnxmill.store.storage import (
 REPAIR = "`onnxmill export --force` publishes it again."
 
 
-class HasSize(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
 def with_progress(
-    files: Mapping[str, HasSize], activity: str, progress: Progress
+    files: Mapping[str, FileDigest | Entry], activity: str, progress: Progress
 ) -> Iterator[tuple[str, OnBytes]]:
     """Each file's key, with a callback that reports its bytes as part of the whole."""
     total = sum(file.size for file in files.values())
@@ -37,10 +32,10 @@ def with_progress(
         before += file.size
 
 
-def fault_of(storage: Storage, key: str, expected: FileRecord) -> str | None:
+def fault_of(storage: Storage, key: str, expected: FileDigest) -> str | None:
     """What is wrong with the object, if anything."""
     try:
-        found = until_undamaged(lambda: FileRecord.of(storage, key))
+        found = until_undamaged(lambda: FileDigest.of(storage, key))
     except MissingObjectError:
         return "is missing"
     except DamagedObjectError:
@@ -51,7 +46,7 @@ def fault_of(storage: Storage, key: str, expected: FileRecord) -> str | None:
 
 
 def verify(
-    storage: Storage, files: Mapping[str, FileRecord], progress: Progress = silent
+    storage: Storage, files: Mapping[str, FileDigest], progress: Progress = silent
 ) -> list[str]:
     """Hash every file again. Returns one line for each that is not as recorded."""
     faults = []
@@ -62,11 +57,11 @@ def verify(
     return faults
 
 
-def read_checked(storage: Storage, key: str, expected: FileRecord) -> bytes:
+def read_checked(storage: Storage, key: str, expected: FileDigest) -> bytes:
     try:
         data = storage.read(key)
     except MissingObjectError:
         raise DamagedObjectError(f"{storage.uri(key)} is missing. {REPAIR}") from None
-    if FileRecord.of_bytes(data) != expected:
+    if FileDigest.of_bytes(data) != expected:
         raise DamagedObjectError(f"{storage.uri(key)} has the wrong SHA-256. {REPAIR}")
     return data

@@ -25,6 +25,7 @@ _MEMORY_FILES = (
 
 def parse_size(size: str | int) -> int:
     """Bytes in a size such as `8GB` (powers of 1000) or `512MiB` (powers of 1024)."""
+    # Not pydantic's `ByteSize`, which reads "1,5GB" as one byte and refuses "8Gi".
     if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0

@@ -8,7 +8,7 @@ from onnxmill.config.patches import Patch
 from onnxmill.errors import OnnxmillError
 from onnxmill.gate.reference import reference_logits
 from onnxmill.gate.reference.weights import WeightFiles
-from onnxmill.source.remote_weights import check_weights
+from onnxmill.source.remote_code import check_weights
 from tests.support.patching import apply_patches
 from tests.support.remote_model import patched_remote_model, tiny_remote_model
 

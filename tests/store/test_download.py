@@ -17,7 +17,7 @@ from onnxmill.source.download import resolve_source
 from onnxmill.source.hub_leftovers import remove_leftovers
 from onnxmill.source.stored import SourceChangedError
 from onnxmill.store import open_storage
-from onnxmill.store.manifest import FileRecord
+from onnxmill.store.manifest import FileDigest
 from tests.support.prefect_server import wait_until
 
 pytestmark = pytest.mark.compat
@@ -143,7 +143,7 @@ def test_a_folder_is_hashed_again_only_when_it_was_written(tmp_path, monkeypatch
     revision = resolve_source(folder).revision
     assert resolve_source(str(shutil.copytree(folder, tmp_path / "copy"))).revision == revision
     with monkeypatch.context() as patch:
-        patch.setattr(FileRecord, "of", None)
+        patch.setattr(FileDigest, "of", None)
         assert resolve_source(folder).revision == revision
 
     weights = tmp_path / "source" / "model.safetensors"

@@ -12,8 +12,8 @@ import yaml
 from onnxmill.artifact import WEIGHTS
 from onnxmill.store import AccessError, open_storage
 from onnxmill.store.cache import open_model
-from onnxmill.store.prune import Policy, prune
-from onnxmill.store.records import now
+from onnxmill.store.documents import now
+from onnxmill.store.prune import PrunePolicy, prune
 from onnxmill.store.registry import Registry
 from onnxmill.store.s3 import PART_BYTES
 from tests.support.registry import publish, write_report
@@ -52,7 +52,7 @@ def test_each_role_can_do_its_work(act_as, tmp_path, caplog):
     assert not caplog.records
 
     act_as("pruner")
-    prune(registry, Policy(now() + timedelta(days=31)), apply=True)
+    prune(registry, PrunePolicy(now() + timedelta(days=31)), apply=True)
     assert registry.versions("tiny") == [new.version]
 
 
@@ -103,11 +103,11 @@ def test_a_buckets_own_statements_stay_in_its_policy(s3_server, act_as):
         "Resource": ["arn:aws:s3:::shared/audits/*", "arn:aws:s3:::shared/logs/*"],
     }
     s3.put_bucket_policy(
-        Bucket="shared", Policy=json.dumps({"Version": "2012-10-17", "Statement": [theirs]})
+        Bucket="shared", PrunePolicy=json.dumps({"Version": "2012-10-17", "Statement": [theirs]})
     )
     for role in ("publisher", "pruner"):
         create(["shared", f"--{role}=arn:aws:iam::000000000000:user/{role}"])
-    kept, *ours = json.loads(s3.get_bucket_policy(Bucket="shared")["Policy"])["Statement"]
+    kept, *ours = json.loads(s3.get_bucket_policy(Bucket="shared")["PrunePolicy"])["Statement"]
     assert kept == theirs
     assert {statement["Sid"][:6] for statement in ours} == {"Pruner"}
 

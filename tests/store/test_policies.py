@@ -15,8 +15,8 @@ from onnxmill.flows.generate import generate
 from onnxmill.flows.inbox import inbox
 from onnxmill.store import AccessError, open_storage
 from onnxmill.store import prune as pruning
-from onnxmill.store.ownership import is_published_name, is_refusal_file
-from onnxmill.store.records import now
+from onnxmill.store.documents import now
+from onnxmill.store.prune import is_published_name, is_refusal_file
 from onnxmill.store.registry import Registry
 from onnxmill.store.s3 import PART_BYTES
 from tests.flows.helpers import write_recipe
@@ -133,7 +133,9 @@ def test_the_pruner(acting_as, bucket, s3_server, tmp_path, monkeypatch):
     with acting_as("pruner"):
         command("models", "list", "--store", bucket.uri("store"))
         command("models", "prune", "--store", bucket.uri("store"))
-        policy = pruning.Policy(now() + timedelta(days=31), released=frozenset({"/jobs/abandoned"}))
+        policy = pruning.PrunePolicy(
+            now() + timedelta(days=31), released=frozenset({"/jobs/abandoned"})
+        )
         pruning.prune(registry, policy, apply=True)
     assert set(registry.versions("tiny")) == {wanted.version, latest.version}
     assert registry.pins.of("tiny") == []

@@ -7,15 +7,15 @@ import pytest
 
 from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS
 from onnxmill.store import prune as pruning
-from onnxmill.store.prune import Policy, prune
-from onnxmill.store.records import now
+from onnxmill.store.documents import now
+from onnxmill.store.prune import PrunePolicy, prune
 from onnxmill.store.registry import Registry
 from tests.support.registry import publish, write_report
 from tests.support.s3 import BUCKET
 
 
 def after(days, **options):
-    return Policy(now() + timedelta(days=days), **options)
+    return PrunePolicy(now() + timedelta(days=days), **options)
 
 
 def removed(outcome):

@@ -13,7 +13,7 @@ from onnxmill.store import AccessError, DamagedObjectError
 from onnxmill.store.audit import audit
 from onnxmill.store.cache import open_model
 from onnxmill.store.folder import FolderStorage
-from onnxmill.store.manifest import MANIFEST, FileRecord, Validation, content_id, fingerprint
+from onnxmill.store.manifest import MANIFEST, FileDigest, Validation, content_id, fingerprint
 from onnxmill.store.registry import Registry, UnknownModelError
 from onnxmill.store.transfer import pull
 from tests.support.registry import provenance, publish, write_report
@@ -210,7 +210,7 @@ def test_a_pull_replaces_an_earlier_one_and_nothing_else(folder_registry, tmp_pa
 @pytest.mark.parametrize("name", ["../outside", "{tmp}/outside", "a/../../outside"])
 def test_no_name_in_a_manifest_leaves_the_folder(folder_registry, tmp_path, part, name):
     manifest = publish(folder_registry)
-    files = {name.format(tmp=tmp_path): FileRecord.of_bytes(b"x")}
+    files = {name.format(tmp=tmp_path): FileDigest.of_bytes(b"x")}
     changes = {part: {key: file.model_dump() for key, file in files.items()}}
     version = content_id(files) if part == "files" else manifest.version
     rewrite_manifest(folder_registry, manifest.model_copy(update={"version": version}), **changes)

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from onnxmill.store.prune import Policy, prune
-from onnxmill.store.records import now
+from onnxmill.store.documents import now
+from onnxmill.store.prune import PrunePolicy, prune
 from onnxmill.store.registry import Registry
 from tests.support.registry import publish
 
@@ -45,6 +45,6 @@ def test_prune_reports_what_it_removed_though_uploads_and_pins_stay(registry, fa
     registry.pins.add("tiny", new.version, "a publisher that died", "writer")
     fail(path="?uploads")
     fail(method="DELETE", path="/pins/")
-    outcome = prune(registry, Policy(now() + timedelta(days=31)), apply=True)
+    outcome = prune(registry, PrunePolicy(now() + timedelta(days=31)), apply=True)
     assert [verdict.version for verdict in outcome.versions if verdict.remove] == [old.version]
     assert len(caplog.records) == 2

@@ -21,7 +21,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.gate.reference import blocks
 from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
-from onnxmill.source.remote_weights import check_weights
+from onnxmill.source.remote_code import check_weights
 
 
 @dataclass

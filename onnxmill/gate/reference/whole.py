@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from onnxmill.errors import BadInputError
 from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
-from onnxmill.source.remote_weights import check_weights
+from onnxmill.source.remote_code import check_weights
 
 _HEAD = "lm_head.weight"
 # Masks and tables that older releases of transformers saved, and that the config determines.

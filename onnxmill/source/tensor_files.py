@@ -1,5 +1,7 @@
-"""Lists the tensors of a `.bin` file without torch, and without running anything in it."""
+"""Where each tensor lies in a safetensors or `.bin` file, and reading rows from there."""
 
+import json
+import math
 import pickle
 import struct
 import zipfile
@@ -8,11 +10,79 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from onnxmill.errors import BadInputError
-from onnxmill.source.tensor_file import FLOAT_TYPES, TensorInFile
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
 
+from onnxmill.errors import BadInputError
+
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
 _ELEMENT_TYPES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
 _SAVE_AGAIN = "Load the model where you trust it and save it again as safetensors."
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+
+@dataclass(frozen=True)
+class TensorInFile:
+    path: Path
+    offset: int
+    element_type: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+    @property
+    def end(self) -> int:
+        """The offset just past the last element of a float tensor."""
+        itemsize = FLOAT_TYPES[self.element_type].itemsize
+        return self.offset + _span(self.shape, self.strides) * itemsize
+
+    def read(self, rows: range) -> NDArray[np.float32]:
+        # A plain read, since the pages of a memory map would count against the process.
+        dtype = FLOAT_TYPES[self.element_type]
+        shape = (len(rows), *self.shape[1:])
+        strides = (self.strides[0] * rows.step, *self.strides[1:])
+        offset = self.offset + rows.start * self.strides[0] * dtype.itemsize
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(_span(shape, strides) * dtype.itemsize)
+        view = np.ndarray(shape, dtype, data, strides=[s * dtype.itemsize for s in strides])
+        return view.astype(np.float32, order="C")
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def list_safetensors(path: Path) -> dict[str, TensorInFile]:
+    with path.open("rb") as file:
+        prefix = file.read(8)
+        if prefix == b"version ":
+            raise BadInputError(f"{path.name} is a Git LFS pointer. Run `git lfs pull` first.")
+        header_size = int.from_bytes(prefix, "little")
+        if header_size > _MAX_HEADER_BYTES:
+            raise ValueError("it has no safetensors header")
+        header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    return {
+        name: TensorInFile(
+            path,
+            offset=8 + header_size + entry["data_offsets"][0],
+            element_type=entry["dtype"],
+            shape=tuple(entry["shape"]),
+            strides=_contiguous_strides(tuple(entry["shape"])),
+        )
+        for name, entry in header.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -22,7 +92,8 @@ class _Storage:
     element_type: str
 
 
-def list_tensors(path: Path) -> dict[str, TensorInFile]:
+def list_torch_archive(path: Path) -> dict[str, TensorInFile]:
+    """Without torch, and without running anything in the file."""
     if not zipfile.is_zipfile(path):
         raise BadInputError(f"{path.name} is cut short, or older than PyTorch 1.6. {_SAVE_AGAIN}")
     with zipfile.ZipFile(path) as archive:
