@@ -49,7 +49,7 @@ def samples(
     chosen = [worst, *(one for one in scores if one is not worst)][:_SAMPLES]
     return [
         Sample(
-            name=one.name,
+            name=one.trace.name,
             prompt=_prompt_end(one, tokenizer),
             answer=_pieces(*_until_eos(one, eos_ids), tokenizer),
             mean_kl=float(one.kl.mean()),

@@ -31,21 +31,13 @@ class Score:
     ours: list[int]
     theirs: list[int]
 
-    @property
-    def name(self) -> str:
-        return self.trace.name
-
-    @property
-    def kind(self) -> str:
-        return self.trace.kind
-
 
 def score(trace: Trace, expected: Iterable[Logits], masked_ids: Sequence[int] = ()) -> Score:
     kl, logit_error, ours, theirs = [], [], [], []
     ids = None
     for reference, artifact in _pairs(trace, expected, masked_ids):
-        if ids is None:
-            ids = _live_ids(len(reference), masked_ids)
+        if ids is None:  # the token id of each logit that is not masked
+            ids = np.delete(np.arange(len(reference) + len(set(masked_ids))), list(masked_ids))
         kl.append(kl_divergence(reference, artifact))
         logit_error.append(np.abs(reference - artifact).max())
         ours.append(int(ids[artifact.argmax()]))
@@ -78,10 +70,6 @@ def perplexity(
 def _surprise(logits: Logits, index: int) -> float:
     shifted = np.subtract(logits, logits.max(), dtype=np.float64)
     return float(np.log(np.exp(shifted).sum()) - shifted[index])
-
-
-def _live_ids(count: int, masked_ids: Sequence[int]) -> NDArray[np.intp]:
-    return np.delete(np.arange(count + len(set(masked_ids))), np.array(masked_ids, np.intp))
 
 
 def _pairs(
@@ -127,7 +115,7 @@ def summarize(scores: Sequence[Score]) -> Figures:
         positions=len(kl),
         mean_kl=float(kl.mean()),
         p99_kl=float(np.percentile(kl, 99)),
-        worst_prompt=worst.name,
+        worst_prompt=worst.trace.name,
         worst_prompt_kl=float(worst.kl.mean()),
         top1_agreement=float(
             np.concatenate([np.equal(one.ours, one.theirs) for one in scores]).mean()
@@ -137,8 +125,8 @@ def summarize(scores: Sequence[Score]) -> Figures:
 
 
 def summarize_by_kind(scores: Sequence[Score]) -> dict[str, Figures]:
-    kinds = dict.fromkeys(one.kind for one in scores)
-    return {kind: summarize([one for one in scores if one.kind == kind]) for kind in kinds}
+    kinds = dict.fromkeys(one.trace.kind for one in scores)
+    return {kind: summarize([s for s in scores if s.trace.kind == kind]) for kind in kinds}
 
 
 def summarize_by_position(scores: Sequence[Score]) -> list[PositionBand]:

@@ -35,8 +35,8 @@ class ReferencePlan:
     def __init__(self, traces: list[Trace], rope_switch: int | None, folder: Path) -> None:
         self._switch = rope_switch
         self.passes: list[Pass] = []
-        pieces = [piece for trace in traces for piece in self._pieces(trace)]
-        for tokens, positions in sorted(pieces, key=lambda piece: -len(piece[0])):
+        segments = [each for trace in traces for each in self._segments(trace)]
+        for tokens, positions in sorted(segments, key=lambda segment: -len(segment[0])):
             shared = self._pass_for(tokens)
             if shared is None:
                 shared = Pass(tokens, [], folder / f"{len(self.passes)}.f32")
@@ -45,7 +45,7 @@ class ReferencePlan:
 
     def expected(self, trace: Trace) -> Iterator[Logits]:
         """PyTorch's logits at each position of the trace, once the passes have run."""
-        for tokens, positions in self._pieces(trace):
+        for tokens, positions in self._segments(trace):
             source = self._planned(tokens)
             logits = read_logits(source.file, len(source.positions))
             start = source.positions.index(positions.start)
@@ -66,7 +66,7 @@ class ReferencePlan:
         assert source is not None
         return source
 
-    def _pieces(self, trace: Trace) -> list[tuple[list[int], range]]:
+    def _segments(self, trace: Trace) -> list[tuple[list[int], range]]:
         switch = self._switch
         if switch is None or not trace.first < switch < len(trace.tokens):
             return [(trace.tokens, trace.positions)]

@@ -44,14 +44,14 @@ from onnxmill.system.resources import require_disk
 logger = logging.getLogger(__name__)
 
 
-class _GraphRunner(Protocol):
+class _GraphCheck(Protocol):
     def __call__(
         self, artifact: Path, cases: list[Case], out: Path, progress: Progress
     ) -> list[Trace]: ...
 
 
-# The first of these that an artifact has generates; the others get short rows.
-_RUNNERS: dict[str, _GraphRunner] = {
+# The first of these graphs that an artifact has answers the prompts; the others get short rows.
+_GRAPH_CHECKS: dict[str, _GraphCheck] = {
     ENGINE_GRAPH: run_engine,
     OPTIMUM_GRAPH: run_engine,
     GENAI_GRAPH: run_genai_graph,
@@ -71,7 +71,7 @@ def validate(
 ) -> Report:
     """Compare the artifact with the Hugging Face folder `model`. A refusal is a report too.
 
-    `prompts` are the settings' own, from a caller that has read them already.
+    A caller that has already read the prompts that `settings` name passes them as `prompts`.
     """
     runs_remote_code(model, trust_remote_code)  # Refuse untrusted code before the long part.
     spec = ModelSpec.read(artifact)
@@ -128,7 +128,7 @@ def validate(
         advice = [verdict.NO_LIMIT_HELPS]
 
     generator = next(iter(traces), "")
-    answered = [one for one in scores.get(generator, []) if one.kind != PROBE]
+    answered = [one for one in scores.get(generator, []) if one.trace.kind != PROBE]
     eos_ids = spec.eos_token_ids
     return Report(
         model_type=spec.model_type,
@@ -185,7 +185,7 @@ def _run_graphs(
     artifact: Path, spec: ModelSpec, cases: list[Case], scratch: Path, progress: Progress
 ) -> tuple[dict[str, list[Trace]], list[str]]:
     """Each graph's traces, the generating one first, and a reason for each graph that failed."""
-    graphs = [graph for graph in _RUNNERS if graph in spec.graphs]
+    graphs = [graph for graph in _GRAPH_CHECKS if graph in spec.graphs]
     if set(spec.graphs) - set(graphs) or graphs in ([], [LOGITS_GRAPH]):
         return {}, [f"The gate cannot check an artifact with the graphs {list(spec.graphs)}."]
 
@@ -196,7 +196,7 @@ def _run_graphs(
         rows = short_cases(traces[graphs[0]], spec) if traces else cases
         try:
             traces[graph] = run_isolated(
-                _RUNNERS[graph], artifact, rows, scratch / graph, progress=progress
+                _GRAPH_CHECKS[graph], artifact, rows, scratch / graph, progress=progress
             )
         except (ChildFailedError, BadInputError) as error:
             failures.append(f"{graph} failed: {error}")

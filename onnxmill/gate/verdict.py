@@ -1,6 +1,7 @@
 """Turns figures into reasons to refuse, and reasons into advice."""
 
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from statistics import median
 
@@ -25,22 +26,22 @@ TOKENIZER_REMEDY = (
 
 
 def breaches(graph: str, figures: Figures, limits: GateLimits) -> list[str]:
-    worst = f"KL on its worst prompt ({figures.worst_prompt})"
-    measured = [
-        ("mean KL", figures.mean_kl, "max_kl", limits.max_kl),
-        (worst, figures.worst_prompt_kl, "max_prompt_kl", limits.max_prompt_kl),
-        (
-            "the largest logit error",
-            figures.max_logit_error,
-            "max_logit_error",
-            limits.max_logit_error,
-        ),
-    ]
     return [
-        f"{graph}: {what} is {value:.3g}, above gate.{key} = {limit:g}."
-        for what, value, key, limit in measured
-        if limit is not None and not value <= limit
+        f"{graph}: {what} is {value:.3g}, above gate.{key} = {getattr(limits, key):g}."
+        for key, what, value in _over_limits(figures, limits)
     ]
+
+
+def _over_limits(figures: Figures, limits: GateLimits) -> Iterator[tuple[str, str, float]]:
+    """The recipe's key, the figure's name and its value, for each limit that is broken."""
+    worst = f"KL on its worst prompt ({figures.worst_prompt})"
+    for key, what, value in (
+        ("max_kl", "mean KL", figures.mean_kl),
+        ("max_prompt_kl", worst, figures.worst_prompt_kl),
+        ("max_logit_error", "the largest logit error", figures.max_logit_error),
+    ):
+        if (limit := getattr(limits, key)) is not None and not value <= limit:
+            yield key, what, value
 
 
 def overflow(peak: float, module: str) -> list[str]:
@@ -123,17 +124,11 @@ def _other_precision(spec: ModelSpec, precision: str) -> str:
 
 def _looser(figures: list[Figures], limits: GateLimits) -> str:
     """The `gate:` key that passes these figures, with a tenth to spare."""
-    mean = max(one.mean_kl for one in figures)
-    prompt = max(one.worst_prompt_kl for one in figures)
-    logit = max(one.max_logit_error for one in figures)
-    needed = {}
-    if mean > limits.max_kl:
-        needed["max_kl"] = mean
-    if prompt > limits.max_prompt_kl:
-        needed["max_prompt_kl"] = prompt
-    if limits.max_logit_error is not None and logit > limits.max_logit_error:
-        needed["max_logit_error"] = logit
-    keys = ", ".join(f"{key}: {_plain(1.1 * value)}" for key, value in needed.items())
+    broken = [each for one in figures for each in _over_limits(one, limits)]
+    needed = {key: value for key, _, value in sorted(broken, key=lambda each: each[2])}
+    keys = ", ".join(
+        f"{key}: {_plain(1.1 * needed[key])}" for key in GateLimits.model_fields if key in needed
+    )
     return (
         "If this loss is acceptable, state a looser limit in the recipe's `gate` key: "
         f"`gate: {{{keys}}}` would pass these figures."

@@ -1,7 +1,7 @@
 """The PyTorch reference: transformers' own modeling code, in fp32.
 
 Nothing here comes from the builder, not even its checkpoint reader, so that a mistake there cannot
-be repeated here. Importing this package or its `job` does not import torch.
+be repeated here. Importing this package or its `scoring` does not import torch.
 """
 
 from pathlib import Path

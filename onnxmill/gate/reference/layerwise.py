@@ -25,7 +25,7 @@ from onnxmill.source.remote_code import check_weights
 
 
 @dataclass
-class _Row:
+class _RowState:
     hidden: torch.Tensor = None  # [1, S, hidden]
     # For each layer, its arguments after the hidden states.
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
@@ -96,7 +96,7 @@ class LayerwiseModel:
             check_weights(self.module, self._files)
         return output
 
-    def _embed(self, rows: list[list[int]], layers: int) -> list[_Row]:
+    def _embed(self, rows: list[list[int]], layers: int) -> list[_RowState]:
         # The table holds only the tokens in use, and the rows are renumbered to match.
         used = torch.tensor(sorted({token for row in rows for token in row}))
         name = self._stored_names[self._table, "weight"]
@@ -106,8 +106,8 @@ class LayerwiseModel:
         self._table.padding_idx = None
         return [self._record(torch.searchsorted(used, torch.tensor([row])), layers) for row in rows]
 
-    def _record(self, input_ids: torch.Tensor, layers: int) -> _Row:
-        row = _Row()
+    def _record(self, input_ids: torch.Tensor, layers: int) -> _RowState:
+        row = _RowState()
 
         def record(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             row.hidden = hidden_states

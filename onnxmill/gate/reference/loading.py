@@ -1,5 +1,6 @@
-"""Chooses how a model folder is run in PyTorch."""
+"""Sets a model folder up to run in PyTorch: whole or layer by layer, and watched if need be."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +40,21 @@ def _without_storage(module: Any, name: str, parameter: Any) -> torch.nn.Paramet
     if parameter.is_meta:
         return None
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+class ActivationPeak:
+    """The largest value in or out of any module: a GPU must hold it in fp16, unlike the CPU."""
+
+    def __init__(self, model: Any) -> None:
+        self.peak = (0.0, "")
+        for name, module in model.base_model.named_modules():
+            module.register_forward_hook(partial(self._see, name))
+
+    def _see(self, name: str, module: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        first_output = output[0] if isinstance(output, tuple) else output
+        for value in (*inputs[:1], first_output):
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                lowest, highest = torch.aminmax(value)
+                magnitude = max(-lowest.item(), highest.item())
+                if magnitude > self.peak[0]:
+                    self.peak = (magnitude, name)

@@ -17,7 +17,7 @@ from onnxmill.progress import Progress
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReferenceFindings:
     description: str
     checkpoint_size: int
     tokenizer_cases: int
@@ -34,16 +34,15 @@ def run_reference(
     passes: list[Pass],
     trust_remote_code: bool,
     progress: Progress,
-) -> Findings:
+) -> ReferenceFindings:
     """Compare the tokenizers, then write each pass's logits to its file."""
     progress("Loading PyTorch", 0, 1)
     # Threads that spin while they wait make thousands of small products crawl on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
 
-    from onnxmill.gate.reference.activations import ActivationPeak
     from onnxmill.gate.reference.layerwise import LayerwiseModel
-    from onnxmill.gate.reference.loading import load_reference
+    from onnxmill.gate.reference.loading import ActivationPeak, load_reference
     from onnxmill.gate.reference.tokenizer import compare_tokenizers
     from onnxmill.gate.reference.weights import checkpoint_size
 
@@ -67,7 +66,7 @@ def run_reference(
         results = reference.logits(rows, positions, progress)
     for one, logits in zip(passes, results, strict=True):
         append_logits(one.file, logits)
-    return Findings(
+    return ReferenceFindings(
         description=f"{type(reference.module).__name__} in fp32, with transformers "
         f"{version('transformers')} and torch {version('torch')}",
         checkpoint_size=checkpoint_size(model),
