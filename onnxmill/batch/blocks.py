@@ -11,7 +11,7 @@ from onnxmill.batch.parts import BLOCK_BYTES, BLOCK_ROWS
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
 from onnxmill.prompts.files import BadFileError, InputFile
-from onnxmill.prompts.readers.raw_row import quoted
+from onnxmill.prompts.readers.columns import quoted
 from onnxmill.prompts.rows import PromptRow, read_rows
 
 MAX_COLUMNS = 2000

@@ -22,7 +22,7 @@ from onnxmill.config.job import JobParameters, RunSettings
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.prompts.files import BadFileError, InputFile, hash_input, visible_files
-from onnxmill.prompts.readers.raw_row import quoted
+from onnxmill.prompts.readers.columns import quoted
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
 

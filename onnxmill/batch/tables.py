@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxmill.batch.job import ColumnType, Job
-from onnxmill.prompts.readers.raw_row import column_key
+from onnxmill.prompts.readers.columns import column_key
 from onnxmill.prompts.rows import PromptRow
 from onnxmill.prompts.template import as_text
 

@@ -27,12 +27,12 @@ def check(
     **flags: Any,
 ) -> None:
     """Print each request as an OpenAI batch line, and each error once on stderr."""
-    from onnxmill.prompts.check import ErrorTally, Findings, batch_line, check_rows
+    from onnxmill.prompts.check import ErrorTally, RowCounts, batch_line, check_rows
 
     limit = flags.pop("limit")
     if limit is not None and limit < 1:
         raise BadInputError("--limit must be at least 1.")
-    findings, errors = Findings(), ErrorTally()
+    findings, errors = RowCounts(), ErrorTally()
     try:
         for row in check_rows(input, validated(JobSettings, flags, "check"), limit, model, store):
             findings.add(row)

@@ -91,7 +91,7 @@ class ErrorTally:
 
 
 @dataclass
-class Findings:
+class RowCounts:
     rows: int = 0
     good: int = 0
     bad: int = 0

@@ -4,17 +4,19 @@ import hashlib
 import io
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from onnxmill.errors import BadInputError, PassingFaultError
-from onnxmill.prompts.linked_folders import keys_through_links
+from onnxmill.prompts.readers.columns import quoted
 from onnxmill.prompts.readers.detect import has_known_suffix
-from onnxmill.prompts.readers.raw_row import quoted
 from onnxmill.store import Entry, Storage, open_storage, split_uri
+from onnxmill.store.disk import explained
 from onnxmill.store.folder import FolderStorage
 
 logger = logging.getLogger(__name__)
@@ -78,8 +80,38 @@ def visible_files(storage: Storage) -> tuple[list[Entry], list[str]]:
     """A folder's files that are not hidden, and the keys of the links that were not followed."""
     if not isinstance(storage, FolderStorage):
         return [entry for entry in storage.list() if not is_hidden(entry.key)], []
-    keys, links = keys_through_links(storage.root, is_hidden)
+    keys, links = _keys_through_links(storage.root)
     return list(filter(None, map(storage.stat, keys))), links
+
+
+def _keys_through_links(root: Path) -> tuple[list[str], list[str]]:
+    """The keys of the files, and those of the links that lead nowhere, back up, or round again.
+
+    A storage's own listing enters no linked folder, since it also tells what may be deleted.
+    """
+    keys: list[str] = []
+    skipped: list[str] = []
+    seen: set[Path] = set()
+    # Real folders go first, so that a folder with two names is read under its own.
+    waiting = deque([root] if root.is_dir() else [])
+    while waiting:
+        folder = waiting.popleft()
+        real = folder.resolve()
+        if real in seen or real in root.resolve().parents:
+            skipped.append(folder.relative_to(root).as_posix())
+            continue
+        seen.add(real)
+        with explained(folder):
+            for path in sorted(folder.iterdir()):
+                if is_hidden(key := path.relative_to(root).as_posix()):
+                    continue
+                if path.is_dir():
+                    (waiting.append if path.is_symlink() else waiting.appendleft)(path)
+                elif path.is_file():
+                    keys.append(key)
+                elif path.is_symlink():
+                    skipped.append(key)
+    return sorted(keys), sorted(skipped)
 
 
 def is_hidden(key: str) -> bool:

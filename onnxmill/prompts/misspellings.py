@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from onnxmill.engine.request import RequestError, parse_request
-from onnxmill.prompts.readers.raw_row import RawRow, column_key
+from onnxmill.prompts.readers.columns import column_key
+from onnxmill.prompts.readers.raw_row import RawRow
 from onnxmill.prompts.requests import REQUEST_KEYS, TABLE_SETTINGS, row_setting
 
 # What other libraries and services call our fields, without underscores.
@@ -29,12 +30,12 @@ class Misspellings:
     def __init__(self) -> None:
         self._meant: dict[str, str] = {}
 
-    def observe(self, record: RawRow) -> None:
-        for name, value in islice(record.fields.items(), _KEYS_LOOKED_AT):
+    def observe(self, row: RawRow) -> None:
+        for name, value in islice(row.fields.items(), _KEYS_LOOKED_AT):
             if name in self._meant or len(name) > 40 or len(self._meant) == _MOST_KEYS:
                 continue
-            field = _field_meant(column_key(name), record.tabular)
-            if field and _would_be_taken(field, row_setting(field, value, record.tabular)):
+            field = _field_meant(column_key(name), row.tabular)
+            if field and _would_be_taken(field, row_setting(field, value, row.tabular)):
                 self._meant[name] = field
 
     def warning(self) -> str | None:

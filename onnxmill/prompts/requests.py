@@ -1,4 +1,4 @@
-"""From a record's fields to the request that they make, with flags filling in the rest."""
+"""From a raw row's fields to the request that they make, with flags filling in the rest."""
 
 import codecs
 import json
@@ -9,8 +9,8 @@ from onnxmill.config.job import ROW_DEFAULTS, JobSettings
 from onnxmill.config.sampling import SamplingFields
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
-from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted
-from onnxmill.prompts.readers.raw_row import Note, RawRow, column_key, quoted
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, column_key, quoted
+from onnxmill.prompts.readers.raw_row import Note, RawRow
 from onnxmill.prompts.row_input import chosen_input, is_empty, own_input
 from onnxmill.prompts.template import Template, as_text
 
@@ -39,7 +39,7 @@ class RequestMaker:
         # The columns that make a prompt.
         self.wanted = self._template.wanted if self._template else PROMPT_COLUMNS
         if self._column is not None:
-            self.wanted = Wanted(((column_key(self._column),),))
+            self.wanted = WantedColumns(((column_key(self._column),),))
         self._defaults = _defaults(settings)
         self._parse({"prompt": "?"}, simple=True, system=settings.system)
 
@@ -48,9 +48,9 @@ class RequestMaker:
         """Whether flags say what the prompt is. Every other column is then only data."""
         return self._template is not None or self._column is not None
 
-    def make(self, record: RawRow, note: Note = lambda text: None) -> Request:
-        fields, system = record.fields, self._settings.system
-        if self.is_openai_line(record):
+    def make(self, row: RawRow, note: Note = lambda text: None) -> Request:
+        fields, system = row.fields, self._settings.system
+        if self.is_openai_line(row):
             _check_envelope(fields)
             return self._parse(fields["body"], simple=False, system=system, url=fields.get("url"))
 
@@ -58,17 +58,17 @@ class RequestMaker:
         if self.chooses_columns:
             body = self._chosen_body(cells, note)
         else:
-            body = _row_settings(record, cells) | own_input(record, cells, self._settings.raw, note)
+            body = _row_settings(row, cells) | own_input(row, cells, self._settings.raw, note)
         if len(cells) < len(fields):
             _refuse_twins(fields, body.keys() | self.wanted.keys)
         if isinstance(prompt := body.get("prompt"), str) and not prompt.strip():
             raise RequestError("The prompt is empty.", "empty_prompt", "prompt")
         return self._parse(body, simple=True, system=body.pop("system", system))
 
-    def is_openai_line(self, record: RawRow) -> bool:
-        fields = record.fields
+    def is_openai_line(self, row: RawRow) -> bool:
+        fields = row.fields
         return (
-            not (record.tabular or self.chooses_columns)
+            not (row.tabular or self.chooses_columns)
             and ("body" in fields or "method" in fields)
             and not ("prompt" in fields or "messages" in fields)
         )
@@ -96,9 +96,9 @@ class RequestMaker:
         return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
 
 
-def row_id(record: RawRow) -> str | None:
+def row_id(row: RawRow) -> str | None:
     """The id that the user gave the row, as it was typed."""
-    ids = {column_key(name): value for name, value in record.fields.items()}
+    ids = {column_key(name): value for name, value in row.fields.items()}
     return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
 
 
@@ -120,10 +120,10 @@ def _check_envelope(line: dict[str, Any]) -> None:
         raise RequestError("`body` must be an object that holds the request.", param="body")
 
 
-def _row_settings(record: RawRow, cells: dict[str, Any]) -> dict[str, Any]:
-    keys = TABLE_SETTINGS if record.tabular else REQUEST_KEYS
+def _row_settings(row: RawRow, cells: dict[str, Any]) -> dict[str, Any]:
+    keys = TABLE_SETTINGS if row.tabular else REQUEST_KEYS
     return {
-        key: row_setting(key, value, record.tabular)
+        key: row_setting(key, value, row.tabular)
         for key, value in cells.items()
         if key in keys and (value is not None if key == "stop" else not is_empty(value))
     }

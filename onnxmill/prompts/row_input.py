@@ -4,7 +4,8 @@ from typing import Any
 
 from onnxmill.engine.request import RequestError
 from onnxmill.prompts.readers.chats import as_chat, is_broken_chat, unpacked
-from onnxmill.prompts.readers.raw_row import Note, RawRow, quoted
+from onnxmill.prompts.readers.columns import quoted
+from onnxmill.prompts.readers.raw_row import Note, RawRow
 from onnxmill.prompts.template import as_text
 
 
@@ -17,7 +18,7 @@ def chosen_input(column: str, cell: Any, raw: bool, note: Note) -> dict[str, Any
     return {"prompt": as_text(cell)}
 
 
-def own_input(record: RawRow, cells: dict[str, Any], raw: bool, note: Note) -> dict[str, Any]:
+def own_input(row: RawRow, cells: dict[str, Any], raw: bool, note: Note) -> dict[str, Any]:
     """The `prompt` or `messages` of a row, when no flag says where it is."""
     prompt, messages = cells.get("prompt"), cells.get("messages")
     if not is_empty(messages):
@@ -33,15 +34,15 @@ def own_input(record: RawRow, cells: dict[str, Any], raw: bool, note: Note) -> d
         return {"messages": chat or unpacked(messages)}
     if "prompt" in cells or "messages" in cells:
         # A string under `prompt` in JSON is what its writer meant, whatever it looks like.
-        is_typed = isinstance(prompt, str) and not record.tabular
+        is_typed = isinstance(prompt, str) and not row.tabular
         if not is_typed and (chat := _chat_in("prompt", prompt, raw)):
             return {"messages": _up_to_last_question("prompt", chat, note)}
         if isinstance(prompt, list | dict) and not raw:
             raise _not_text("prompt", prompt)
         return {"prompt": "" if prompt is None else prompt}
-    chats = {name: chat for name, cell in record.fields.items() if (chat := as_chat(cell))}
+    chats = {name: chat for name, cell in row.fields.items() if (chat := as_chat(cell))}
     if len(chats) != 1:
-        raise _no_input(record, chats)
+        raise _no_input(row, chats)
     return {"messages": _up_to_last_question(*chats.popitem(), note)}
 
 
@@ -81,14 +82,14 @@ def _up_to_last_question(column: str, chat: list[Any], note: Note) -> list[Any]:
     return chat[:end]
 
 
-def _no_input(record: RawRow, chats: dict[str, Any]) -> RequestError:
+def _no_input(row: RawRow, chats: dict[str, Any]) -> RequestError:
     if chats:
         message = f"The row has chats in {quoted(chats)}. Choose one with --prompt-column."
         return RequestError(message, "ambiguous_column")
-    lists = (name for name, cell in record.fields.items() if cell and isinstance(cell, list))
+    lists = (name for name, cell in row.fields.items() if cell and isinstance(cell, list))
     example = next((f", as in --template '{{{name[:40]}[0]}}'" for name in lists), "")
     return RequestError(
-        f"The row has no `prompt` or `messages`, but {quoted(record.fields) or 'nothing'}. "
+        f"The row has no `prompt` or `messages`, but {quoted(row.fields) or 'nothing'}. "
         f"Choose a key with --prompt-column or --template{example}.",
         "missing_column",
     )

@@ -15,8 +15,9 @@ from onnxmill.config.job import JobSettings
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.prompts.files import BadFileError, InputFile, list_input
 from onnxmill.prompts.misspellings import Misspellings
-from onnxmill.prompts.readers.detect import read_records
-from onnxmill.prompts.readers.raw_row import Note, RawRow, column_key, quoted
+from onnxmill.prompts.readers.columns import column_key, quoted
+from onnxmill.prompts.readers.detect import read_raw_rows
+from onnxmill.prompts.readers.raw_row import Note, RawRow
 from onnxmill.prompts.requests import TABLE_SETTINGS, RequestMaker, row_id
 
 MAX_ID_CHARACTERS = 1024
@@ -67,13 +68,13 @@ def read_rows(
 
             number, misspellings = 0, Misspellings()
             with file.open() as stream:
-                records = read_records(name, stream, maker.wanted, settings.encoding, note)
-                for number, record in enumerate(islice(records, limit), start=1):
+                raw_rows = read_raw_rows(name, stream, maker.wanted, settings.encoding, note)
+                for number, raw_row in enumerate(islice(raw_rows, limit), start=1):
                     if not maker.chooses_columns:
-                        misspellings.observe(record)
-                        if number == 1 and record.tabular:
-                            _note_settings(record, note)
-                    yield _row(name, number, record, maker, ids, note)
+                        misspellings.observe(raw_row)
+                        if number == 1 and raw_row.tabular:
+                            _note_settings(raw_row, note)
+                    yield _row(name, number, raw_row, maker, ids, note)
             if warning := misspellings.warning():
                 logger.warning("%s: %s", name, warning)
             if limit is not None and (limit := limit - number) == 0:
@@ -92,34 +93,36 @@ def read_requests(uri: str, limit: int | None = None) -> list[Request]:
 
 
 def _row(
-    file: str, number: int, record: RawRow, maker: RequestMaker, ids: "_Ids", note: Note
+    file: str, number: int, raw_row: RawRow, maker: RequestMaker, ids: "_Ids", note: Note
 ) -> PromptRow:
     # By the row's number, not its line's: a title or a blank row then changes no id or seed.
-    typed_id = row_id(record) or f"{file}#{number}"
-    columns = record.fields
-    if record.fault:
+    typed_id = row_id(raw_row) or f"{file}#{number}"
+    columns = raw_row.fields
+    if raw_row.fault:
         typed_id, columns = _scrubbed(typed_id), _scrubbed(columns)
-    elif maker.is_openai_line(record):
+    elif maker.is_openai_line(raw_row):
         columns = {name: value for name, value in columns.items() if name not in ("method", "url")}
-    row = PromptRow(id=typed_id[:MAX_ID_CHARACTERS], file=file, place=record.place, columns=columns)
+    row = PromptRow(
+        id=typed_id[:MAX_ID_CHARACTERS], file=file, place=raw_row.place, columns=columns
+    )
 
     first = ids.claim(row.id, row.where)
     try:
-        if record.fault:
-            raise RequestError(record.fault[1], record.fault[0])
+        if raw_row.fault:
+            raise RequestError(raw_row.fault[1], raw_row.fault[0])
         if len(typed_id) > MAX_ID_CHARACTERS:
             raise RequestError(f"The id has over {MAX_ID_CHARACTERS:,} characters.", param="id")
         if first:
             message = f"The id {quoted([row.id])} was already used in {first}. Give each its own."
             raise RequestError(message, "duplicate_custom_id", "custom_id")
-        row.request = maker.make(record, note)
+        row.request = maker.make(raw_row, note)
     except RequestError as error:
         row.fault = RowError.of(error)
     return row
 
 
-def _note_settings(record: RawRow, note: Note) -> None:
-    names = [name for name in record.fields if column_key(name) in TABLE_SETTINGS]
+def _note_settings(raw_row: RawRow, note: Note) -> None:
+    names = [name for name in raw_row.fields if column_key(name) in TABLE_SETTINGS]
     if names:
         note(
             f"Read as settings of each row: {quoted(names)}. "

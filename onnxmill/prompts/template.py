@@ -8,8 +8,7 @@ from typing import Any
 from onnxmill.engine.request import RequestError
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.chats import unpacked
-from onnxmill.prompts.readers.columns import Wanted
-from onnxmill.prompts.readers.raw_row import column_key, quoted
+from onnxmill.prompts.readers.columns import WantedColumns, column_key, quoted
 
 # Braces around anything with a quote in it are an example of JSON, and stay as they are,
 # unless the quotes are those of a subscript.
@@ -22,7 +21,7 @@ class Template:
         self._text = text
         self._paths = {name: _paths(name) for name in _MARKUP.findall(text) if name}
         choices = (tuple(reversed(paths)) for paths in self._paths.values())
-        self.wanted = Wanted(tuple(dict.fromkeys(choices)))
+        self.wanted = WantedColumns(tuple(dict.fromkeys(choices)))
         # If the braces balance with every pair taken as an escape, that is what was meant.
         braces = [found[0][0] for found in _MARKUP.finditer(text) if not found[1]]
         self._nests = braces.count("{") != braces.count("}")

@@ -15,7 +15,7 @@ import pytest
 from onnxmill.config.job import JobSettings
 from onnxmill.prompts.check import ErrorTally
 from onnxmill.prompts.files import BadFileError, list_input
-from onnxmill.prompts.readers import raw_row as record
+from onnxmill.prompts.readers import raw_row
 from onnxmill.prompts.rows import read_rows
 from onnxmill.store import open_storage
 from tests.support.prompt_files import asked, parquet, rows_when_saved, texts
@@ -282,7 +282,7 @@ def test_links_are_followed_for_reading_and_never_for_deleting(tmp_path, warning
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.gz", "a.csv.gz", "a.parquet"])
 def test_endless_blank_rows_are_refused(read, monkeypatch, name):
-    monkeypatch.setattr(record, "MAX_BLANK_ROWS", 1000)
+    monkeypatch.setattr(raw_row, "MAX_BLANK_ROWS", 1000)
     blanks = gzip.compress(b"prompt\n" + b" \r\n" * 2000)
     with pytest.raises(BadFileError, match="over 1,000 blank rows"):
         read(name, parquet([{"prompt": None}] * 2000) if "parquet" in name else blanks)

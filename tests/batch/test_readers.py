@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnxmill.config.job import JobSettings
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.files import BadFileError, list_input
-from onnxmill.prompts.readers.raw_row import MAX_RECORD_CHARACTERS
+from onnxmill.prompts.readers.raw_row import MAX_ROW_CHARACTERS
 from onnxmill.prompts.rows import read_requests, read_rows
 from onnxmill.store import open_storage
 from tests.support.prompt_files import parquet, rows_when_saved, texts
@@ -101,7 +101,7 @@ def test_a_bad_line_costs_only_itself(read):
         b'{"prompt": "x", "tools": [{}]}',
         b'{"prompt": "x", "deep": ' + b"[" * 70 + b"]" * 70 + b"}",
         b"[" * 100_000,
-        b'{"prompt": "' + b"x" * MAX_RECORD_CHARACTERS + b'"}',
+        b'{"prompt": "' + b"x" * MAX_ROW_CHARACTERS + b'"}',
         b'{"method": "POST", "url": "/v1/embeddings", "body": {"prompt": "x"}}',
         b'{"prompt": "fine"}',
     ]

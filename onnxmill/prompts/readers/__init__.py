@@ -1,1 +1,1 @@
-"""Prompt files as people save them, read as a stream of records."""
+"""Prompt files as people save them, read as a stream of raw rows."""

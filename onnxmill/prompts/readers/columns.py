@@ -1,15 +1,35 @@
-"""The columns that a prompt is made from."""
+"""Column names: how they are matched and shown, and which of them a prompt is made from."""
 
+import re
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
 
 from onnxmill.errors import BadInputError
-from onnxmill.prompts.readers.raw_row import column_key, quoted
+
+
+def column_key(name: str) -> str:
+    """The spelling under which `Max Tokens`, `max-tokens` and `max_tokens` are one column."""
+    return _remembered_key(name) if len(name) < 200 else _key(name)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.replace("\u200b", "").strip().casefold())
+
+
+_remembered_key = lru_cache(maxsize=4096)(_key)
+
+
+def quoted(names: Iterable[str], most: int = 12) -> str:
+    """Names from a file, cut to fit in a message."""
+    shown = [repr(name[:40]) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedColumns:
     # For each column that is needed, the column keys that it may go by.
     choices: tuple[tuple[str, ...], ...]
 
@@ -32,7 +52,7 @@ class Wanted:
 
 
 # With no flag. A column of chats will also do, whatever its name.
-PROMPT_COLUMNS = Wanted((("prompt", "messages"),))
+PROMPT_COLUMNS = WantedColumns((("prompt", "messages"),))
 
 
 def distinct(names: Iterable[str]) -> list[str]:

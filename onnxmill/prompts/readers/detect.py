@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from onnxmill.errors import BadInputError
-from onnxmill.prompts.readers.columns import Wanted
+from onnxmill.prompts.readers.columns import WantedColumns
 from onnxmill.prompts.readers.delimited import read_table
 from onnxmill.prompts.readers.header import is_header
 from onnxmill.prompts.readers.json_text import is_json_object, read_json
@@ -47,8 +47,8 @@ def has_known_suffix(name: str) -> bool:
     return _suffix(name) in _KNOWN
 
 
-def read_records(
-    name: str, raw: io.RawIOBase, wanted: Wanted, encoding: str | None, note: Note
+def read_raw_rows(
+    name: str, raw: io.RawIOBase, wanted: WantedColumns, encoding: str | None, note: Note
 ) -> Iterator[RawRow]:
     stream: io.BufferedReader[Any] = io.BufferedReader(raw, _HEAD_BYTES)
     if stream.peek(2).startswith(b"\x1f\x8b"):
@@ -62,7 +62,9 @@ def read_records(
     return _read_text(_suffix(name), read_pieces(open_text(stream, encoding, note)), wanted, note)
 
 
-def _read_text(suffix: str, pieces: Iterator[str], wanted: Wanted, note: Note) -> Iterator[RawRow]:
+def _read_text(
+    suffix: str, pieces: Iterator[str], wanted: WantedColumns, note: Note
+) -> Iterator[RawRow]:
     if suffix in _JSON:  # JSON that was copied from a chat comes in a fence
         pieces = ("\n" if _FENCE.fullmatch(piece) else piece for piece in pieces)
     first, second, pieces = _first_two_lines(pieces)

@@ -7,8 +7,8 @@ from itertools import islice
 
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.chats import as_chat
-from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted
-from onnxmill.prompts.readers.raw_row import Note, column_key
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, column_key
+from onnxmill.prompts.readers.raw_row import Note
 
 MAX_TABLE_WIDTH = 250_000
 DELIMITERS = ",;\t|"
@@ -32,7 +32,7 @@ class Header:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def find_header(head: list[str], wanted: Wanted, note: Note) -> Header:
+def find_header(head: list[str], wanted: WantedColumns, note: Note) -> Header:
     """The first of these lines that names the wanted columns. Lines above it are a title."""
     named = (reading for reading in _readings(head) if wanted.is_among(reading.names))
     header = next(named, None)

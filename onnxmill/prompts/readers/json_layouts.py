@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onnxmill.prompts.readers.chats import as_chat
-from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted, distinct
-from onnxmill.prompts.readers.raw_row import Note, quoted
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, distinct, quoted
+from onnxmill.prompts.readers.raw_row import Note
 
 _IF_ONE_ROW = "If the file is one row, put [ and ] around it."
 
 
 def rows_within(
-    whole: dict[str, Any], wanted: Wanted, named_json: bool, note: Note
+    whole: dict[str, Any], wanted: WantedColumns, named_json: bool, note: Note
 ) -> Iterable[Any] | None:
     """The table's rows, or None if the object is itself a row."""
     match whole:
@@ -39,7 +39,7 @@ def _split(names: list[str], rows: list[Any]) -> Iterator[Any]:
         yield dict(zip(names, row, strict=True)) if fits else row
 
 
-def _labelled(whole: dict[str, Any], wanted: Wanted, note: Note) -> Iterator[Any] | None:
+def _labelled(whole: dict[str, Any], wanted: WantedColumns, note: Note) -> Iterator[Any] | None:
     """With names for row labels, a table looks just like one row of objects."""
     parts = list(whole.values())
     if wanted.is_among(parts[0]) and not wanted.is_among(whole):
@@ -52,7 +52,7 @@ def _labelled(whole: dict[str, Any], wanted: Wanted, note: Note) -> Iterator[Any
     return None
 
 
-def _wrapped(whole: dict[str, Any], wanted: Wanted, note: Note) -> list[Any] | None:
+def _wrapped(whole: dict[str, Any], wanted: WantedColumns, note: Note) -> list[Any] | None:
     """As in `{"data": [...]}`, which many programs write."""
     lists = {
         name: part

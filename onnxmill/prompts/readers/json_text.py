@@ -8,12 +8,12 @@ from typing import Any
 
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.chats import as_chat
-from onnxmill.prompts.readers.columns import Wanted
+from onnxmill.prompts.readers.columns import WantedColumns
 from onnxmill.prompts.readers.json_layouts import rows_within
 from onnxmill.prompts.readers.raw_row import (
     BAD_BYTES,
     MAX_NESTING,
-    MAX_RECORD_CHARACTERS,
+    MAX_ROW_CHARACTERS,
     Note,
     RawRow,
     has_bad_bytes,
@@ -34,7 +34,11 @@ def is_json_object(line: str) -> bool:
 
 
 def read_json(
-    pieces: Iterator[str], opening: tuple[str, str], named_json: bool, wanted: Wanted, note: Note
+    pieces: Iterator[str],
+    opening: tuple[str, str],
+    named_json: bool,
+    wanted: WantedColumns,
+    note: Note,
 ) -> Iterator[RawRow]:
     """`opening` is the first two lines that are not blank. Either suffix may hide either form."""
     first, second = opening
@@ -43,9 +47,9 @@ def read_json(
         or (first.startswith("[") and (named_json or not second or first.endswith((",", "{"))))
         or (first.startswith("{") and named_json and first.endswith((",", "{", "[")))
     )
-    records = _read_document(pieces) if is_document else _read_lines(pieces)
+    raw_rows = _read_document(pieces) if is_document else _read_lines(pieces)
     if first.startswith("{") and (is_document or not second):
-        ahead = list(islice(records, 2))
+        ahead = list(islice(raw_rows, 2))
         rows = rows_within(ahead[0].fields, wanted, named_json, note) if len(ahead) == 1 else None
         if rows is not None:
             line = ahead[0].place.partition(",")[0]
@@ -53,8 +57,8 @@ def read_json(
                 _checked(f"{line}, item {item}", row, json.dumps(row, ensure_ascii=False))
                 for item, row in enumerate(rows, start=1)
             )
-        return chain(ahead, records)
-    return records
+        return chain(ahead, raw_rows)
+    return raw_rows
 
 
 def _read_lines(pieces: Iterator[str]) -> Iterator[RawRow]:
@@ -79,8 +83,8 @@ def _read_document(pieces: Iterator[str]) -> Iterator[RawRow]:
             break
         place = f"line {cursor.line}, item {item}"
         value, source = cursor.value()
-        if len(source) > MAX_RECORD_CHARACTERS:
-            raise cursor.refusal(f"an item has over {MAX_RECORD_CHARACTERS:,} characters")
+        if len(source) > MAX_ROW_CHARACTERS:
+            raise cursor.refusal(f"an item has over {MAX_ROW_CHARACTERS:,} characters")
         yield _checked(place, {"prompt": value} if isinstance(value, str) else value, source)
         if in_array and not cursor.take(",") and cursor.peek() not in ("]", ""):
             raise cursor.refusal("a comma is missing")
@@ -163,13 +167,11 @@ class _Cursor:
                 raise self.refusal(f"it nests over {MAX_NESTING} levels deep") from None
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._at, error.pos)
-                fits = len(self._text) - self._at <= MAX_RECORD_CHARACTERS
+                fits = len(self._text) - self._at <= MAX_ROW_CHARACTERS
                 if fits and self._read_more():
                     continue
                 self.line = line
-                limit = (
-                    "" if fits else f", or an item has over {MAX_RECORD_CHARACTERS:,} characters"
-                )
+                limit = "" if fits else f", or an item has over {MAX_ROW_CHARACTERS:,} characters"
                 raise self.refusal(error.msg.removesuffix(" at") + limit) from None
             except ValueError:
                 raise self.refusal("a number has too many digits") from None

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.chats import as_chat
-from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, Wanted, distinct
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, distinct
 from onnxmill.prompts.readers.raw_row import (
-    MAX_RECORD_CHARACTERS,
+    MAX_ROW_CHARACTERS,
     RawRow,
     check_blank_rows,
     check_expansion,
@@ -26,21 +26,21 @@ _LONG_ROWS_ALLOWANCE = 256 * 2**20
 _REMEDY = "Remove its longest cells, or save it as JSONL."
 
 
-def read_parquet(stream: IO[bytes], wanted: Wanted) -> Iterator[RawRow]:
+def read_parquet(stream: IO[bytes], wanted: WantedColumns) -> Iterator[RawRow]:
     import pyarrow
 
     # The format keeps its index at the end, so it cannot be read as it arrives.
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(stream, copy)
         try:
-            yield from _records(copy, copy.tell(), wanted)
+            yield from _named_rows(copy, copy.tell(), wanted)
         except MemoryError:
             raise BadInputError(f"It needs more memory than there is. {_REMEDY}") from None
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise BadInputError(f"It is damaged Parquet ({error}). Write it again.") from None
 
 
-def _records(copy: IO[bytes], file_bytes: int, wanted: Wanted) -> Iterator[RawRow]:
+def _named_rows(copy: IO[bytes], file_bytes: int, wanted: WantedColumns) -> Iterator[RawRow]:
     import pyarrow.parquet
 
     names = distinct(pyarrow.parquet.read_schema(copy).names)
@@ -48,7 +48,7 @@ def _records(copy: IO[bytes], file_bytes: int, wanted: Wanted) -> Iterator[RawRo
     if not has_prompts and wanted != PROMPT_COLUMNS:
         raise wanted.refusal(names)
     blank = 0
-    for number, cells in enumerate(_rows(copy, file_bytes), start=1):
+    for number, cells in enumerate(_cell_lists(copy, file_bytes), start=1):
         if cells is None:
             yield too_long(f"row {number}")
         elif all(cell is None for cell in cells):
@@ -59,7 +59,7 @@ def _records(copy: IO[bytes], file_bytes: int, wanted: Wanted) -> Iterator[RawRo
             raise wanted.refusal(names)
 
 
-def _rows(copy: IO[bytes], file_bytes: int) -> Iterator[Sequence[Any] | None]:
+def _cell_lists(copy: IO[bytes], file_bytes: int) -> Iterator[Sequence[Any] | None]:
     """Each row's cells, or None for a row that is too long."""
     long_bytes = 0
     for batch in _batches(copy, file_bytes):
@@ -71,7 +71,7 @@ def _rows(copy: IO[bytes], file_bytes: int) -> Iterator[Sequence[Any] | None]:
             weight = sum(map(_weight, columns))
             long_bytes += max(0, weight - _ORDINARY_ROW_BYTES)
             check_expansion(long_bytes - _LONG_ROWS_ALLOWANCE, file_bytes, _REMEDY)
-            yield None if weight > MAX_RECORD_CHARACTERS else [_cells(c)[0] for c in columns]
+            yield None if weight > MAX_ROW_CHARACTERS else [_cells(c)[0] for c in columns]
 
 
 def _batches(copy: IO[bytes], file_bytes: int) -> Iterator[Any]:

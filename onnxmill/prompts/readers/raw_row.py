@@ -1,15 +1,13 @@
 """What every reader yields, and the limits that they all keep."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import islice
 from typing import Any, TypeAlias
 
 from onnxmill.errors import BadInputError
 
-MAX_RECORD_CHARACTERS = 16 * 2**20
+MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
 MAX_EXPANSION = 500
 EXPANSION_ALLOWANCE = 32 * 2**20  # bytes that may expand at any ratio
@@ -38,7 +36,7 @@ class RawRow:
 
 
 def too_long(place: str, remedy: str = "Shorten or split it.") -> RawRow:
-    message = f"The row has over {MAX_RECORD_CHARACTERS:,} characters. {remedy}"
+    message = f"The row has over {MAX_ROW_CHARACTERS:,} characters. {remedy}"
     return RawRow(place, fault=("row_too_long", message))
 
 
@@ -54,21 +52,3 @@ def check_expansion(size: int, packed_size: int, remedy: str) -> None:
 def check_blank_rows(blank: int, total: int) -> None:
     if blank > MAX_BLANK_ROWS and blank > 0.99 * total:
         raise BadInputError(f"It has over {MAX_BLANK_ROWS:,} blank rows. Remove them.")
-
-
-def column_key(name: str) -> str:
-    """The spelling under which `Max Tokens`, `max-tokens` and `max_tokens` are one column."""
-    return _remembered_key(name) if len(name) < 200 else _key(name)
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.replace("\u200b", "").strip().casefold())
-
-
-_remembered_key = lru_cache(maxsize=4096)(_key)
-
-
-def quoted(names: Iterable[str], most: int = 12) -> str:
-    """Names from a file, cut to fit in a message."""
-    shown = [repr(name[:40]) for name in islice(names, most + 1)]
-    return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")

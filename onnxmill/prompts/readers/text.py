@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import chardet
 
 from onnxmill.errors import BadInputError
-from onnxmill.prompts.readers.raw_row import MAX_RECORD_CHARACTERS, Note, check_blank_rows
+from onnxmill.prompts.readers.raw_row import MAX_ROW_CHARACTERS, Note, check_blank_rows
 
 # Given every encoding to choose from, chardet misreads a quarter of short Windows-1252 files.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -42,7 +42,7 @@ def read_pieces(text: io.TextIOWrapper) -> Iterator[str]:
     """Lines, of which one past the limit comes in several pieces. CRLF and CR become LF."""
     blank = total = 0
     try:
-        while piece := text.readline(MAX_RECORD_CHARACTERS + 1):
+        while piece := text.readline(MAX_ROW_CHARACTERS + 1):
             total += 1
             piece = piece.lstrip("\ufeff")  # joined files have a mark in the middle
             if _BLANK.fullmatch(piece):
@@ -55,7 +55,7 @@ def read_pieces(text: io.TextIOWrapper) -> Iterator[str]:
 def whole_lines(pieces: Iterator[str]) -> Iterator[tuple[int, str | None]]:
     """Numbered lines, with None for each that is past the limit."""
     for number, piece in enumerate(pieces, start=1):
-        if len(piece) <= MAX_RECORD_CHARACTERS or piece.endswith("\n"):
+        if len(piece) <= MAX_ROW_CHARACTERS or piece.endswith("\n"):
             yield number, piece
             continue
         yield number, None
