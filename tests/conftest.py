@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import tempfile
@@ -40,3 +41,13 @@ def private_folders(tmp_path_factory):
         for name in ("ONNXMILL_CACHE", "ONNXMILL_STORE"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         yield
+
+
+@pytest.fixture
+def warnings_logged():
+    """Not `caplog`: the command line stops our records from reaching the root logger."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("onnxmill").addHandler(handler)
+    yield messages
+    logging.getLogger("onnxmill").removeHandler(handler)

@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 from onnxmill.batch.workers import resident
@@ -24,13 +22,3 @@ def undisturbed(prompts, tiny_int8, tmp_path_factory):
     output = tmp_path_factory.mktemp("undisturbed")
     run_job(order_for(prompts, tiny_int8, output))
     return outcomes(output)
-
-
-@pytest.fixture
-def warnings_logged():
-    """Not `caplog`: the command line stops our records from reaching the root logger."""
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("onnxmill").addHandler(handler)
-    yield messages
-    logging.getLogger("onnxmill").removeHandler(handler)
