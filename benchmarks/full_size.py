@@ -24,8 +24,8 @@ from benchmarks.peers import WORK
 from benchmarks.usage import measure
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.fitting import calibrate_layers
 from onnxmill.exporting.native.calibration.int4 import layer_schemes
-from onnxmill.exporting.native.calibration.layers import calibrate_layers
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config

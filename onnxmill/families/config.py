@@ -9,8 +9,6 @@ from typing import Any, NoReturn, Self
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
 
-OPTIMUM_HINT = "`--exporter optimum` may handle this model."
-
 
 @dataclass(frozen=True)
 class Config:
@@ -85,7 +83,7 @@ class Config:
     def refuse(self, key: str) -> NoReturn:
         raise UnsupportedModelError(
             f"config.json sets {key} to {self._shown(key)}, which the native exporter does not "
-            f"implement. {OPTIMUM_HINT}"
+            "implement. `--exporter optimum` may handle this model."
         )
 
     def _malformed(self, key: str, expected: str) -> NoReturn:

@@ -78,52 +78,23 @@ class CachedAttention:
         mixer = self._architecture.layers[number].mixer
         inputs = [*self._query_key_value(mixer, qkv), *past]
         if mixer.sparsity and self._kernel.sparsity == "operator":
-            return self._sparse_attention(mixer, inputs, mixer.sparsity)
+            layouts = sparse_layouts(mixer.sparsity, mixer.heads, self._architecture.context_length)
+            inputs += [*layouts, self._longest, self._tape.cast(self._step.lengths, _INT32)]
+            size = mixer.sparsity.block_size
+            return self._attend(mixer, inputs, [], "SparseAttention", sparse_block_size=size)
         inputs += [self._last_positions, self._longest]
         if mixer.sparsity and mixer.sparsity not in self._biases:
             bias = self._sparse_bias(mixer.sparsity, self._positions, self._step.longest)
             self._biases[mixer.sparsity] = bias
         extra_inputs: list[Operand] = [None, self._biases[mixer.sparsity]] if mixer.sparsity else []
-        return self._grouped_attention(mixer, inputs, extra_inputs)
-
-    def _grouped_attention(
-        self,
-        mixer: Attention,
-        inputs: list[Operand],
-        extra_inputs: list[Operand],
-        outputs: int = 3,
-        **extra: object,
-    ) -> Sequence[ir.Value]:
-        return self._attend(
-            "GroupQueryAttention",
-            mixer,
-            inputs,
-            extra_inputs,
-            outputs,
-            local_window_size=mixer.window,
-            softcap=mixer.softcap,
-            **extra,
-        )
-
-    def _sparse_attention(
-        self, mixer: Attention, inputs: list[Operand], sparsity: BlockSparsity
-    ) -> Sequence[ir.Value]:
-        layouts = sparse_layouts(sparsity, mixer.heads, self._architecture.context_length)
-        lengths = self._tape.cast(self._step.lengths, _INT32)
-        return self._attend(
-            "SparseAttention",
-            mixer,
-            [*inputs, *layouts, self._longest, lengths],
-            extra_inputs=[],
-            sparse_block_size=sparsity.block_size,
-        )
+        return self._attend(mixer, inputs, extra_inputs)
 
     def _attend(
         self,
-        operator: str,
         mixer: Attention,
         inputs: list[Operand],
         extra_inputs: list[Operand],
+        operator: str = "GroupQueryAttention",
         outputs: int = 3,
         **extra: object,
     ) -> Sequence[ir.Value]:
@@ -138,6 +109,8 @@ class CachedAttention:
             kv_num_heads=mixer.kv_heads,
             scale=mixer.scale,
             do_rotary=int(self._kernel_rotates),
+            local_window_size=mixer.window,
+            softcap=mixer.softcap,
             **extra,
         )
 

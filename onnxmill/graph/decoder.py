@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -10,13 +10,34 @@ import onnx_ir as ir
 from onnxmill.families.architecture import Architecture, Attention, DenseMlp
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products, look_up
-from onnxmill.graph.stages import Stage, stages
 from onnxmill.graph.tape import Tape
 
 # (layer number, Q, K and V side by side) -> the attended values, [tokens, heads * head size]
 Attend: TypeAlias = Callable[[int, ir.Value], ir.Value]
+Role: TypeAlias = Literal["qkv", "attention_out", "gate_up", "down"]
 
 _FLOAT = ir.DataType.FLOAT
+
+
+class Stage(NamedTuple):
+    """A link in the decoder's chain. It begins by multiplying one input by its matrices."""
+
+    layer: int
+    role: Role
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        roles = ("gate", "up") if self.role == "gate_up" else (self.role,)
+        return tuple(f"layers.{self.layer}.{role}" for role in roles)
+
+    @property
+    def adds_to_residual(self) -> bool:
+        return self.role in ("attention_out", "down")
+
+
+def stages(architecture: Architecture) -> list[Stage]:
+    layers = range(len(architecture.layers))
+    return [Stage(layer, role) for layer in layers for role in get_args(Role)]
 
 
 class Stream(NamedTuple):

@@ -81,7 +81,7 @@ class Int8Attention(CachedAttention):
     ) -> Sequence[ir.Value]:
         sparsity, longest = mixer.sparsity, self._step.longest
         bias = self._sparse_bias(sparsity, self._positions, longest) if sparsity else None
-        return self._grouped_attention(
+        return self._attend(
             mixer,
             [scaled, None, None, *past, self._last_positions, self._longest],
             [None, bias, None, _WHOLE_NUMBERS, _WHOLE_NUMBERS],
@@ -133,7 +133,7 @@ class Int8Attention(CachedAttention):
         query = tape.op("Reshape", own, [1, -1, query_size])
         inputs: list[Operand] = [query, nothing, nothing, *floats]
         inputs += [chunk.last_position, chunk.length]
-        [attended] = self._grouped_attention(mixer, inputs, [None, bias], outputs=1)
+        [attended] = self._attend(mixer, inputs, [None, bias], outputs=1)
         attended = tape.op("Reshape", attended, [-1, 1, query_size])
         if table.skips:
             return tape.op("Pad", attended, tape.op("Mul", chunk.skipped, [1, 0]), None, [0])

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from onnxmill.families.architecture import Architecture
-from onnxmill.graph.decoder import Decoder, Stream
+from onnxmill.graph.decoder import Decoder, Stage, Stream, stages
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
-from onnxmill.graph.stages import Stage, stages
 from onnxmill.graph.tape import Tape
 
 

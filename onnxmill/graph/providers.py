@@ -47,9 +47,11 @@ def check_provider(architecture: Architecture, provider: Provider) -> None:
 
 def _missing_features(architecture: Architecture, kernel: AttentionKernel) -> list[str]:
     mixers = architecture.mixers
+    combined = any(mixer.sparsity and (mixer.window or mixer.softcap) for mixer in mixers)
     features = (
         ("a sliding window", architecture.sliding_window, kernel.sliding_window),
         ("a softcap", any(mixer.softcap for mixer in mixers), kernel.softcap),
         ("a block-sparse mask", any(mixer.sparsity for mixer in mixers), kernel.sparsity),
+        ("a window or softcap in a block-sparse layer", combined, kernel.sparsity == "bias"),
     )
     return [name for name, needed, honoured in features if needed and not honoured]

@@ -9,7 +9,7 @@ import transformers
 import onnxmill
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.families import llama
-from onnxmill.families.architecture import DenseMlp
+from onnxmill.families.architecture import BlockSparsity, DenseMlp
 from onnxmill.families.catalog import FAMILIES, describe
 from onnxmill.families.config import Config
 from onnxmill.families.rope import as_rope, frequencies
@@ -65,3 +65,11 @@ def test_a_difference_that_an_artifact_cannot_state_is_refused_by_name(change):
     architecture = with_second_layer(plain, lambda layer: layer.with_mixer(**change))
     with pytest.raises(UnsupportedModelError, match=f"layers differ in {next(iter(change))},"):
         check_provider(architecture, "cpu")
+
+
+def test_cudas_sparse_operator_is_not_left_to_ignore_a_window():
+    plain, _ = describe(Config(real_config("SmolLM2-135M-Instruct")))
+    architecture = plain.with_mixers(window=128, sparsity=BlockSparsity(64, 2, 8, 1))
+    check_provider(architecture, "cpu")
+    with pytest.raises(UnsupportedModelError, match="in a block-sparse layer"):
+        check_provider(architecture, "cuda")

@@ -13,7 +13,7 @@ from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.config.recipe import check_target
 from onnxmill.exporting.native.genai_config import genai_config
-from onnxmill.exporting.native.schemes import Scheme, choose_schemes
+from onnxmill.exporting.native.schemes import Scheme, choose_scheme
 from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
@@ -70,7 +70,8 @@ def write_artifact(
     check_provider(architecture, provider)
     out.mkdir(parents=True, exist_ok=True)
     special_tokens = write_tokenizer(exported.folder, out)
-    encoding = encoding or choose_schemes(exported.weights, precision).__getitem__
+    shapes = exported.shapes
+    encoding = encoding or (lambda name: choose_scheme(name, shapes[name][1], precision))
     index = _write_weights(exported, out / artifact.WEIGHTS, encoding, provider, progress)
     if fit_cache:
         scales = fit_cache(architecture, index, out.absolute(), progress)

@@ -1,12 +1,10 @@
 """Which encoding each matrix gets."""
 
 import math
-from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from onnxmill.artifact import Precision
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.families.weights import Weight
 from onnxmill.quantize.blocks import BlockScheme
 
 TOKEN_TABLES = ("embedding", "head")
@@ -30,14 +28,6 @@ def block_scheme(name: str, width: int) -> BlockScheme:
     if name in TOKEN_TABLES:
         return BlockScheme(bits=8, block_size=math.gcd(width, 64))
     return BlockScheme(bits=4, block_size=math.gcd(width, 32))
-
-
-def choose_schemes(weights: Mapping[str, Weight], precision: Precision) -> dict[str, Scheme]:
-    return {
-        name: choose_scheme(name, weight.shape[1], precision)
-        for name, weight in weights.items()
-        if len(weight.shape) == 2
-    }
 
 
 def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:

@@ -23,7 +23,6 @@ from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.remote_code import needs_remote_code
 from onnxmill.source.tensor_names import warn_of_value_heads
 from onnxmill.source.tokenizer_files import write_tokenizer
-from onnxmill.source.tokenizer_settings import read_json
 from onnxmill.system.isolation import run_isolated
 
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
@@ -37,8 +36,7 @@ def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
             f"The optimum exporter cannot build {precision} for {provider}. "
             "It builds fp32 and int8 for cpu."
         )
-    check_unquantized(Config.read(model))
-    config = read_json(model / "config.json")
+    check_unquantized(config := Config.read(model))
     if config.get("is_encoder_decoder"):
         raise UnsupportedModelError(
             f"{config.get('model_type')} has an encoder. onnxmill runs decoder-only models."

@@ -9,8 +9,8 @@ import onnx
 
 from onnxmill.config.optimum import OptimumSettings
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.exporting.optimum.unwrapping import loadable_model
-from onnxmill.source.tensor_names import is_value_head
+from onnxmill.source.files import is_index, shards_in, weight_entry
+from onnxmill.source.tensor_names import by_plain_name, is_value_head
 
 _GRAPH = "model.onnx"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -19,6 +19,7 @@ _DEFAULT_CONTEXT = 2048
 # What ORTQuantizer gives int8 weights. It turns each Gemm into a MatMul, with this suffix.
 _QUANTIZED_OPERATORS = ("MatMul", "Gemm", "Gather", "Conv")
 _GEMM_SUFFIX = "_MatMul"
+_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def trace(model: Path, scratch: Path, trust_remote_code: bool) -> Traced:
 
     tempfile.tempdir = str(scratch)  # optimum's own copy can outgrow the system's folder
     try:
-        loadable, names = loadable_model(model, scratch / "plain", trust_remote_code)
+        loadable, names = _loadable_model(model, scratch / "plain", trust_remote_code)
         exported = ORTModelForCausalLM.from_pretrained(
             loadable, export=True, use_cache=True, trust_remote_code=trust_remote_code
         )
@@ -100,3 +101,43 @@ def _sliding_window(config: Any) -> int | None:
         return None
     window = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
     return window if isinstance(window, int) else None
+
+
+def _loadable_model(model: Path, copy: Path, trust_remote_code: bool) -> tuple[Path, list[str]]:
+    """`model` if transformers finds every weight in it, or else `copy`, with the names mended.
+
+    transformers leaves a weight random when it does not find its name. The names are returned too.
+    """
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.modeling_utils import load_state_dict
+
+    names = {path.name for path in model.iterdir()}
+    entry = weight_entry(names, str(model))
+    files = [entry]
+    if is_index(entry):
+        files = shards_in((model / entry).read_bytes(), names, str(model))
+    stored = {
+        name: tensor
+        for file in files
+        for name, tensor in load_state_dict(str(model / file)).items()
+    }
+    tensors = by_plain_name(stored)
+
+    # Of two tied tables, either may be the one that was saved.
+    config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    if getattr(config, "tie_word_embeddings", False) and _HEAD in tensors:
+        with torch.device("meta"):
+            outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        embedding = outline.get_input_embeddings().weight
+        table = next(name for name, weight in outline.named_parameters() if weight is embedding)
+        if not any(table.endswith(name) for name in tensors):
+            tensors[table] = tensors[_HEAD]
+
+    if tensors.keys() == stored.keys():
+        return model, list(tensors)
+    copy.mkdir()
+    for name in names - {entry, *files}:
+        (copy / name).symlink_to(model / name)
+    torch.save(tensors, copy / "pytorch_model.bin")  # Unlike safetensors, it takes shared tensors.
+    return copy, list(tensors)

@@ -1,19 +1,26 @@
-"""Rounds one stage's matrices so that, on its real inputs, it gives the float model's outputs."""
+"""Rounds each stage's matrices so that, on its real inputs, it gives the float model's outputs."""
 
+import logging
+import math
+import time
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
-from onnxmill.exporting.native.calibration.workbench import Batch
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.stages import Stage
+from onnxmill.graph.decoder import Stage, stages
+from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.rotation import Floats, balance_for
 
 # The least-squares correction also fits the text's chance. In full, it gains nothing.
 _CORRECTION_SHARE = 0.5
+logger = logging.getLogger(__name__)
 
 
 def fit_stage(
@@ -63,3 +70,37 @@ def _shortfalls(
     for ours, theirs in pairs:
         drift += (theirs.x - ours.x).T @ ours.x
     return {name: weight @ drift for name, weight in weights.items()}
+
+
+def calibrate_layers(
+    exported: Exported,
+    bench: Workbench,
+    rows: NDArray[np.int64],
+    schemes: Mapping[str, BlockScheme],
+    checkpoints: Checkpoints,
+    progress: Progress,
+) -> None:
+    """Fits each layer to what the quantized ones before it give, into `checkpoints`."""
+    total = len(exported.architecture.layers)
+    first, saved = checkpoints.streams()
+    if first:
+        logger.info("Resuming calibration after layer %d of %d.", first, total)
+    exact = saved[: len(saved) // 2] or bench.embed(rows)
+    quantized = saved[len(saved) // 2 :] or list(exact)
+    del saved
+
+    # Beside a budget's 8-bit matrices, the streams' own rounding would no longer be small.
+    in_int8 = all(scheme.bits < 8 for scheme in schemes.values())
+    start = time.monotonic()
+    progress("Calibrating layers", first, total)
+    for layer in range(first, total):
+        for stage in (s for s in stages(exported.architecture) if s.layer == layer):
+            rounded = fit_stage(exported, stage, schemes, quantized, exact)
+            for name, matrix in rounded.items():
+                checkpoints.save_matrix(name, matrix)
+            bench.advance(stage, quantized, rounded, in_int8)
+            bench.advance(stage, exact, in_int8=in_int8)
+        done = layer + 1
+        checkpoints.save_streams(done, exact + quantized)
+        minutes = (time.monotonic() - start) / (done - first) * (total - done) / 60
+        progress(f"Calibrating layers, {math.ceil(minutes)} min left", done, total)

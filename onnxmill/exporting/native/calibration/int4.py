@@ -13,18 +13,17 @@ from onnxmill.artifact import ModelSpec, Provider
 from onnxmill.config.calibration import CalibrationSettings, Method
 from onnxmill.engine.request import Request
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native.calibration.budget import Budget
+from onnxmill.exporting.native.calibration.budget import Budget, overhead_bytes
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
-from onnxmill.exporting.native.calibration.layers import calibrate_layers
+from onnxmill.exporting.native.calibration.fitting import calibrate_layers
 from onnxmill.exporting.native.calibration.sensitivity import PROBE_TOKENS, measure_losses
 from onnxmill.exporting.native.calibration.text import check_token_ids, write_text
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.exporting.native.exporter import Exported
-from onnxmill.exporting.native.overhead import overhead_bytes
 from onnxmill.exporting.native.schemes import Scheme, block_scheme
 from onnxmill.exporting.native.weights_file import Rounded
 from onnxmill.exporting.room import require_room
-from onnxmill.graph.stages import stages
+from onnxmill.graph.decoder import stages
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.source.tokenizer_files import convert_tokenizer

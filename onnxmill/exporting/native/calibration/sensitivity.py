@@ -12,7 +12,7 @@ from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.schemes import Scheme
 from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.stages import stages
+from onnxmill.graph.decoder import stages
 from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 

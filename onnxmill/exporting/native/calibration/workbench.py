@@ -16,9 +16,9 @@ from onnxmill.engine.runners.session import session_options
 from onnxmill.exporting.native.exporter import Exported, write_small_tensors
 from onnxmill.exporting.native.schemes import TOKEN_TABLES, Scheme, block_scheme
 from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
+from onnxmill.graph.decoder import Stage
 from onnxmill.graph.index import StoredMatrix, WeightIndex
 from onnxmill.graph.pieces import embedding_graph, head_graph, stage_graph
-from onnxmill.graph.stages import Stage
 from onnxmill.quantize.rotation import Floats
 
 _BATCH_TOKENS = 1024
