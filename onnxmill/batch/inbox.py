@@ -187,7 +187,7 @@ def _seen_name(entry: Entry) -> str:
 
 def _rejected_name(entry: Entry, inbox: Inbox) -> str:
     """The same for a file that these settings have rejected."""
-    tried = entry.stamp + inbox.model_dump_json(exclude_defaults=True)
+    tried = entry.stamp + json.dumps(inbox.model_dump(exclude_defaults=True), sort_keys=True)
     return _REJECTED + hashlib.sha256(tried.encode()).hexdigest()[:16]
 
 

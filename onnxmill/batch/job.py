@@ -6,7 +6,7 @@ from bisect import bisect_right
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from onnxmill.config.job import Format, JobSettings
 from onnxmill.engine.request import Request
@@ -51,6 +51,8 @@ class JobIdentity(Versioned):
     input_sha256: str
     model: PinnedModel
     settings: JobSettings
+    # The runtime options that can change an answer, where they are set.
+    runtime: dict[str, JsonValue] = Field(default_factory=dict)
     limit: int | None
     format: Format
     created: datetime
@@ -64,8 +66,9 @@ class JobIdentity(Versioned):
         """Names the folder of the parts, so that those of different jobs can never mix."""
         settings = self.settings.model_dump(exclude_defaults=True)
         identity = [self.input_sha256, self.model.version, settings, self.limit, self.format]
-        versioned = [] if self.format_version == 1 else [self.format_version]
-        text = json.dumps([*identity, self.revision, *versioned], sort_keys=True)
+        # What format 1 lacked counts only where it is set, so that its keys stay as they were.
+        later = filter(None, [self.format_version > 1 and self.format_version, self.runtime])
+        text = json.dumps([*identity, self.revision, *later], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def request_of(self, request: Request, row_id: str) -> Request:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
 
+from pydantic_core import to_jsonable_python
+
 from onnxmill.batch import outputs
 from onnxmill.batch.blocks import write_blocks
 from onnxmill.batch.folder import JobConflictError, JobFolder
@@ -16,7 +18,8 @@ from onnxmill.batch.parts import busy_seconds
 from onnxmill.batch.preflight import look_up
 from onnxmill.batch.runs import beating
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
-from onnxmill.config.job import JobParameters, JobSettings, with_line_breaks
+from onnxmill.config.declarations import result_fields
+from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.prompts.files import InputFile, hash_input
@@ -41,6 +44,7 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
         input_sha256=input_sha256,
         model=model,
         settings=params.settings,
+        runtime=to_jsonable_python(dict(result_fields(params.runtime))),
         limit=params.limit,
         format=params.format,
         created=datetime.now(UTC),
@@ -151,11 +155,12 @@ def _changes(old: Job, new: JobIdentity) -> list[str]:
         changes.append("the input's content or name")
     if old.model.version != new.model.version:
         changes.append(f"the model (was {old.model.label})")
-    for name in JobSettings.model_fields:
-        before, now = getattr(old.settings, name), getattr(new.settings, name)
-        if name == "stop" and before and old.format_version == 1:
+    earlier, later = (dict(job.settings) | job.runtime for job in (old, new))
+    for name in earlier | later:
+        before, now = earlier.get(name), later.get(name)
+        if name == "stop" and old.settings.stop and old.format_version == 1:
             # It took `--stop '\n'` as two characters, and the same command must resume it.
-            now = before if now == list(map(with_line_breaks, before)) else now
+            now = before if now == list(map(with_line_breaks, old.settings.stop)) else now
         if before != now:
             was = "not set" if before is None else repr(before)[:60]
             changes.append(f"--{name.replace('_', '-')} (was {was})")

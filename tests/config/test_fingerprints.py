@@ -6,16 +6,20 @@ from typing import Annotated
 import pytest
 
 from onnxmill.batch.job import JobIdentity, PinnedModel
+from onnxmill.batch.plan import plan_job
 from onnxmill.config.calibration import CalibrationSettings
 from onnxmill.config.declarations import Mark, marked
 from onnxmill.config.gate import GateSettings
 from onnxmill.config.job import JobParameters, JobSettings, RunSettings
 from onnxmill.config.recipe import Recipe, resolve_recipe
+from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.request import Request
+from onnxmill.errors import BadInputError
 from onnxmill.exporting import plan
 from onnxmill.source.patches import PatchRecord
 from onnxmill.store import manifest
 from onnxmill.store.registry import Registry
+from tests.support.jobs import write_rows
 
 # Release 0.2.0 gave these: how the build's and the gate's fingerprints begin.
 RELEASED_FINGERPRINTS = [
@@ -154,4 +158,24 @@ def test_how_a_job_is_run_is_in_its_identity_or_marked_as_not_changing_it():
         - JobIdentity.model_fields.keys()
         - JobSettings.model_fields.keys()
     )
-    assert left_out == set(marked(JobParameters, Mark.SAME_RESULT))
+    in_runtime = RuntimeSettings.model_fields.keys() - marked(RuntimeSettings, Mark.SAME_RESULT)
+    assert left_out - in_runtime == set(marked(JobParameters, Mark.SAME_RESULT))
+
+
+def test_a_new_runtime_option_belongs_to_a_job_unless_it_is_marked(tmp_path, tiny_int8):
+    class Runtime(RuntimeSettings):
+        kernels: str = "auto"
+        spin: Annotated[bool, Mark.SAME_RESULT] = False
+
+    def key_with(output, **options):
+        class Parameters(JobParameters):
+            @property
+            def runtime(self):
+                return Runtime(**options)
+
+        places = {"input": write_rows(tmp_path / "a.txt", ["a"]), "output": str(tmp_path / output)}
+        return plan_job(Parameters(**places, model=str(tiny_int8))).key
+
+    assert key_with("a") == key_with("a", spin=True) != key_with("b", kernels="stock")
+    with pytest.raises(BadInputError, match=r"--kernels \(was 'stock'\)"):
+        key_with("b")
