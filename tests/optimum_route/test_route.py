@@ -128,7 +128,9 @@ def test_an_architecture_that_optimum_lacks_is_refused(tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("source", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_real_model_goes_through_the_gate_to_answers(tmp_path, source, precision):
-    recipe = {"source": source, "name": "distilgpt2", "gate": {"prompt_count": 8, "positions": 128}}
+    # The recipe agrees with the block's flags, or the export would get a tag of its own.
+    recipe = {"source": source, "name": "distilgpt2", "exporter": "optimum", "precision": precision}
+    recipe["gate"] = {"prompt_count": 8, "positions": 128}
     (tmp_path / "real.yaml").write_text(json.dumps(recipe))
     row = {"prompt": "The capital of the United States is", "max_tokens": 16}
     write_rows(tmp_path / "examples/prompts.jsonl", [row])
