@@ -18,7 +18,7 @@ from onnxmill.store.manifest import Manifest
 from onnxmill.store.work import work_folder
 from onnxmill.system import paths
 from onnxmill.tasks import export as tasks
-from onnxmill.tasks.common import explained, require_lasting_paths
+from onnxmill.tasks.common import require_lasting_paths, with_failure_states
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _POSITIONAL = (
 
 
 @flow(name="export", persist_result=False)
-@explained
+@with_failure_states
 @with_parameters(ExportParameters, positional=_POSITIONAL)
 def export(
     source: str, force: bool, store: str | None, work_dir: str | None, **overrides: object

@@ -11,7 +11,7 @@ from onnxmill.flows.automations import SUBFLOW_TAG
 from onnxmill.flows.export import export
 from onnxmill.flows.generate import generate
 from onnxmill.flows.parameters import with_parameters
-from onnxmill.tasks.common import explained, require_lasting_paths
+from onnxmill.tasks.common import require_lasting_paths, with_failure_states
 from onnxmill.tasks.export import check_input, choose_version
 
 _PARAMETERS = (
@@ -21,7 +21,7 @@ _PARAMETERS = (
 
 
 @flow(name="export-and-generate", persist_result=False)
-@explained
+@with_failure_states
 @with_parameters(ExportParameters, JobParameters, positional=_PARAMETERS, no_others=True)
 def export_and_generate(input: str, output: str, store: str | None, **given: Any) -> Summary:
     """Publish a model unless it is up to date, then answer a file of prompts with it."""

@@ -13,13 +13,13 @@ from onnxmill.config.files import validated
 from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.flows.parameters import with_parameters
 from onnxmill.system.paths import default_store
-from onnxmill.tasks.common import explained, require_lasting_paths, run_progress
+from onnxmill.tasks.common import require_lasting_paths, run_progress, with_failure_states
 from onnxmill.tasks.generate import answer, merge, plan
 from onnxmill.tasks.generate_workers import Workers
 
 
 @flow(name="generate")
-@explained
+@with_failure_states
 @with_parameters(JobParameters, positional=("input", "model", "output", "store"))
 def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> Summary:
     """Answer a file or a folder of prompts. Run it again with the same output to resume."""
@@ -32,8 +32,8 @@ def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> S
 
     job = plan(params)
     with working_on(params, job):
-        with closing(Workers()) as staff:
-            if cluster := staff.cluster_for(params, job):
+        with closing(Workers()) as workers:
+            if cluster := workers.cluster_for(params, job):
                 cluster.answer(params, job, run_progress(), never)
             else:
                 answer(params, job)

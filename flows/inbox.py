@@ -10,12 +10,12 @@ from onnxmill.config.files import validated
 from onnxmill.config.job import JobSettings
 from onnxmill.flows.parameters import with_parameters
 from onnxmill.system.paths import default_store
-from onnxmill.tasks.common import explained, require_lasting_paths
+from onnxmill.tasks.common import require_lasting_paths, with_failure_states
 from onnxmill.tasks.inbox import answer_new_files
 
 
 @flow(name="inbox")
-@explained
+@with_failure_states
 @with_parameters(Inbox, positional=("inbox", "outbox", "model", "store"))
 def inbox(store: str | None, defaults: JobSettings | None, **given: Any) -> dict[str, int]:
     """Answer each new or changed file in the inbox, once."""

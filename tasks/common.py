@@ -21,7 +21,7 @@ from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, terminal_progress
-from onnxmill.tasks.outage import UiCourier, keep_runs_that_lose_their_lease
+from onnxmill.tasks.outage import BestEffortSender, keep_runs_that_lose_their_lease
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,7 +96,7 @@ def _time_limit(name: str, usual: timedelta | None) -> Iterator[None]:
         ) from None
 
 
-def explained(run: Callable[P, R]) -> Callable[P, R]:
+def with_failure_states(run: Callable[P, R]) -> Callable[P, R]:
     """Goes under `@flow`: our errors end the run in a state whose message is theirs alone.
 
     Whoever called the flow still gets the exception.
@@ -136,7 +136,7 @@ def run_progress() -> Progress:
     terminal = terminal_progress.get()
     bar: UUID | None = None
     last_update = float("-inf")
-    courier = UiCourier()
+    courier = BestEffortSender()
 
     def draw(activity: str, percent: float) -> None:
         nonlocal bar

@@ -9,10 +9,10 @@ from pathlib import Path
 import httpx
 from prefect.artifacts import create_markdown_artifact
 
-from onnxmill.batch.plan import model_for
+from onnxmill.batch.plan import model_to_resume_with
 from onnxmill.exporting import stages
 from onnxmill.exporting.builds import Build
-from onnxmill.exporting.plan import Plan
+from onnxmill.exporting.plan import ExportPlan
 from onnxmill.exporting.result import ExportResult
 from onnxmill.exporting.stages import ExportRun, Inspection
 from onnxmill.gate.report import Report
@@ -68,7 +68,7 @@ def validate(run: ExportRun, found: Inspection, artifact: Path, model: Path) -> 
 
 
 @stage("refuse", timedelta(hours=1))
-def refuse(run: ExportRun, plan: Plan, build: Build, report: Report, repeated: bool) -> None:
+def refuse(run: ExportRun, plan: ExportPlan, build: Build, report: Report, repeated: bool) -> None:
     if repeated:
         _show(run, report)
     raise stages.refusal(run, plan, build, report, repeated)
@@ -88,7 +88,7 @@ def publish(run: ExportRun, found: Inspection, artifact: Path, report: Report) -
 
 
 @stage("tag", timedelta(hours=1))
-def tag(run: ExportRun, plan: Plan, manifest: Manifest) -> ExportResult:
+def tag(run: ExportRun, plan: ExportPlan, manifest: Manifest) -> ExportResult:
     result = stages.tag(run, plan, manifest)
     with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
         create_markdown_artifact(f"```\n{result.text()}\n```", description=result.ref)
@@ -103,4 +103,4 @@ def check_input(input: str) -> None:
 
 @stage("choose version", timedelta(hours=1))
 def choose_version(output: str, exported: ExportResult, store: str | None) -> str:
-    return model_for(output, exported.ref, store)
+    return model_to_resume_with(output, exported.ref, store)

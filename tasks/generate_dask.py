@@ -17,7 +17,7 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.shards import ANSWERING, Stop, remaining_shards, run_shard
+from onnxmill.batch.shards import ANSWERING, ShouldStop, remaining_shards, run_shard
 from onnxmill.batch.workers import MachineShare
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import BadInputError, OnnxmillError
@@ -69,7 +69,7 @@ class Cluster:
         self._exit_stack = exit_stack
         self._runner: Any = None
 
-    def answer(self, params: JobParameters, job: Job, progress: Progress, stop: Stop) -> None:
+    def answer(self, params: JobParameters, job: Job, progress: Progress, stop: ShouldStop) -> None:
         """Dask reruns the shards of a lost worker. If it gives up, storage says what is left."""
         parts, fruitless = JobFolder(params.output).parts(job), 0
         while not stop() and remaining_shards(params, job):
@@ -100,7 +100,12 @@ class Cluster:
                     self._runner.client.cancel([future.wrapped_future for future in futures])
 
     def _follow(
-        self, futures: list[Any], params: JobParameters, job: Job, progress: Progress, stop: Stop
+        self,
+        futures: list[Any],
+        params: JobParameters,
+        job: Job,
+        progress: Progress,
+        stop: ShouldStop,
     ) -> None:
         parts, next_listing = JobFolder(params.output).parts(job), 0.0
         running = list(futures)
@@ -122,7 +127,7 @@ class Cluster:
             self._wait_for_a_worker()
             _require_api(self._runner.client)
         self._wait_for_a_worker()
-        if not self._scheduler:  # One that is restarting keeps its share.
+        if not self._scheduler:  # As configured, since one may be restarting.
             return {_LOOPBACK: self._local_workers}
         workers = self._runner.client.scheduler_info(n_workers=-1)["workers"].values()
         return dict(Counter(worker["host"] for worker in workers)) or {"": 1}
@@ -156,7 +161,7 @@ def _connect(scheduler: str | None, local_workers: int) -> Iterator[Any]:
             "silence_logs": logging.CRITICAL,
         }
         runner = DaskTaskRunner(cluster_kwargs=local, client_kwargs=client)
-    # Dask would set each to 1 for its workers, and the engine takes that as its thread count.
+    # By default Dask sets OMP_NUM_THREADS=1 for its workers, so each engine would run one thread.
     unpinned = {"distributed.nanny.pre-spawn-environ": {"MALLOC_TRIM_THRESHOLD_": 65536}}
     with dask.config.set(unpinned), runner:
         try:

@@ -39,7 +39,7 @@ def keep_runs_that_lose_their_lease() -> None:
     setattr(flow_engine, name, keeper)
 
 
-class UiCourier:
+class BestEffortSender:
     """Sends updates that nothing depends on. While one is stuck, later ones are dropped."""
 
     def __init__(self) -> None:

@@ -43,21 +43,21 @@ class JobFolder:
         self.uri = self.storage.uri().rstrip("/")
 
     def job(self) -> Job | None:
-        """The job in force, which is the one planned last."""
+        """The job that was planned last."""
         keys = [entry.key for entry in self.storage.list(_NEXT) if _OUR_PART.fullmatch(entry.key)]
         # In this order: a job is written to `job.json` before it leaves `parts/next/`.
-        found = [*(self._read(key, Job) for key in keys), self.settled_job()]
+        found = [*(self._read(key, Job) for key in keys), self.job_of_results()]
         latest = max(filter(None, found), key=lambda job: job.revision, default=None)
-        return latest or self._read(JOB, Job)  # which says if that file is not ours
+        return latest or self._read(JOB, Job)  # which raises if that file is not ours
 
-    def settled_job(self) -> Job | None:
+    def job_of_results(self) -> Job | None:
         """The job in `job.json`, if that file is ours."""
         with suppress(JobConflictError):
             return self._read(JOB, Job)
         return None
 
     def is_replacement(self, job: Job) -> bool:
-        settled = self.settled_job()
+        settled = self.job_of_results()
         return settled is None or settled.key != job.key
 
     def summary(self) -> Summary | None:
@@ -69,7 +69,7 @@ class JobFolder:
     def parts(self, job: JobIdentity) -> Parts:
         return Parts(self.storage, job.key)
 
-    def completion(self, job: Job) -> Summary | None:
+    def completed_summary(self, job: Job) -> Summary | None:
         """The summary, if this run or any other has completed the job."""
         summary = self.summary()
         if summary and summary.job == job.key and summary.status == "completed":
@@ -80,22 +80,23 @@ class JobFolder:
         return None
 
     def claim(self, job: Job) -> Job:
-        """Put the job in force, unless another run was first. Returns whichever is now."""
-        if self.storage.stat(JOB) and (job.revision or not self.settled_job()):
+        """Make this the current job, unless another run did so first. Returns the current job."""
+        if self.storage.stat(JOB) and (job.revision or not self.job_of_results()):
             self.storage.create(_next_key(job), job.encode())
         else:
             self.storage.create(JOB, job.encode())
         first = self.job() or job
-        if first.key != job.key:  # or it would come into force, without parts, if that one failed
+        if first.key != job.key:
+            # Our claim would otherwise become current, with no parts, if the winner were withdrawn.
             self.storage.delete(_next_key(job))
         return first
 
     def amend(self, job: Job) -> None:
-        """Write the job in force again, with a change that leaves its key as it is."""
+        """Write the current job again, with a change that leaves its key as it is."""
         self.storage.write(_next_key(job) if self.is_replacement(job) else JOB, job.encode())
 
     def withdraw(self, job: Job) -> None:
-        """Undo `claim`. The job before it, if any, is in force again."""
+        """Undo `claim`. The job before it, if any, is current again."""
         self.storage.delete(_next_key(job) if self.is_replacement(job) else JOB)
         self.remove_parts(job)
 

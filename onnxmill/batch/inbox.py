@@ -16,15 +16,16 @@ from onnxmill.batch.job import Job
 from onnxmill.batch.merge import JobFailedError, merge_job, tidy_up
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.runs import working_on
-from onnxmill.batch.shards import Stop, remaining_shards
+from onnxmill.batch.shards import ShouldStop, remaining_shards
 from onnxmill.batch.summary import reason_to_fail
-from onnxmill.config.job import JobParameters, RunSettings
+from onnxmill.config.job import JobParameters, JobRunOptions
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.prompts.files import BadFileError, InputFile, hash_input, visible_files
 from onnxmill.prompts.readers.columns import quoted
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
+from onnxmill.system.versioned import Versioned
 
 # How long a file may keep the engine before we look for smaller ones that have come since.
 TURN_SECONDS = 60.0
@@ -34,23 +35,28 @@ _KINDS_SHOWN = 10
 
 Outcome: TypeAlias = Literal["answered", "already answered", "postponed"]
 # Runs a planned job's shards, until they are done or it is told to stop.
-AnswerRows: TypeAlias = Callable[[JobParameters, Job, Stop], None]
+AnswerRows: TypeAlias = Callable[[JobParameters, Job, ShouldStop], None]
 
 logger = logging.getLogger(__name__)
+
+
+class _Rejection(Versioned):
+    input: str
+    error: str
 
 
 class RejectedFilesError(BadInputError):
     """Some files cannot be answered as they are. All the others were."""
 
 
-def empty_inbox(inbox: Inbox, answer: AnswerRows, progress: Progress = silent) -> dict[str, int]:
+def answer_inbox(inbox: Inbox, answer: AnswerRows, progress: Progress = silent) -> dict[str, int]:
     """Handle every waiting file, smallest first, and count how each ended.
 
     If any is left unanswered, the error that says so comes once the others are done.
     """
     inbox.check()
     queue, outcomes = _Queue(inbox), Counter[str]()
-    rejected, failed = _Complaints(), _Complaints()
+    rejected, failed = _FilesByError(), _FilesByError()
     if queue:
         identify_model(inbox.model, inbox.store)  # one clear error, not one for each file
     if queue.still_rejected:
@@ -60,7 +66,7 @@ def empty_inbox(inbox: Inbox, answer: AnswerRows, progress: Progress = silent) -
         )
     while entry := queue.take():
         try:
-            outcome = _handle(inbox, entry, answer, queue.turn_is_over, progress)
+            outcome = _answer_file(inbox, entry, answer, queue.turn_is_over, progress)
         except PassingFaultError:
             raise
         except (BadFileError, JobFailedError) as error:
@@ -80,7 +86,7 @@ def empty_inbox(inbox: Inbox, answer: AnswerRows, progress: Progress = silent) -
     return dict(outcomes)
 
 
-class _Complaints:
+class _FilesByError:
     """Files by what is wrong with them, so that one fault in 400 files is told once."""
 
     def __init__(self) -> None:
@@ -103,8 +109,8 @@ class _Complaints:
         return [f"{heading}: {sum(len(keys) for _, keys in kinds):,}.", *shown] if kinds else []
 
 
-def _handle(
-    inbox: Inbox, entry: Entry, answer: AnswerRows, stop: Stop, progress: Progress
+def _answer_file(
+    inbox: Inbox, entry: Entry, answer: AnswerRows, stop: ShouldStop, progress: Progress
 ) -> Outcome:
     files, outbox = open_storage(inbox.inbox), open_storage(inbox.outbox)
 
@@ -129,7 +135,7 @@ def _handle(
             output=folder.uri,
             # New settings, such as more memory, may cure the rows that made it fail.
             retry_errors=job is not None and _is_failing(folder, job, inbox.max_error_rate),
-            **inbox.model_dump(include=set(RunSettings.model_fields)),
+            **inbox.model_dump(include=set(JobRunOptions.model_fields)),
             **dict(inbox.defaults),
         )
         try:
@@ -172,12 +178,11 @@ def _plan(params: JobParameters, progress: Progress) -> Job:
 
 
 def _report(params: JobParameters, folder: JobFolder, error: OnnxmillError) -> None:
-    report = {"format_version": 1, "input": params.input, "error": str(error)}
-    text = json.dumps(report, indent=2, ensure_ascii=False) + "\n"
-    folder.storage.write(REPORT, text.encode(errors="replace"))
+    # A file's name may hold bytes that are not text.
+    input, cause = (text.encode(errors="replace").decode() for text in (params.input, str(error)))
+    folder.storage.write(REPORT, _Rejection(input=input, error=cause).encode())
     if job := folder.job():
-        for model in (*job.replaced_models, job.model):
-            model.unpin(params.store, folder.uri)
+        job.unpin_models(params.store, folder.uri)
 
 
 def _seen_name(entry: Entry) -> str:
@@ -186,13 +191,13 @@ def _seen_name(entry: Entry) -> str:
 
 
 def _rejected_name(entry: Entry, inbox: Inbox) -> str:
-    """The same for a file that these settings have rejected."""
+    """The marker of a file that was rejected under these settings."""
     tried = entry.stamp + json.dumps(inbox.model_dump(exclude_defaults=True), sort_keys=True)
     return _REJECTED + hashlib.sha256(tried.encode()).hexdigest()[:16]
 
 
 def _markers(outbox: str) -> set[tuple[str, str]]:
-    """The markers that hold, each with the key of its file."""
+    """(file, marker) pairs. A rejection counts only beside a report, and `.seen-` only without."""
     paths = [entry.key.rsplit("/", 2) for entry in open_storage(outbox).list()]
     paths = [path for path in paths if len(path) == 3]
     # Release 0.2.0 marked rejected files as seen, whatever the settings.

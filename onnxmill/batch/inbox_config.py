@@ -7,13 +7,13 @@ from pydantic import Field
 
 from onnxmill.batch.preflight import lies_within, refuse_linked_output, require_shared
 from onnxmill.config.files import beside, model_beside, read_keys, validated
-from onnxmill.config.job import JobSettings, RunSettings
+from onnxmill.config.job import JobRunOptions, JobSettings
 from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.requests import RequestMaker
 
 
-class Inbox(RunSettings):
+class Inbox(JobRunOptions):
     inbox: str = Field(min_length=1, description="The folder or s3:// prefix to watch.")
     outbox: str = Field(min_length=1, description="Where answers go, in KEY/HASH/.")
     defaults: JobSettings = Field(JobSettings(), description="For what a row leaves out.")

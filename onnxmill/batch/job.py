@@ -58,7 +58,7 @@ class JobIdentity(Versioned):
     created: datetime
     # Counts how often the output was planned again, as it is to retry its errors.
     revision: int = 0
-    # Those of the unfinished jobs that it is to replace. They stay pinned until it has.
+    # The models of the unfinished jobs that this one replaces, pinned until it completes.
     replaced_models: tuple[PinnedModel, ...] = ()
 
     @property
@@ -71,9 +71,13 @@ class JobIdentity(Versioned):
         text = json.dumps([*identity, self.revision, *later], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    def unpin_models(self, store: str | None, output: str) -> None:
+        for model in (*self.replaced_models, self.model):
+            model.unpin(store, output)
+
     def request_of(self, request: Request, row_id: str) -> Request:
         """A row's request as this job runs it."""
-        if self.format_version == 1:  # It began by reading special tokens out of messages.
+        if self.format_version == 1:  # That parsed special tokens, and a job ends as it began.
             request = request.model_copy(update={"parse_special_tokens": True})
         return request.seeded(self.settings.seed, row_id)
 

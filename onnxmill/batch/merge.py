@@ -33,9 +33,11 @@ def merge_job(params: JobParameters, job: Job, progress: Progress = silent) -> S
     """Safe to repeat: the summary is written last, and no part is removed before it."""
     folder = JobFolder(params.output)
     try:
-        summary = folder.completion(job) or _merge(folder, job, params.max_error_rate, progress)
+        summary = folder.completed_summary(job) or _merge(
+            folder, job, params.max_error_rate, progress
+        )
     except LostPartError:
-        if not (completed := folder.completion(job)):
+        if not (completed := folder.completed_summary(job)):
             raise
         summary = completed
     if summary.reason:
@@ -53,11 +55,11 @@ def tidy_up(folder: JobFolder, job: Job, store: str | None) -> None:
         if (current := folder.job()) and current.key == job.key:  # or they are a later job's
             folder.remove_parts()
 
-    def unpin_all() -> None:
-        for model in (*job.replaced_models, job.model):
-            model.unpin(store, folder.uri)
-
-    for step in (unpin_all, remove_parts, folder.abort_unfinished_writes):
+    for step in (
+        lambda: job.unpin_models(store, folder.uri),
+        remove_parts,
+        folder.abort_unfinished_writes,
+    ):
         try:
             step()
         except (OnnxmillError, OSError) as error:
@@ -78,12 +80,14 @@ def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progres
         paths = [work / name for name in outputs.files_of(job)]
         with explained(work):
             tally = _write_files(folder, job, ledger, paths, progress)
-        if completed := folder.completion(job):
+        if completed := folder.completed_summary(job):
             return completed
         summary = _summary(folder, job, ledger, tally, reason)
         if reason and folder.is_replacement(job):
             return summary  # What the folder holds is not given up for a failure.
-        summary = summary.model_copy(update={"sha256": outputs.place(folder, job, paths, work)})
+        summary = summary.model_copy(
+            update={"sha256": outputs.upload_results(folder, job, paths, work)}
+        )
     folder.conclude(job, summary)
     return summary
 

@@ -41,27 +41,29 @@ def refuse_to_replace_input(folder: JobFolder, files: Iterable[InputFile]) -> No
             )
 
 
-def refuse_to_replace_theirs(folder: JobFolder, job: JobIdentity) -> None:
-    settled, summary = folder.settled_job(), folder.summary()
+def refuse_to_replace_users_files(folder: JobFolder, job: JobIdentity) -> None:
+    settled, summary = folder.job_of_results(), folder.summary()
     hashed = summary.sha256 if summary else {}
-    # Format 1 noted no hashes. Its files may well be ours, and `place` keeps a copy of them.
+    # Format 1 noted no hashes. Its files may well be ours, and the merge keeps a copy of them.
     unproven = files_of(settled) if settled and settled.format_version == 1 and not hashed else []
     for name in files_of(job):
         if name not in unproven and _foreign_hash(folder, name):
             raise _in_the_way(folder, name, edited=name in hashed)
-    # After a run that is racing this one has written a summary, it has written a job too.
-    if _is_foreign_record(folder, SUMMARY) or (summary and not folder.job()):
+    # A summary with no job is another's, since our runs write the job first.
+    if _is_foreign_json(folder, SUMMARY) or (summary and not folder.job()):
         raise _in_the_way(folder, SUMMARY, edited=False)
 
 
-def place(folder: JobFolder, job: JobIdentity, paths: list[Path], work: Path) -> dict[str, str]:
+def upload_results(
+    folder: JobFolder, job: JobIdentity, paths: list[Path], work: Path
+) -> dict[str, str]:
     """Upload the files, and return the hash of each file in the folder that we have written."""
     hashes = {path.name: file_sha256(path) for path in paths}
     for name, sha256 in hashes.items():
         if _foreign_hash(folder, name) not in (None, sha256):
             _keep(folder, name, work)
     for name in (JOB, SUMMARY):
-        if _is_foreign_record(folder, name):
+        if _is_foreign_json(folder, name):
             _keep(folder, name, work)
     for path in paths:
         folder.storage.write(f"{_NOTES}/{path.name}.{hashes[path.name]}.{job.key}", b"")
@@ -110,8 +112,8 @@ def _is_ours(folder: JobFolder, name: str, sha256: str) -> bool:
     return summary is not None and summary.sha256.get(name) == sha256
 
 
-def _is_foreign_record(folder: JobFolder, name: str) -> bool:
-    read = folder.settled_job if name == JOB else folder.summary
+def _is_foreign_json(folder: JobFolder, name: str) -> bool:
+    read = folder.job_of_results if name == JOB else folder.summary
     return bool(folder.storage.stat(name)) and read() is None
 
 

@@ -15,8 +15,8 @@ from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.job import Job, JobIdentity, PinnedModel
 from onnxmill.batch.lines import OutputLine, row_index
 from onnxmill.batch.parts import busy_seconds
-from onnxmill.batch.preflight import look_up
-from onnxmill.batch.runs import beating
+from onnxmill.batch.preflight import find_input_job_and_model
+from onnxmill.batch.runs import heartbeat
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
 from onnxmill.config.declarations import result_fields
 from onnxmill.config.job import JobParameters, with_line_breaks
@@ -34,11 +34,11 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
 
     It changes none of the folder's results. Only the merge does.
     """
-    files, old, model = look_up(params)
+    files, old, model = find_input_job_and_model(params)
     folder = JobFolder(params.output)
     progress("Reading the input", 0, 0)
     files, input_sha256 = hash_input(files)
-    summary = folder.completion(old) if old else None
+    summary = folder.completed_summary(old) if old else None
     identity = JobIdentity(
         input=open_storage(params.input).uri(),
         input_sha256=input_sha256,
@@ -58,19 +58,19 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
         raise _conflict(folder, changes)
     resumes = old is not None and _needs_no_new_plan(params, folder, old, summary)
     if not (params.overwrite or (resumes and summary)):
-        outputs.refuse_to_replace_theirs(folder, identity)
+        outputs.refuse_to_replace_users_files(folder, identity)
 
     if old and resumes:
         job = _resume(params, folder, old, summary, model)
     else:
-        with beating(folder.storage):
+        with heartbeat(folder.storage):
             job = _plan_anew(params, folder, files, identity, old, summary, progress)
-    if not folder.completion(job):
+    if not folder.completed_summary(job):
         job.model.pin(params.store, folder.uri)
     return job
 
 
-def model_for(output: str, exported: str, store: str | None) -> str:
+def model_to_resume_with(output: str, exported: str, store: str | None) -> str:
     """`exported`, unless that only rebuilds the version of the job that is in `output` already."""
     job = JobFolder(output).job()
     if job and job.model.in_store:
@@ -114,12 +114,12 @@ def _plan_anew(
     summary: Summary | None,
     progress: Progress,
 ) -> Job:
-    """With the answers of `old`, if that is given. The job then goes on as it began."""
+    """Plan from the input. If `old` is given, keep its answers, settings and format."""
     if old:
         kept = ("format_version", "settings", "created")
         identity = identity.model_copy(update={name: getattr(old, name) for name in kept})
-    if (stray := folder.summary()) and stray.job == identity.key and not folder.settled_job():
-        # It outlived its job, and must not pass for this one's.
+    if (stray := folder.summary()) and stray.job == identity.key and not folder.job_of_results():
+        # A summary with no job.json has our key, and would make this job look complete.
         identity = identity.model_copy(update={"revision": identity.revision + 1})
     job = write_blocks(folder, files, identity, progress)
     try:
@@ -136,7 +136,7 @@ def _plan_anew(
 
 
 def _require_model_for_the_rest(params: JobParameters, folder: JobFolder, job: Job) -> int:
-    """How many rows are done."""
+    """Refuse if rows are left and the model was pruned. Returns how many rows are done."""
     done, model = folder.parts(job).ledger().done, job.model
     if done < job.rows and model.in_store:
         registry = Registry(params.store)

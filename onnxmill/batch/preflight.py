@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxmill.batch import outputs
 from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.job import Job, PinnedModel
-from onnxmill.config.job import JobParameters, RunSettings
+from onnxmill.config.job import JobParameters, JobRunOptions
 from onnxmill.errors import BadInputError, PassingFaultError
 from onnxmill.prompts.files import InputFile, list_input
 from onnxmill.prompts.requests import RequestMaker
@@ -25,13 +25,13 @@ def check_job(params: JobParameters) -> None:
     store = params.store or default_store()
     require_shared(params, input=params.input, output=params.output, store=store)
     with suppress(PassingFaultError), _unlogged():  # The flow waits out faults, and warns.
-        (first, *_), begun, _model = look_up(params)
+        (first, *_), begun, _model = find_input_job_and_model(params)
         entry = first.storage.stat(first.name)
         if (params.overwrite or not begun) and entry and entry.size <= _MOST_BYTES_TRIED:
             list(read_rows([first], params.settings, limit=1))
 
 
-def check_parameters(params: JobParameters) -> None:
+def _check_parameters(params: JobParameters) -> None:
     """The mistakes that show without reading anything."""
     RequestMaker(params.settings)
     if lies_within(params.output, params.input):
@@ -62,9 +62,11 @@ def lies_within(inner: str, outer: str) -> bool:
     return real(inner).startswith(real(outer))
 
 
-def look_up(params: JobParameters) -> tuple[list[InputFile], Job | None, PinnedModel]:
+def find_input_job_and_model(
+    params: JobParameters,
+) -> tuple[list[InputFile], Job | None, PinnedModel]:
     """The input's files, the job that the output holds, and the model. It writes nothing."""
-    check_parameters(params)
+    _check_parameters(params)
     folder = JobFolder(params.output)
     files = list_input(params.input)
     outputs.refuse_to_replace_input(folder, files)
@@ -92,7 +94,7 @@ def _unlogged() -> Iterator[None]:
         logger.setLevel(before)
 
 
-def require_shared(settings: RunSettings, **places: str) -> None:
+def require_shared(settings: JobRunOptions, **places: str) -> None:
     if settings.scheduler is None:
         return
     if (settings.workers or 1) > 1:

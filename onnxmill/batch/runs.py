@@ -37,7 +37,7 @@ def working_on(params: JobParameters, job: Job) -> Iterator[None]:
     """Goes around answering and merging. A run that fails with nothing to show is undone."""
     folder = JobFolder(params.output)
     try:
-        with beating(folder.storage):
+        with heartbeat(folder.storage):
             yield
     except PassingFaultError:
         raise  # Storage may be what is down, and the same command will do.
@@ -55,10 +55,10 @@ def working_on(params: JobParameters, job: Job) -> Iterator[None]:
 
 def _has_nothing_to_show(folder: JobFolder, job: Job) -> bool:
     return not (
-        folder.completion(job)
+        folder.completed_summary(job)
         or folder.parts(job).ledger().has_new_answers
         or has_written(folder, job)
-        or is_attended(folder.storage)
+        or has_live_run(folder.storage)
     )
 
 
@@ -68,7 +68,7 @@ class _Heartbeat(Versioned):
 
 
 @contextmanager
-def beating(output: Storage) -> Iterator[None]:
+def heartbeat(output: Storage) -> Iterator[None]:
     """Shows that a run is alive for the block. Where it cannot, the run goes on all the same."""
     key, ended = f"{_RUNS}/{secrets.token_hex(8)}.json", threading.Event()
     data = _Heartbeat(machine=_machine(), pid=os.getpid()).encode()
@@ -93,7 +93,7 @@ def beating(output: Storage) -> Iterator[None]:
         thread.join(_FAREWELL_SECONDS)
 
 
-def is_attended(output: Storage) -> bool:
+def has_live_run(output: Storage) -> bool:
     """Whether any run is alive. One that was killed shows at once on its own machine."""
     for entry in output.list(_RUNS):
         if datetime.now(UTC) - entry.modified < _SILENCE:

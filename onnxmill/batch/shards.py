@@ -14,7 +14,7 @@ from onnxmill.batch.job import Job
 from onnxmill.batch.lines import OutputLine
 from onnxmill.batch.parts import Ledger, LostPartError, Parts
 from onnxmill.batch.summary import reason_to_fail
-from onnxmill.batch.supervisor import Pending
+from onnxmill.batch.supervisor import PendingRow
 from onnxmill.batch.workers import MachineShare, resident
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError
@@ -24,7 +24,7 @@ SAVE_SECONDS = float(os.environ.get("ONNXMILL_SAVE_SECONDS") or 10)
 _SAVE_BYTES = 8 * 2**20
 _PROGRESS_SECONDS = 0.25
 
-# Several each, so that a slow or lost worker holds up little; few, as each ends half idle.
+# Several for each worker limit the cost of losing one. Not many: each ends on a half-empty batch.
 _FEWEST_SHARDS_PER_WORKER = 4
 _MOST_SHARDS_PER_WORKER = 16
 _ROWS_PER_SHARD = 2000
@@ -32,7 +32,7 @@ _ROWS_PER_SHARD = 2000
 ANSWERING = "Answering rows"
 
 # Asked between answers. Once it says True, it must go on saying so.
-Stop: TypeAlias = Callable[[], bool]
+ShouldStop: TypeAlias = Callable[[], bool]
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def remaining_shards(params: JobParameters, job: Job, workers: int = 1) -> list[
     folder = JobFolder(params.output)
     ledger = folder.parts(job).ledger()
     # In this order: the run that completes a job writes its summary, then removes the parts.
-    if folder.completion(job) or not (left := job.rows - ledger.done):
+    if folder.completed_summary(job) or not (left := job.rows - ledger.done):
         return []
     if reason_to_fail(job, ledger.done, ledger.errors, params.max_error_rate):
         return []
@@ -59,7 +59,7 @@ def remaining_shards(params: JobParameters, job: Job, workers: int = 1) -> list[
 
 
 def answer_here(
-    params: JobParameters, job: Job, progress: Progress = silent, stop: Stop = never
+    params: JobParameters, job: Job, progress: Progress = silent, stop: ShouldStop = never
 ) -> None:
     """Answer all that is left in this process, as one shard, so that the engine never drains."""
     while not stop() and remaining_shards(params, job):
@@ -72,7 +72,7 @@ def run_shard(
     *,
     share: MachineShare | None = None,
     progress: Progress = silent,
-    stop: Stop = never,
+    stop: ShouldStop = never,
 ) -> None:
     """Answer the rows of the shard that are not done, and save them however this call ends."""
     folder = JobFolder(params.output)
@@ -82,25 +82,25 @@ def run_shard(
     parts = folder.parts(job)
     with resident.engine(job.model, params, share or MachineShare()) as engine:
         ledger = parts.ledger()
-        checkpoint = _Checkpoint(job, parts, ledger, progress)
+        saver = _AnswerSaver(job, parts, ledger, progress)
         rows = _pending_rows(job, parts, ledger, shard)
         try:
             with closing(engine.answer(rows, job)) as answers:
                 for answer in answers:
-                    checkpoint.record(answer)
-                    if stop() or checkpoint.has_failed(params.max_error_rate):
+                    saver.record(answer)
+                    if stop() or saver.has_failed(params.max_error_rate):
                         break
-            checkpoint.save()
+            saver.save()
         except LostPartError:
-            if not folder.completion(job):
-                checkpoint.salvage()
+            if not folder.completed_summary(job):
+                saver.salvage()
                 raise
         except BaseException:  # Ctrl-C and SIGTERM too
-            checkpoint.salvage()
+            saver.salvage()
             raise
 
 
-def _pending_rows(job: Job, parts: Parts, ledger: Ledger, shard: range) -> Iterator[Pending]:
+def _pending_rows(job: Job, parts: Parts, ledger: Ledger, shard: range) -> Iterator[PendingRow]:
     for block in range(job.block_of(shard[0]), job.block_of(shard[-1]) + 1):
         rows = job.rows_of(block)
         if pending := [row for row in ledger.pending(block, rows) if row in shard]:
@@ -108,7 +108,7 @@ def _pending_rows(job: Job, parts: Parts, ledger: Ledger, shard: range) -> Itera
             yield from ((row, lines[row - rows.start]) for row in pending)
 
 
-class _Checkpoint:
+class _AnswerSaver:
     """Holds finished rows until it is time to save them. The engine runs on meanwhile."""
 
     def __init__(self, job: Job, parts: Parts, ledger: Ledger, progress: Progress) -> None:

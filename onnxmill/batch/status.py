@@ -6,7 +6,7 @@ from typing import Literal
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.parts import busy_seconds
-from onnxmill.batch.runs import is_attended
+from onnxmill.batch.runs import has_live_run
 from onnxmill.errors import BadInputError
 
 _RATE_WINDOW_SECONDS = 300
@@ -29,7 +29,7 @@ class Status:
 def job_status(output: str) -> Status:
     folder = JobFolder(output)
     # First: a run that ends after this has left its summary by the time that is read.
-    attended = is_attended(folder.storage)
+    attended = has_live_run(folder.storage)
     job = folder.job()
     if job is None:
         if attended or next(folder.storage.list("parts"), None):

@@ -8,7 +8,7 @@ from onnxmill.system.versioned import Versioned
 
 RESULTS = "results.jsonl"
 ERRORS = "errors.jsonl"
-FEWEST_ROWS_JUDGED = 100
+_FEWEST_ROWS_JUDGED = 100
 # Errors come back sooner than answers, and often in runs, so early ones are spread over this many.
 _SAMPLE_ROWS = 1000
 
@@ -59,7 +59,7 @@ def reason_to_fail(job: Job, done: int, errors: int, max_error_rate: float) -> s
     """`done` and `errors` include the unreadable rows, which are all known from the start."""
     if errors == job.rows:
         return f"No row was answered: all {job.rows:,} are errors."
-    if job.rows < FEWEST_ROWS_JUDGED and max_error_rate > 0:
+    if job.rows < _FEWEST_ROWS_JUDGED and max_error_rate > 0:
         return None
     readable = job.rows - job.unreadable
     sample = max(done - job.unreadable, min(readable, _SAMPLE_ROWS))

@@ -28,9 +28,9 @@ _TICK_SECONDS = 0.25
 _CRASHES_TO_BLAME = 2
 
 # A row's index, and its line in a block.
-Pending: TypeAlias = tuple[int, bytes]
-# Answers as they finish, with None now and then in between, so that the caller is never stuck.
-Answers: TypeAlias = Generator[OutputLine | None, None, None]
+PendingRow: TypeAlias = tuple[int, bytes]
+# Lines as they finish, and None after each tick without one, so that the caller can save or stop.
+OutputLines: TypeAlias = Generator[OutputLine | None, None, None]
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Supervisor:
         self._setup = (folder, runtime)
         self._child: _EngineChild | None = None
 
-    def answer(self, rows: Iterator[Pending], job: JobIdentity) -> Answers:
+    def answer(self, rows: Iterator[PendingRow], job: JobIdentity) -> OutputLines:
         while True:
             taken: dict[int, bytes] = {}
             try:
@@ -68,7 +68,7 @@ class Supervisor:
             self._child.close()
             self._child = None
 
-    def _try_alone(self, suspect: Pending, job: JobIdentity) -> Answers:
+    def _try_alone(self, suspect: PendingRow, job: JobIdentity) -> OutputLines:
         for _ in range(_CRASHES_TO_BLAME):
             taken: dict[int, bytes] = {}
             rows = iter([suspect])
@@ -82,7 +82,9 @@ class Supervisor:
             suspect[0], PromptRow.model_validate_json(suspect[1]), fault
         )
 
-    def _run(self, rows: Iterator[Pending], taken: dict[int, bytes], job: JobIdentity) -> Answers:
+    def _run(
+        self, rows: Iterator[PendingRow], taken: dict[int, bytes], job: JobIdentity
+    ) -> OutputLines:
         """`taken` holds the rows that the child has been given and has not answered."""
         try:
             child = self._child or (yield from self._start())

@@ -47,7 +47,7 @@ class MachineShare:
         share = available_memory() // self.workers
         return int(USABLE_MEMORY * min(share, self.memory_limit or share))
 
-    def complete(self, asked: RuntimeSettings) -> RuntimeSettings:
+    def fill_in(self, asked: RuntimeSettings) -> RuntimeSettings:
         """With this share's threads and memory, where the user has chosen none."""
         options = asked.session_options
         threads = asked.threads or (None if options and options.sets_threads else self.threads())
@@ -90,7 +90,7 @@ class _ResidentEngine:
                 f"{model.ref} no longer holds {model.label}, which this job began with. "
                 "Put it back, or pass --overwrite to start again."
             )
-        supervisor = Supervisor(local.folder, share.complete(params.runtime), share.processors)
+        supervisor = Supervisor(local.folder, share.fill_in(params.runtime), share.processors)
         return self._open.enter_context(closing(supervisor))
 
 
@@ -114,7 +114,7 @@ def choose_workers(params: JobParameters, job: Job) -> int:
 
 def _rows_left(params: JobParameters, job: Job) -> int:
     folder = JobFolder(params.output)
-    return 0 if folder.completion(job) else job.rows - folder.parts(job).ledger().done
+    return 0 if folder.completed_summary(job) else job.rows - folder.parts(job).ledger().done
 
 
 def _worker_bytes(model: Path) -> int:

@@ -51,7 +51,7 @@ class JobSettings(_RowDefaults):
     )
 
 
-class RunSettings(RuntimeSettings):
+class JobRunOptions(RuntimeSettings):
     """How a job is run. These may differ between its runs, but not the version of the model."""
 
     model: str = Field(min_length=1, description="NAME, NAME:TAG, NAME@VERSION or a folder.")
@@ -78,7 +78,7 @@ class RunSettings(RuntimeSettings):
         return self
 
 
-class JobParameters(RunSettings, JobSettings):
+class JobParameters(JobRunOptions, JobSettings):
     input: str = Field(min_length=1, description="A prompt file, or a folder or prefix of them.")
     output: str = Field(min_length=1, description="The job's folder or s3:// prefix.")
     limit: int | None = Field(None, ge=1, description="Answer only the first N rows.")

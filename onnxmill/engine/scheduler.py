@@ -22,12 +22,12 @@ _MOST_IDLE_STEPS = 8
 class Scheduler:
     def __init__(self, runner: Runner, limits: BatchLimits) -> None:
         self._runner = runner
-        self._can = runner.capabilities
+        self._capabilities = runner.capabilities
         self.limits = limits
         self._shares = FairShare(limits)
         self._prefilling: Row | None = None  # It is admitted, and its prompt needs a later call.
-        # For `_patience` more steps, no row is admitted while more than `_refill_at` run.
-        self._refill_at = self._patience = 0
+        # For `_idle_steps_left` more steps, no row is admitted while more than `_refill_at` run.
+        self._refill_at = self._idle_steps_left = 0
         self.waiting: deque[Row] = deque()
 
     @property
@@ -69,9 +69,9 @@ class Scheduler:
         """One call: the prompts that have room, and each answer's next token. If the runner cannot
         mix the two, the answers wait for a step with no prompts."""
         self.waiting += self._shares.release()
-        mixes = self._can.mixes_prompts_and_answers
+        mixes = self._capabilities.mixes_prompts_and_answers
         room = self.limits.chunk_size - (len(self._runner.rows) if mixes else 0)
-        prompts = self._prompt_chunks(max(room, self._can.least_chunk))
+        prompts = self._prompt_chunks(max(room, self._capabilities.least_chunk))
         self._shares.count_prefill(prompts)
         chunks = list(prompts.values())
         if mixes or not prompts:
@@ -79,7 +79,7 @@ class Scheduler:
             chunks += [
                 Chunk(row, row.tokens[-1:], row.cached, scored=1, is_prompt=False)
                 for row in self._runner.rows
-                if not (row in prompts or row is self._prefilling or self._is_stale(row))
+                if not (row in prompts or row is self._prefilling or self._needs_new_prefill(row))
             ]
         scores = self._runner.forward(chunks) if chunks else []
         for chunk in chunks:
@@ -89,9 +89,9 @@ class Scheduler:
     def _prompt_chunks(self, room: int) -> dict[Row, Chunk]:
         """The last may take a little more than the room, to leave no rest that is too short."""
         chunks: dict[Row, Chunk] = {}
-        least = self._can.least_chunk
+        least = self._capabilities.least_chunk
         while room >= least and (row := self._prefilling or self._start_prefill()):
-            if self._can.shares_prefixes:
+            if self._capabilities.shares_prefixes:
                 row.cached = self._runner.share_prefix(row, self._shareable(row))
             if not all(self._can_join(row, other) for other in chunks):
                 break
@@ -99,7 +99,7 @@ class Scheduler:
             if rest - room >= least:
                 return chunks | {row: _prompt_chunk(row, room)}
             chunks[row], self._prefilling = _prompt_chunk(row, rest), None
-            room = room - rest if self._can.packs_prompts else 0
+            room = room - rest if self._capabilities.packs_prompts else 0
         return chunks
 
     def _can_join(self, row: Row, other: Row) -> bool:
@@ -109,11 +109,11 @@ class Scheduler:
         return self._runner.can_pack(row, other) and not would_share
 
     def _shareable(self, row: Row) -> int:
-        most = min(row.first_scored, len(row.tokens) - self._can.least_chunk)
-        return most if self._can.shares_prefixes else 0
+        most = min(row.first_scored, len(row.tokens) - self._capabilities.least_chunk)
+        return most if self._capabilities.shares_prefixes else 0
 
     def _start_prefill(self) -> Row | None:
-        if row := next(filter(self._is_stale, self._runner.rows), None):
+        if row := next(filter(self._needs_new_prefill, self._runner.rows), None):
             row.first_scored = len(row.tokens) - 1
         row = self._prefilling = row or self._admit()
         if row:
@@ -123,14 +123,14 @@ class Scheduler:
     def _needs_long_rope(self, row: Row) -> bool:
         return self.limits.rope_switch is not None and len(row.tokens) > self.limits.rope_switch
 
-    def _is_stale(self, row: Row) -> bool:
+    def _needs_new_prefill(self, row: Row) -> bool:
         """Whether the row has just passed LongRoPE's switch, and so must be prefilled again."""
         return self._needs_long_rope(row) and not row.long_rope
 
     def _admit(self) -> Row | None:
         running = len(self._runner.rows)
-        self._patience -= 1
-        holding = running > self._refill_at and len(self.waiting) > 1 and self._patience >= 0
+        self._idle_steps_left -= 1
+        holding = running > self._refill_at and len(self.waiting) > 1 and self._idle_steps_left >= 0
         if holding or not self.waiting:
             return None
         row = self._shares.choose(self.waiting) if self._shares else self.waiting[0]
@@ -139,13 +139,13 @@ class Scheduler:
         if running < self.limits.max_slots and self._runner.admit(
             row, self.waiting, urgent=self._shares.is_crowded_out(row)
         ):
-            self._patience = 0
+            self._idle_steps_left = 0
             self._shares.count_seat(row)
             self.waiting.remove(row)
             return row
-        if self._can.packs_prompts and not self._can.mixes_prompts_and_answers:
+        if self._capabilities.packs_prompts and not self._capabilities.mixes_prompts_and_answers:
             self._refill_at = running - running // _ROWS_PER_IDLE_SLOT
-            self._patience = _MOST_IDLE_STEPS
+            self._idle_steps_left = _MOST_IDLE_STEPS
         return None
 
 

@@ -1,1 +1,1 @@
-"""What the export flow decides and remembers. Nothing here knows Prefect."""
+"""What an export has left to do, its stages, and the two exporters."""

@@ -20,7 +20,7 @@ _PREFIX = "onnxmill-build-"
 # Each can be as large as a model.
 _MOST_KEPT = 2
 _LONGEST_KEPT = timedelta(days=7)
-# Raise it when the gate comes to judge or advise otherwise, so that no old refusal is repeated.
+# Raise it when the gate's rules or advice change, so that stored refusals are ignored.
 _GATE_RULES = 2
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """Decides how much of an export is left to do, from the model's small files and the registry."""
 
-import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -13,7 +12,7 @@ from onnxmill.engine.request import Request
 from onnxmill.exporting.advice import without_reader_flags
 from onnxmill.exporting.native.calibration.text import starting_prompts
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, shipped_prompts
-from onnxmill.source.patches import FORMAT_VERSION, REMOTE_CODE, PatchRecord, check_code_unchanged
+from onnxmill.source.patches import REMOTE_CODE, PatchRecord, RemoteCode, check_code_unchanged
 from onnxmill.store.manifest import Manifest, Provenance, fingerprint, library_versions
 from onnxmill.store.registry import Registry
 from onnxmill.system.resources import parse_size
@@ -25,25 +24,24 @@ _BUILDERS = {
     "native": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers"),
     "optimum": ("onnxmill", "numpy", "onnx", "onnx-ir", "tokenizers", "optimum-onnx", "torch"),
 }
-_JUDGES = ("onnxruntime", "torch", "transformers")
+_GATE_LIBRARIES = ("onnxruntime", "torch", "transformers")
 # Stored fingerprints hold these keys in the forms below, so never add to them. Any other key
 # counts once it is set, which leaves the fingerprints of recipes without it as they are.
-_FIRST_KEYS = {
+_KEYS_OF_0_2_0 = {
     *("name", "precision", "provider", "exporter", "trust_remote_code", "patches", "method"),
     *("max_size", "kv_cache", "calibration.prompts", "calibration.tokens", "calibration.seed"),
     *("optimum.quantizer", "optimum.exclude_nodes"),
 }
-_FIRST_GATE_KEYS = {
+_GATE_KEYS_OF_0_2_0 = {
     *("max_kl", "max_prompt_kl", "max_logit_error"),
     *("prompt_count", "positions", "max_length"),
 }
 _REPAIRS = "tokenizer repairs:"
 _SHORTEST_PIN = 7
-_NO_CODE = json.dumps({"format_version": FORMAT_VERSION, "files": {}}).encode()
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExportPlan:
     work: Work
     reason: str
     provenance: Provenance
@@ -56,52 +54,52 @@ class Plan:
         return self.provenance.libraries.get(_REPAIRS, "")
 
 
-class Prompts(NamedTuple):
+class ExportPrompts(NamedTuple):
     gate: list[GatePrompt]
     calibration: list[Request]
 
 
 @without_reader_flags()
-def read_prompts(recipe: Recipe) -> Prompts:
+def read_prompts(recipe: Recipe) -> ExportPrompts:
     gate = choose_prompts(recipe.gate)
     if not (recipe.calibrates or recipe.fits_cache):
-        return Prompts(gate, [])
+        return ExportPrompts(gate, [])
     # Whatever the gate's prompts are, its probes and perplexity text are made of the shipped ones.
     scored = (prompt.request for prompt in gate + shipped_prompts())
     settings = recipe.calibration if recipe.calibrates else CalibrationSettings()
-    return Prompts(gate, starting_prompts(settings, scored))
+    return ExportPrompts(gate, starting_prompts(settings, scored))
 
 
 def plan_export(
     recipe: Recipe,
-    prompts: Prompts,
+    prompts: ExportPrompts,
     origin: str,
     revision: str,
     patches: PatchRecord,
     registry: Registry,
     force: bool,
     repairs: tuple[str, ...] = (),
-) -> Plan:
+) -> ExportPlan:
     """`repairs` are those that the model's tokenizer needs."""
     last = registry.latest_published(recipe.name)
     if last and patches.sources and not is_pinned(recipe, revision):
-        trusted = registry.published_code(last).get(REMOTE_CODE, _NO_CODE)
+        trusted = registry.published_code(last).get(REMOTE_CODE, RemoteCode(files={}).encode())
         check_code_unchanged(patches, trusted, revision)
 
     provenance = _provenance(recipe, prompts, origin, revision, patches, repairs)
     gate = _gate_fingerprint(recipe, prompts)
     if force:
-        return Plan("build", "it was forced", provenance, gate)
+        return ExportPlan("build", "it was forced", provenance, gate)
     same = registry.find(recipe.name, provenance.build_fingerprint)
     if same is None:
-        return Plan("build", _what_is_new(provenance, last), provenance, gate)
+        return ExportPlan("build", _what_is_new(provenance, last), provenance, gate)
     if missing := registry.missing(same):
-        return Plan("build", f"{same.ref} lacks {', '.join(missing)}", provenance, gate)
+        return ExportPlan("build", f"{same.ref} lacks {', '.join(missing)}", provenance, gate)
     if same.validation.gate_fingerprint != gate:
         reason = f"{same.ref} holds this build, but the gate's settings or libraries changed"
-        return Plan("validate", reason, provenance, gate, same)
+        return ExportPlan("validate", reason, provenance, gate, same)
     reason = f"{same.ref} was made from revision {revision[:12]} with these patches and settings"
-    return Plan("nothing", reason, provenance, gate, same)
+    return ExportPlan("nothing", reason, provenance, gate, same)
 
 
 def is_pinned(recipe: Recipe, revision: str) -> bool:
@@ -112,7 +110,7 @@ def is_pinned(recipe: Recipe, revision: str) -> bool:
 
 def _provenance(
     recipe: Recipe,
-    prompts: Prompts,
+    prompts: ExportPrompts,
     origin: str,
     revision: str,
     patches: PatchRecord,
@@ -128,7 +126,7 @@ def _provenance(
         revision=revision,
         recipe=recipe.model_dump(mode="json"),
         patches=patches.names,
-        libraries=builders | library_versions(*_JUDGES),
+        libraries=builders | library_versions(*_GATE_LIBRARIES),
         build_fingerprint=fingerprint(
             revision=revision,
             patches=patches.digest,
@@ -138,8 +136,8 @@ def _provenance(
     )
 
 
-def _recipe_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
-    """Those of the first keys that this kind of build reads, and all later ones."""
+def _recipe_inputs(recipe: Recipe, prompts: ExportPrompts) -> dict[str, object]:
+    """Release 0.2.0's keys in their stored form, and any newer key that is set."""
     inputs: dict[str, object] = {"variant": recipe.variant, "optimum": None, "int4": None}
     bodies = [prompt.body() for prompt in prompts.calibration]
     if recipe.exporter == "optimum":
@@ -153,24 +151,24 @@ def _recipe_inputs(recipe: Recipe, prompts: Prompts) -> dict[str, object]:
         }
     if recipe.fits_cache:
         inputs |= {"kv_cache": recipe.kv_cache, "cache_prompts": bodies}
-    return inputs | _later_keys(recipe, _FIRST_KEYS)
+    return inputs | _newer_keys(recipe, _KEYS_OF_0_2_0)
 
 
-def _later_keys(settings: BaseModel, first: set[str]) -> dict[str, object]:
+def _newer_keys(settings: BaseModel, first: set[str]) -> dict[str, object]:
     return {f"key {key}": value for key, value in result_fields(settings) if key not in first}
 
 
-def _gate_fingerprint(recipe: Recipe, prompts: Prompts) -> str:
+def _gate_fingerprint(recipe: Recipe, prompts: ExportPrompts) -> str:
     return fingerprint(
-        settings=recipe.gate.model_dump(include=_FIRST_GATE_KEYS),
+        settings=recipe.gate.model_dump(include=_GATE_KEYS_OF_0_2_0),
         limits=recipe.gate.limits(recipe.precision).model_dump(mode="json"),
         # The prompts themselves, since their file can change under the same name.
         prompts=[
             f"Prompt(name={prompt.name!r}, kind={prompt.kind!r}, request={prompt.request!r})"
             for prompt in prompts.gate
         ],
-        libraries=library_versions(*_JUDGES),
-        **_later_keys(recipe.gate, _FIRST_GATE_KEYS | {"prompts"}),
+        libraries=library_versions(*_GATE_LIBRARIES),
+        **_newer_keys(recipe.gate, _GATE_KEYS_OF_0_2_0 | {"prompts"}),
     )
 
 

@@ -9,7 +9,7 @@ from onnxmill.errors import GateRefusalError, OnnxmillError
 from onnxmill.exporting.advice import how_to_get_a_recipe
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.exporters import exporter_for
-from onnxmill.exporting.plan import Plan, Prompts, plan_export, read_prompts
+from onnxmill.exporting.plan import ExportPlan, ExportPrompts, plan_export, read_prompts
 from onnxmill.exporting.preflight import find_source
 from onnxmill.exporting.result import ExportResult
 from onnxmill.gate import validation as gate
@@ -43,11 +43,11 @@ class Inspection:
     Later stages read none of it again, since a file may have changed meanwhile.
     """
 
-    plan: Plan
+    plan: ExportPlan
     source: Source
     folder: Path  # the config, the tokenizer and any code, as the source has them
     patches: PatchRecord
-    prompts: Prompts
+    prompts: ExportPrompts
 
 
 class RefusedError(GateRefusalError):
@@ -141,13 +141,13 @@ def validate(
     return report.model_copy(update={"origin": origin})
 
 
-def earlier_refusal(plan: Plan, build: Build) -> Report | None:
+def earlier_refusal(plan: ExportPlan, build: Build) -> Report | None:
     stored = build.refusal(plan.gate_fingerprint) / PARITY_JSON
     return Report.parse(stored.read_bytes()) if stored.exists() else None
 
 
 def refusal(
-    run: ExportRun, plan: Plan, build: Build, report: Report, repeated: bool
+    run: ExportRun, plan: ExportPlan, build: Build, report: Report, repeated: bool
 ) -> RefusedError:
     """Leaves the report with the build, for a rerun, and in the store, which outlives the build."""
     report.write(folder := build.refusal(plan.gate_fingerprint))
@@ -187,7 +187,7 @@ def publish(
     )
 
 
-def tag(run: ExportRun, plan: Plan, manifest: Manifest) -> ExportResult:
+def tag(run: ExportRun, plan: ExportPlan, manifest: Manifest) -> ExportResult:
     """Also run when nothing changed: the last run may have died just before this step."""
     registry, recipe = run.registry, run.recipe
     registry.advance_tag(manifest, recipe.tag)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from onnxmill.engine.tokens.text import GrowingText
 from onnxmill.engine.tokens.tokenizer import Tokenizer
-from onnxmill.gate.figures import Endings, Piece, Sample
-from onnxmill.gate.metrics import Score
+from onnxmill.gate.figures import AnswerSpan, Endings, Sample
+from onnxmill.gate.metrics import TraceDistances
 
 # An answer loops if it ends in this many rounds of the same tokens, over at least this many tokens.
 _LOOP_ROUNDS = 3
@@ -14,7 +14,7 @@ _SAMPLES = 6
 _PROMPT_CHARACTERS = 400
 
 
-def endings(scores: Sequence[Score], eos_ids: Collection[int]) -> Endings:
+def endings(scores: Sequence[TraceDistances], eos_ids: Collection[int]) -> Endings:
     ended = reference_ended = looped = reference_looped = 0
     for one in scores:
         ours, theirs = _until_eos(one, eos_ids)
@@ -42,7 +42,7 @@ def loop_period(tokens: Sequence[int]) -> int | None:
 
 
 def samples(
-    scores: Sequence[Score], tokenizer: Tokenizer, eos_ids: Collection[int]
+    scores: Sequence[TraceDistances], tokenizer: Tokenizer, eos_ids: Collection[int]
 ) -> list[Sample]:
     """The worst answer, then the first few. Kinds take turns, so those are varied."""
     worst = max(scores, key=lambda one: one.kl.mean())
@@ -58,22 +58,22 @@ def samples(
     ]
 
 
-def _until_eos(score: Score, eos_ids: Collection[int]) -> tuple[list[int], list[int]]:
+def _until_eos(score: TraceDistances, eos_ids: Collection[int]) -> tuple[list[int], list[int]]:
     """The gate generates past EOS to get its positions; a user would see none of that."""
     stops = (index + 1 for index, token in enumerate(score.ours) if token in eos_ids)
     end = next(stops, len(score.ours))
     return score.ours[:end], score.theirs[:end]
 
 
-def _prompt_end(score: Score, tokenizer: Tokenizer) -> str:
+def _prompt_end(score: TraceDistances, tokenizer: Tokenizer) -> str:
     trace = score.trace
     text = tokenizer.decode(trace.tokens[: trace.first + 1], skip_special_tokens=False)
     return text if len(text) <= _PROMPT_CHARACTERS else f"…{text[-_PROMPT_CHARACTERS:]}"
 
 
-def _pieces(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> list[Piece]:
+def _pieces(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> list[AnswerSpan]:
     """A token that ends inside a character passes its mark on to the one that completes it."""
-    pieces: list[Piece] = []
+    pieces: list[AnswerSpan] = []
     answer, shown, instead = GrowingText(), 0, None
     for index, (token, other) in enumerate(zip(ours, theirs, strict=True), 1):
         if instead is None and token != other:
@@ -82,6 +82,6 @@ def _pieces(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> list[Pi
         if text := answer.text[shown:]:
             if instead is None and pieces and pieces[-1].instead is None:
                 text = pieces.pop().text + text
-            pieces.append(Piece(text=text, instead=instead))
+            pieces.append(AnswerSpan(text=text, instead=instead))
             shown, instead = len(answer.text), None
     return pieces

@@ -58,7 +58,7 @@ class Endings(_Measured):
     reference_looped: int
 
 
-class LayerError(_Measured):
+class LayerDeviation(_Measured):
     """A part's own error, given PyTorch's input to it, relative to the size of PyTorch's output."""
 
     name: str
@@ -74,7 +74,7 @@ class LayerError(_Measured):
         return "NaN or infinite" if self.error is None else percent(self.error)
 
 
-class Piece(_Measured):
+class AnswerSpan(_Measured):
     """Some of an answer, and what PyTorch would have written there if that differs."""
 
     text: str
@@ -84,7 +84,7 @@ class Piece(_Measured):
 class Sample(_Measured):
     name: str
     prompt: str
-    answer: list[Piece]
+    answer: list[AnswerSpan]
     mean_kl: float
 
 
@@ -93,5 +93,5 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def worst_layers(layers: list[LayerError], count: int = 3) -> list[LayerError]:
+def worst_layers(layers: list[LayerDeviation], count: int = 3) -> list[LayerDeviation]:
     return sorted(layers, key=lambda layer: -layer.severity)[:count]

@@ -15,7 +15,7 @@ from onnx.utils import Extractor
 
 from onnxmill.artifact import GENAI_GRAPH, ModelSpec
 from onnxmill.engine.runners.session import WEIGHTS_FOLDER
-from onnxmill.gate.figures import LayerError
+from onnxmill.gate.figures import LayerDeviation
 from onnxmill.gate.passes import ReferencePlan
 from onnxmill.gate.plain_graphs import SharedCache, genai_entries, open_session
 from onnxmill.gate.traces import Trace
@@ -28,7 +28,7 @@ _HEAD = "head"
 
 def measure_layers(
     artifact: Path, rows: list[Trace], plan: ReferencePlan, progress: Progress
-) -> list[LayerError]:
+) -> list[LayerDeviation]:
     """The embedding, each layer and the head, once the plan's passes have run."""
     spec = ModelSpec.read(artifact)
     entries = genai_entries(artifact) | {WEIGHTS_FOLDER: str(artifact.absolute())}
@@ -48,7 +48,7 @@ def measure_layers(
             errors.append(_relative_errors(ours, theirs))
         del session  # Before the next one is loaded.
         error = float(np.concatenate(errors).mean())
-        measured.append(LayerError(name=name, error=error if np.isfinite(error) else None))
+        measured.append(LayerDeviation(name=name, error=error if np.isfinite(error) else None))
         progress("Checking each layer", depth + 1, spec.layers + 2)
     return measured
 

@@ -21,7 +21,7 @@ class UnscorableError(Exception):
 
 
 @dataclass(frozen=True)
-class Score:
+class TraceDistances:
     """One prompt's distances, with an entry for each position."""
 
     trace: Trace
@@ -32,7 +32,9 @@ class Score:
     theirs: list[int]
 
 
-def score(trace: Trace, expected: Iterable[Logits], masked_ids: Sequence[int] = ()) -> Score:
+def score(
+    trace: Trace, expected: Iterable[Logits], masked_ids: Sequence[int] = ()
+) -> TraceDistances:
     kl, logit_error, ours, theirs = [], [], [], []
     ids = None
     for reference, artifact in _pairs(trace, expected, masked_ids):
@@ -42,7 +44,7 @@ def score(trace: Trace, expected: Iterable[Logits], masked_ids: Sequence[int] = 
         logit_error.append(np.abs(reference - artifact).max())
         ours.append(int(ids[artifact.argmax()]))
         theirs.append(int(ids[reference.argmax()]))
-    return Score(trace, np.array(kl), np.array(logit_error, np.float64), ours, theirs)
+    return TraceDistances(trace, np.array(kl), np.array(logit_error, np.float64), ours, theirs)
 
 
 def perplexity(
@@ -107,7 +109,7 @@ def kl_divergence(reference: Logits, artifact: Logits) -> float:
     return max(float(gap.sum() / p_total + np.log(q_total / p_total)), 0.0)
 
 
-def summarize(scores: Sequence[Score]) -> Figures:
+def summarize(scores: Sequence[TraceDistances]) -> Figures:
     kl = np.concatenate([one.kl for one in scores])
     worst = max(scores, key=lambda one: one.kl.mean())
     return Figures(
@@ -124,12 +126,12 @@ def summarize(scores: Sequence[Score]) -> Figures:
     )
 
 
-def summarize_by_kind(scores: Sequence[Score]) -> dict[str, Figures]:
+def summarize_by_kind(scores: Sequence[TraceDistances]) -> dict[str, Figures]:
     kinds = dict.fromkeys(one.trace.kind for one in scores)
     return {kind: summarize([s for s in scores if s.trace.kind == kind]) for kind in kinds}
 
 
-def summarize_by_position(scores: Sequence[Score]) -> list[PositionBand]:
+def summarize_by_position(scores: Sequence[TraceDistances]) -> list[PositionBand]:
     longest = max(len(one.kl) for one in scores)
     step = -(-longest // _MOST_BANDS)
     return [

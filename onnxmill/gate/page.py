@@ -8,7 +8,7 @@ from typing import Protocol
 
 from jinja2 import Environment, StrictUndefined
 
-from onnxmill.gate.figures import LayerError, percent, worst_layers
+from onnxmill.gate.figures import LayerDeviation, percent, worst_layers
 from onnxmill.system.resources import format_size
 
 # Controls, which a browser drops, and the marks that reorder text, which could disguise a diff.
@@ -20,7 +20,7 @@ class Drawable(Protocol):
     """A `Report`. The template reads its other fields."""
 
     @property
-    def layers(self) -> list[LayerError]: ...
+    def layers(self) -> list[LayerDeviation]: ...
 
 
 def render_page(report: Drawable) -> str:

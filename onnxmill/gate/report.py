@@ -15,7 +15,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.gate.figures import (
     Endings,
     Figures,
-    LayerError,
+    LayerDeviation,
     Perplexity,
     PositionBand,
     Sample,
@@ -65,7 +65,7 @@ class Report(Versioned):
     endings: Endings | None = None
     samples: list[Sample] = []
 
-    layers: list[LayerError] = []
+    layers: list[LayerDeviation] = []
     tokenizer_cases: int = 0
     # Measured for fp16 artifacts only.
     peak_activation: float | None = None

@@ -26,9 +26,9 @@ from onnxmill.gate.cases import (
     text_case,
 )
 from onnxmill.gate.engine_graph import run_engine
-from onnxmill.gate.figures import LayerError, Perplexity
+from onnxmill.gate.figures import LayerDeviation, Perplexity
 from onnxmill.gate.layers import measure_layers
-from onnxmill.gate.metrics import Score, UnscorableError
+from onnxmill.gate.metrics import TraceDistances, UnscorableError
 from onnxmill.gate.passes import ReferencePlan
 from onnxmill.gate.plain_graphs import run_genai_graph, run_logits_graph
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, filler
@@ -175,7 +175,7 @@ def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case
     """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
     choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
     positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
-    # Our logits and PyTorch's, and its residual stream, which is at most about twice the heads.
+    # Our logits, PyTorch's, and its residual stream: at most 2 × heads × head size wide.
     stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
     needed = 4 * (2 * positions * spec.vocab_size + stream)
     require_disk("The gate's logits need", needed, scratch.parent, "choose another --work-dir")
@@ -207,7 +207,7 @@ def _run_graphs(
 
 def _score_graphs(
     traces: dict[str, list[Trace]], plan: ReferencePlan, spec: ModelSpec, progress: Progress
-) -> tuple[dict[str, list[Score]], Perplexity | None, list[str]]:
+) -> tuple[dict[str, list[TraceDistances]], Perplexity | None, list[str]]:
     scores, perplexity, unscorable = {}, None, []
     masked = spec.masked_token_ids
     for done, (graph, of_graph) in enumerate(traces.items()):
@@ -229,7 +229,7 @@ def _score_graphs(
 
 def _measure_layers(
     artifact: Path, spec: ModelSpec, rows: list[Trace], plan: ReferencePlan, progress: Progress
-) -> tuple[list[LayerError], list[str]]:
+) -> tuple[list[LayerDeviation], list[str]]:
     """The errors, or a note on why there are none. They explain a verdict, and never decide it."""
     if spec.exporter != "native":
         return [], ["Error by layer is measured only for the native exporter."]

@@ -7,7 +7,7 @@ from statistics import median
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.config.gate import GateLimits
-from onnxmill.gate.figures import Figures, LayerError, percent, worst_layers
+from onnxmill.gate.figures import Figures, LayerDeviation, percent, worst_layers
 
 _FP16_MAX = 65504
 # Rounding to these precisions leaves a layer's own error well below this. docs/gate.md has
@@ -54,7 +54,7 @@ def overflow(peak: float, module: str) -> list[str]:
 
 
 def advice(
-    spec: ModelSpec, too_far: dict[str, Figures], limits: GateLimits, layers: list[LayerError]
+    spec: ModelSpec, too_far: dict[str, Figures], limits: GateLimits, layers: list[LayerDeviation]
 ) -> list[str]:
     """Where the error is and what to change, given the graphs that broke a limit."""
     figures = list(too_far.values())
@@ -80,7 +80,7 @@ def advice(
     return sentences
 
 
-def _blame(layers: list[LayerError]) -> str:
+def _blame(layers: list[LayerDeviation]) -> str:
     worst = ", ".join(f"{one.name} ({one.shown})" for one in worst_layers(layers))
     usual = median(one.severity for one in layers)
     return f"The worst layers, by their own error, are {worst}" + (

@@ -19,7 +19,7 @@ Role: TypeAlias = Literal["qkv", "attention_out", "gate_up", "down"]
 _FLOAT = ir.DataType.FLOAT
 
 
-class Stage(NamedTuple):
+class LayerStep(NamedTuple):
     """A link in the decoder's chain. It begins by multiplying one input by its matrices."""
 
     layer: int
@@ -35,13 +35,13 @@ class Stage(NamedTuple):
         return self.role in ("attention_out", "down")
 
 
-def stages(architecture: Architecture) -> list[Stage]:
+def layer_steps(architecture: Architecture) -> list[LayerStep]:
     layers = range(len(architecture.layers))
-    return [Stage(layer, role) for layer in layers for role in get_args(Role)]
+    return [LayerStep(layer, role) for layer in layers for role in get_args(Role)]
 
 
 class Stream(NamedTuple):
-    """What one stage hands to the next."""
+    """What one step hands to the next."""
 
     hidden: ir.Value  # the residual
     x: ir.Value  # what the next matrices multiply
@@ -57,11 +57,11 @@ class Decoder:
 
     def logits(self, input_ids: ir.Value, wanted: ir.Value | None = None) -> ir.Value:
         """Float32 [tokens, vocab] from ids [batch, length]; only the `wanted` tokens, if given."""
-        last_attention = Stage(len(self.architecture.layers) - 1, "qkv")
+        last_attention = LayerStep(len(self.architecture.layers) - 1, "qkv")
         stream = self.embed(input_ids)
-        for stage in stages(self.architecture):
-            stream = self.advance(stage, stream)
-            if wanted is not None and stage == last_attention:
+        for step in layer_steps(self.architecture):
+            stream = self.advance(step, stream)
+            if wanted is not None and step == last_attention:
                 # The other tokens have left their keys and values, and nothing else reads them.
                 stream = Stream(*(self.tape.op("Gather", value, wanted) for value in stream))
         return self.head(stream.x)
@@ -72,22 +72,22 @@ class Decoder:
             rows = look_up(self.tape, token_ids, self.weights.matrices["embedding"])
             return self._enter(0, self._scale(rows, self.architecture.embedding_scale))
 
-    def advance(self, stage: Stage, stream: Stream) -> Stream:
-        hidden, layer = stream.hidden, f"layers.{stage.layer}"
+    def advance(self, step: LayerStep, stream: Stream) -> Stream:
+        hidden, layer = stream.hidden, f"layers.{step.layer}"
         with self.tape.scope(layer):
-            products = [self._linear(name, stream.x) for name in stage.matrices]
-            match stage.role:
+            products = [self._linear(name, stream.x) for name in step.matrices]
+            match step.role:
                 case "qkv":
-                    return Stream(hidden, self._attend(stage.layer, *products))
+                    return Stream(hidden, self._attend(step.layer, *products))
                 case "attention_out":
                     hidden = self._add_branch(hidden, products[0], f"{layer}.attention_out_norm")
                     return Stream(hidden, self._norm(f"{layer}.mlp_norm", hidden))
                 case "gate_up":
-                    mlp = self.architecture.layers[stage.layer].mlp
+                    mlp = self.architecture.layers[step.layer].mlp
                     return Stream(hidden, self._gated(mlp, *products))
                 case "down":
                     hidden = self._add_branch(hidden, products[0], f"{layer}.mlp_out_norm")
-                    return self._enter(stage.layer + 1, hidden)
+                    return self._enter(step.layer + 1, hidden)
 
     def _enter(self, layer: int, hidden: ir.Value) -> Stream:
         past_the_last = layer == len(self.architecture.layers)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from onnxmill.families.architecture import Architecture
-from onnxmill.graph.decoder import Decoder, Stage, Stream, stages
+from onnxmill.graph.decoder import Decoder, LayerStep, Stream, layer_steps
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
@@ -18,22 +18,22 @@ def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Mode
     return decoder.tape.model([input_ids], _outputs(decoder.tape, decoder.embed(input_ids)))
 
 
-def stage_graph(architecture: Architecture, weights: WeightIndex, stage: Stage) -> ir.Model:
+def step_graph(architecture: Architecture, weights: WeightIndex, step: LayerStep) -> ir.Model:
     """`hidden`, `x` and the `mask` that cuts their tokens into rows, to the next stream."""
     mask, stream = _rows("mask"), Stream(*map(_tokens, Stream._fields))
     decoder = _decoder(architecture, weights, mask)
-    outputs = _outputs(decoder.tape, decoder.advance(stage, stream))
+    outputs = _outputs(decoder.tape, decoder.advance(step, stream))
     return decoder.tape.model([*stream, mask], outputs)
 
 
 def layer_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
-    """As `stage_graph` for a whole layer, and then Q, K and V side by side, before RoPE."""
+    """As `step_graph` for a whole layer, and then Q, K and V side by side, before RoPE."""
     mask, first = _rows("mask"), Stream(*map(_tokens, Stream._fields))
     stream, seen = first, list[ir.Value]()
     decoder = _decoder(architecture, weights, mask, seen.append)
-    for stage in stages(architecture):
-        if stage.layer == layer:
-            stream = decoder.advance(stage, stream)
+    for step in layer_steps(architecture):
+        if step.layer == layer:
+            stream = decoder.advance(step, stream)
     return decoder.tape.model([*first, mask], _outputs(decoder.tape, [*stream, *seen]))
 
 

@@ -11,19 +11,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxmill.config.patches import Edit, Patch, TargetGoneError
-from onnxmill.errors import BadInputError, refuse_newer
+from onnxmill.errors import BadInputError
 from onnxmill.source import patch_phi3small
 from onnxmill.source.patch_transformers4 import older_keys_patch
 from onnxmill.source.remote_code import needs_remote_code, remote_classes
 from onnxmill.source.tokenizer_settings import read_json
+from onnxmill.system.versioned import Versioned
 
 DIFF = "patches.diff"
 REMOTE_CODE = "remote_code.json"
-FORMAT_VERSION = 1
 
 _BY_MODEL_TYPE = {"phi3small": patch_phi3small.PATCHES}
 _BUILT_IN = {patch.name: patch for patches in _BY_MODEL_TYPE.values() for patch in patches}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+
+class RemoteCode(Versioned):
+    files: dict[str, str]  # Each one's text before patching.
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class PatchRecord:
         """The diff, and the code that the next run compares with."""
         files = {DIFF: self.diff} if self.diff else {}
         if self.sources:
-            stored = {"format_version": FORMAT_VERSION, "files": dict(self.sources)}
+            stored = RemoteCode(files=dict(self.sources)).model_dump()
             files[REMOTE_CODE] = json.dumps(stored, indent=1, sort_keys=True)
         return {name: text.encode() for name, text in files.items()}
 
@@ -125,13 +129,11 @@ def check_code_unchanged(record: PatchRecord, published: bytes, revision: str) -
         f"To accept the present code, pin it: pass --revision {revision}, "
         "or set that `revision` in the recipe."
     )
-    try:
-        stored = json.loads(published)
-        refuse_newer(stored, FORMAT_VERSION, f"The published {REMOTE_CODE}")
-        changes = _diff(stored["files"], record.sources)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise BadInputError(f"The published {REMOTE_CODE} is damaged. {remedy}") from None
-    if changes:
+    name = f"The published {REMOTE_CODE}"
+    stored = RemoteCode.decode(
+        published, name, damaged=BadInputError(f"{name} is damaged. {remedy}")
+    )
+    if changes := _diff(stored.files, record.sources):
         # The diff is a stranger's text: escape sequences must not be able to hide a line of it.
         shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in changes)
         raise BadInputError(

@@ -177,14 +177,14 @@ def test_a_signal_saves_the_finished_rows(
 
 ANNOUNCE_ANSWERS = """
 import pathlib
-from onnxmill.batch.shards import _Checkpoint
+from onnxmill.batch.shards import _AnswerSaver
 
-def record(self, answer, record=_Checkpoint.record):
+def record(self, answer, record=_AnswerSaver.record):
     record(self, answer)
     if answer:
         pathlib.Path(__file__).with_name("answered").touch()
 
-_Checkpoint.record = record
+_AnswerSaver.record = record
 """
 
 
@@ -201,10 +201,10 @@ def test_a_killed_run_shows_as_idle_at_once(tmp_path, tiny_int8):
 
 HOLD_A_JOB = """
 import sys, time
-from onnxmill.batch.runs import beating
+from onnxmill.batch.runs import heartbeat
 from onnxmill.store import open_storage
 
-with beating(open_storage(sys.argv[1])):
+with heartbeat(open_storage(sys.argv[1])):
     time.sleep(600)
 """
 

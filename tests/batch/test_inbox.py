@@ -10,7 +10,7 @@ import pytest
 
 from onnxmill.batch import inbox as inbox_module
 from onnxmill.batch.folder import JobFolder
-from onnxmill.batch.inbox import RejectedFilesError, empty_inbox
+from onnxmill.batch.inbox import RejectedFilesError, answer_inbox
 from onnxmill.batch.inbox_config import Inbox, InboxConfig
 from onnxmill.batch.shards import answer_here, run_shard
 from onnxmill.config.job import JobSettings
@@ -42,16 +42,16 @@ def test_each_new_or_changed_file_runs_once(any_uri, tiny_int8, tiny_fp32):
     files, key = open_storage(inbox.inbox), "May's list/naïve 問 #1+%20.txt"
     files.write(key, b"one\ntwo\n")
     files.write(".DS_Store", b"\0")
-    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert answer_inbox(inbox, answer) == {"answered": 1}
     first = folder_of(inbox, key)
     assert len(lines_of(first)) == 2
 
     publish(store, tiny_fp32)
-    assert empty_inbox(inbox, answer) == {}
+    assert answer_inbox(inbox, answer) == {}
     files.write(key, b"one\ntwo\n")
-    assert "answered" not in empty_inbox(inbox, answer)
+    assert "answered" not in answer_inbox(inbox, answer)
     files.write(key, b"three\n")
-    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert answer_inbox(inbox, answer) == {"answered": 1}
     assert (len(lines_of(first)), len(lines_of(folder_of(inbox, key)))) == (2, 1)
 
 
@@ -63,12 +63,12 @@ def test_a_bad_file_gets_a_report_and_waits_until_it_changes(tmp_path, tiny_int8
     with pytest.raises(
         RejectedFilesError, match=r"(?s)answered: 1.*rejected.*: 2.*a\.csv.*b\.json"
     ):
-        empty_inbox(inbox, answer)
+        answer_inbox(inbox, answer)
     for key, cause in (("a.csv", "no column named"), ("b.jsonl", "No row was answered")):
         assert cause in json.loads(open_storage(folder_of(inbox, key)).read("error.json"))["error"]
-    assert empty_inbox(inbox, answer) == {}
+    assert answer_inbox(inbox, answer) == {}
     write_rows(f"{inbox.inbox}/a.csv", ["prompt", "Why?"])
-    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert answer_inbox(inbox, answer) == {"answered": 1}
 
 
 @pytest.mark.parametrize("marked_by_0_2_0", [False, True])
@@ -78,7 +78,7 @@ def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, ma
     write_rows(f"{inbox.inbox}/rows.jsonl", [{"question": "Why?"}])
     write_rows(f"{inbox.inbox}/rate.jsonl", [{"prompt": "a", "question": "Why?"}, "bad"])
     with pytest.raises(RejectedFilesError):
-        empty_inbox(inbox, answer)
+        answer_inbox(inbox, answer)
     for entry in open_storage(inbox.inbox).list() if marked_by_0_2_0 else ():
         (marker,) = Path(folder_of(inbox, entry.key)).glob(".rejected-*")
         marker.rename(marker.with_name(inbox_module._seen_name(entry)))
@@ -87,10 +87,10 @@ def test_rejected_files_run_once_the_settings_are_mended(tmp_path, tiny_int8, ma
         update={"defaults": JobSettings(max_tokens=6, prompt_column="question")}
     )
     with pytest.raises(RejectedFilesError, match=r"(?s)answered: 2.*rate\.jsonl"):
-        empty_inbox(inbox, answer)
+        answer_inbox(inbox, answer)
     inbox = inbox.model_copy(update={"max_error_rate": 0.5})
-    assert empty_inbox(inbox, answer) == {"answered": 1}
-    assert empty_inbox(inbox, answer) == {}
+    assert answer_inbox(inbox, answer) == {"answered": 1}
+    assert answer_inbox(inbox, answer) == {}
     assert not [key for key in keys_in(inbox.outbox) if re.search(r"error\.|reject|parts", key)]
 
 
@@ -107,7 +107,7 @@ def test_error_rows_run_again_at_each_change_of_the_settings(tmp_path, tiny_int8
     for change in ({}, {"defaults": JobSettings(max_tokens=5)}, {"memory": "2GB"}):
         inbox = inbox.model_copy(update=change)
         with pytest.raises(RejectedFilesError):
-            empty_inbox(inbox, counting)
+            answer_inbox(inbox, counting)
     assert waiting == [2, 2, 1]
 
 
@@ -116,14 +116,14 @@ def test_a_link_to_the_outbox_is_refused(tmp_path, tiny_int8):
         (tmp_path / name).mkdir()
     (tmp_path / "in/answers").symlink_to(tmp_path / "out")
     with pytest.raises(BadInputError, match="answers would be read as prompts"):
-        empty_inbox(inbox_at(tmp_path, tiny_int8), answer)
+        answer_inbox(inbox_at(tmp_path, tiny_int8), answer)
 
 
 def test_a_linked_folder_is_watched_too(tmp_path, tiny_int8):
     write_rows(tmp_path / "elsewhere/a.txt", ["one"])
     (tmp_path / "in").mkdir()
     (tmp_path / "in/team").symlink_to(tmp_path / "elsewhere")
-    assert empty_inbox(inbox_at(tmp_path, tiny_int8), answer) == {"answered": 1}
+    assert answer_inbox(inbox_at(tmp_path, tiny_int8), answer) == {"answered": 1}
 
 
 def test_one_fault_in_many_files_is_told_once(tmp_path, tiny_int8, warnings_logged):
@@ -131,7 +131,7 @@ def test_one_fault_in_many_files_is_told_once(tmp_path, tiny_int8, warnings_logg
     for number in range(40):
         write_rows(f"{inbox.inbox}/{number}.csv", ["question", f"Why {number}?"])
     with pytest.raises(RejectedFilesError, match=" 40, ") as rejection:
-        empty_inbox(inbox, answer)
+        answer_inbox(inbox, answer)
     assert str(rejection.value).count("no column named") == len(warnings_logged) == 1
 
 
@@ -144,11 +144,11 @@ def test_a_fault_that_is_not_the_files_is_tried_again(tmp_path, tiny_int8, fault
         raise fault("The lights went out.")
 
     with pytest.raises(fault, match="lights"):
-        empty_inbox(inbox, broken)
+        answer_inbox(inbox, broken)
     with pytest.raises(BadInputError, match="no folder"):
-        empty_inbox(inbox_at(tmp_path, tmp_path / "no-model"), answer)
+        answer_inbox(inbox_at(tmp_path, tmp_path / "no-model"), answer)
     other_defaults = inbox.model_copy(update={"defaults": JobSettings(max_tokens=1)})
-    assert empty_inbox(other_defaults, answer) == {"answered": 1}
+    assert answer_inbox(other_defaults, answer) == {"answered": 1}
 
 
 def test_small_files_do_not_wait_behind_a_large_one(tmp_path, tiny_int8, undisturbed, monkeypatch):
@@ -164,7 +164,7 @@ def test_small_files_do_not_wait_behind_a_large_one(tmp_path, tiny_int8, undistu
             wait_until(stop, "the turn to end")
         answer(order, job, stop)
 
-    assert empty_inbox(inbox, answer_as_a_file_arrives) == {"answered": 3}
+    assert answer_inbox(inbox, answer_as_a_file_arrives) == {"answered": 3}
     assert turns == ["b-small.txt", "a-large.jsonl", "c-small.txt", "a-large.jsonl"]
     assert outcomes(folder_of(inbox, "a-large.jsonl")) == undisturbed
 
@@ -174,7 +174,7 @@ def test_overlapping_runs_do_no_harm(tmp_path, tiny_int8, undisturbed):
     for count in range(1, 9):
         write_rows(f"{inbox.inbox}/{count}.jsonl", mixed_rows(count))
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: empty_inbox(inbox, answer), range(3)))
+        list(pool.map(lambda _: answer_inbox(inbox, answer), range(3)))
     for count in range(1, 9):
         assert outcomes(folder_of(inbox, f"{count}.jsonl")) == undisturbed[:count]
     assert not any("parts" in key for key in keys_in(inbox.outbox))
@@ -188,7 +188,7 @@ def test_a_new_file_is_found_among_over_a_thousand(s3_uri, tiny_int8):
     for entry in files.list():
         outbox.write(f"{entry.key}/hash/{inbox_module._seen_name(entry)}", b"")
     files.write("last.txt", b"new")
-    assert empty_inbox(inbox, answer) == {"answered": 1}
+    assert answer_inbox(inbox, answer) == {"answered": 1}
 
 
 def test_the_yaml_file(tmp_path):

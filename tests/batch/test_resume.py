@@ -107,10 +107,10 @@ def test_status_tells_whether_anybody_is_working(small, monkeypatch):
 
 def test_a_heartbeat_is_renewed(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "BEAT_SECONDS", 0.01)
-    with runs.beating(output := open_storage(tmp_path)):
+    with runs.heartbeat(output := open_storage(tmp_path)):
         (beat,) = output.list()
         os.utime(tmp_path / beat.key, (0, 0))
-        wait_until(lambda: runs.is_attended(output), "the next beat")
+        wait_until(lambda: runs.has_live_run(output), "the next beat")
     assert keys_in(tmp_path) == []
 
 

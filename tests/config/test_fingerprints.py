@@ -10,7 +10,7 @@ from onnxmill.batch.plan import plan_job
 from onnxmill.config.calibration import CalibrationSettings
 from onnxmill.config.declarations import Mark, marked
 from onnxmill.config.gate import GateSettings
-from onnxmill.config.job import JobParameters, JobSettings, RunSettings
+from onnxmill.config.job import JobParameters, JobRunOptions, JobSettings
 from onnxmill.config.recipe import Recipe, resolve_recipe
 from onnxmill.config.runtime import RuntimeSettings
 from onnxmill.engine.request import Request
@@ -154,7 +154,7 @@ def test_a_new_job_setting_counts_once_it_is_set():
 
 def test_how_a_job_is_run_is_in_its_identity_or_marked_as_not_changing_it():
     left_out = (
-        RunSettings.model_fields.keys()
+        JobRunOptions.model_fields.keys()
         - JobIdentity.model_fields.keys()
         - JobSettings.model_fields.keys()
     )

@@ -7,7 +7,7 @@ import pytest
 from prefect import flow
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
-from onnxmill.tasks.common import explained, run_progress, stage
+from onnxmill.tasks.common import run_progress, stage, with_failure_states
 from tests.flows.helpers import Api
 
 pytestmark = pytest.mark.usefixtures("prefect_api")
@@ -17,7 +17,7 @@ def run_as_stage(work, timeout=None):
     task = stage("trial", timeout)(work).with_options(retry_delay_seconds=0)
 
     @flow
-    @explained
+    @with_failure_states
     def trial():
         return task()
 

@@ -8,7 +8,7 @@ import pytest
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.gate.answers import endings, loop_period, samples
 from onnxmill.gate.figures import Endings
-from onnxmill.gate.metrics import Score
+from onnxmill.gate.metrics import TraceDistances
 from onnxmill.gate.traces import Trace
 from tests.support.models import EOS
 
@@ -17,7 +17,9 @@ PROSE = list(range(100, 140))
 
 def answer(ours, theirs=None, kl=0.0, name="row"):
     distances = np.full(len(ours), kl)
-    return Score(Trace(name, "kind", [1], 0, Path()), distances, distances, ours, theirs or ours)
+    return TraceDistances(
+        Trace(name, "kind", [1], 0, Path()), distances, distances, ours, theirs or ours
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pytest
 
 from onnxmill.config.gate import GateSettings
 from onnxmill.gate import validation as gate
-from onnxmill.gate.figures import LayerError, Piece, Sample
+from onnxmill.gate.figures import AnswerSpan, LayerDeviation, Sample
 from onnxmill.gate.page import render_page
 from onnxmill.gate.report import Origin, Report
 
@@ -78,7 +78,7 @@ def report(chromium, tiny_int8, tiny_source, tmp_path_factory):
 
 def with_hostile_text(report):
     """In every place that a model, its files or a prompt can reach."""
-    answer = [Piece(text=HOSTILE), Piece(text=HOSTILE, instead=HOSTILE)]
+    answer = [AnswerSpan(text=HOSTILE), AnswerSpan(text=HOSTILE, instead=HOSTILE)]
     figures = report.figures.model_copy(update={"worst_prompt": HOSTILE})
     diff = f"-old\n+{HOSTILE}\n+safe \u202e\x1b[2K\n"
     return report.model_copy(
@@ -89,7 +89,7 @@ def with_hostile_text(report):
             "reference": HOSTILE,
             "figures": figures,
             "sizes": {HOSTILE: 1},
-            "layers": [LayerError(name=HOSTILE, error=None), *report.layers],
+            "layers": [LayerDeviation(name=HOSTILE, error=None), *report.layers],
             "samples": [Sample(name=HOSTILE, prompt=HOSTILE, answer=answer, mean_kl=1)],
             "origin": Origin(
                 name=HOSTILE, source=HOSTILE, revision=HOSTILE, patches=[HOSTILE], diff=diff

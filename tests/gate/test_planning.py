@@ -16,7 +16,7 @@ from onnxmill.config.gate import GateSettings
 from onnxmill.errors import BadInputError
 from onnxmill.gate import verdict
 from onnxmill.gate.cases import probe_cases, prompt_cases, short_cases, text_case
-from onnxmill.gate.figures import Figures, LayerError
+from onnxmill.gate.figures import Figures, LayerDeviation
 from onnxmill.gate.metrics import (
     UnscorableError,
     kl_divergence,
@@ -249,7 +249,7 @@ def test_each_limit_refuses_alone(figure, key):
 
 def advise(errors=(), gate=None, figures=FIGURES, graphs=("engine.onnx",), **changes):
     spec = make_spec(**changes)
-    layers = [LayerError(name=f"layer {n}", error=error) for n, error in enumerate(errors)]
+    layers = [LayerDeviation(name=f"layer {n}", error=error) for n, error in enumerate(errors)]
     limits = GateSettings(**gate or {"max_kl": 1e-9}).limits(spec.precision)
     return " ".join(verdict.advice(spec, dict.fromkeys(graphs, figures), limits, layers))
 

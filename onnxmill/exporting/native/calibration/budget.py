@@ -14,7 +14,7 @@ from onnxmill.exporting.native.schemes import BLOCK_SIZES, TOKEN_TABLES, block_s
 from onnxmill.exporting.native.weights_file import ALIGNMENT
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.weights import Shapes
-from onnxmill.graph.decoder import stages
+from onnxmill.graph.decoder import layer_steps
 from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex, cache_scale_names
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.quantize.allocation import Option, allocate
@@ -32,7 +32,7 @@ def least_size(
 ) -> int:
     """The bytes of the smallest int4 artifact, less its tokenizer."""
     overhead = overhead_bytes(architecture, shapes, provider, int8_cache)
-    matrices = (shapes[name] for stage in stages(architecture) for name in stage.matrices)
+    matrices = (shapes[name] for step in layer_steps(architecture) for name in step.matrices)
     return overhead + sum(min(_sizes(shape).values()) for shape in matrices)
 
 

@@ -1,4 +1,4 @@
-"""Rounds each stage's matrices so that, on its real inputs, it gives the float model's outputs."""
+"""Rounds each step's matrices so that, on its real inputs, it gives the float model's outputs."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.decoder import Stage, stages
+from onnxmill.graph.decoder import LayerStep, layer_steps
 from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
@@ -23,15 +23,15 @@ _CORRECTION_SHARE = 0.5
 logger = logging.getLogger(__name__)
 
 
-def fit_stage(
+def fit_step(
     exported: Exported,
-    stage: Stage,
+    step: LayerStep,
     schemes: Mapping[str, BlockScheme],
     inputs: list[Batch],
     exact: list[Batch] | None = None,
 ) -> dict[str, Rounded]:
-    """`inputs` come through the quantized stages before it, and `exact` through the float ones."""
-    weights = {name: exported.weights[name].read() for name in stage.matrices}
+    """`inputs` come through the quantized steps before it, and `exact` through the float ones."""
+    weights = {name: exported.weights[name].read() for name in step.matrices}
     balance = balance_for(list(weights.values()))
     moments = np.zeros((len(balance), len(balance)), np.float32)
     for batch in inputs:
@@ -41,7 +41,7 @@ def fit_stage(
     del moments
 
     # A norm on the branch would rescale whatever we add to mend the residual.
-    mends_residual = stage.adds_to_residual and not exported.architecture.branch_norms
+    mends_residual = step.adds_to_residual and not exported.architecture.branch_norms
     shortfalls = _shortfalls(weights, inputs, exact, mends_residual) if exact else {}
     rounded = {}
     for name, weight in weights.items():
@@ -94,12 +94,12 @@ def calibrate_layers(
     start = time.monotonic()
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
-        for stage in (s for s in stages(exported.architecture) if s.layer == layer):
-            rounded = fit_stage(exported, stage, schemes, quantized, exact)
+        for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
+            rounded = fit_step(exported, step, schemes, quantized, exact)
             for name, matrix in rounded.items():
                 checkpoints.save_matrix(name, matrix)
-            bench.advance(stage, quantized, rounded, in_int8)
-            bench.advance(stage, exact, in_int8=in_int8)
+            bench.advance(step, quantized, rounded, in_int8)
+            bench.advance(step, exact, in_int8=in_int8)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
         minutes = (time.monotonic() - start) / (done - first) * (total - done) / 60

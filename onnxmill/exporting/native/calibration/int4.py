@@ -23,7 +23,7 @@ from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.schemes import Scheme, block_scheme
 from onnxmill.exporting.native.weights_file import Rounded
 from onnxmill.exporting.room import require_room
-from onnxmill.graph.decoder import stages
+from onnxmill.graph.decoder import layer_steps
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.source.tokenizer_files import convert_tokenizer
@@ -54,7 +54,7 @@ class Int4Build:
         probed = (
             tokens // 2 + PROBE_TOKENS * len(layer_schemes(self.exported)) if self.max_size else 0
         )
-        # In float32: two streams, the moments in three forms, and a stage's matrices in three.
+        # In float32: two streams, the moments in three forms, and a step's matrices in three.
         streams = max(2 * tokens, probed) * (hidden + widest)
         layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
         # The int8 build that writes the text, and later the saved codes, take a byte a weight.
@@ -122,5 +122,5 @@ class Int4Build:
 
 def layer_schemes(exported: Exported) -> dict[str, BlockScheme]:
     """What each matrix of the layers gets without a budget."""
-    names = (name for stage in stages(exported.architecture) for name in stage.matrices)
+    names = (name for step in layer_steps(exported.architecture) for name in step.matrices)
     return {name: block_scheme(name, exported.weights[name].shape[1]) for name in names}

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from onnxmill.config.calibration import Method
-from onnxmill.exporting.native.calibration.fitting import fit_stage
+from onnxmill.exporting.native.calibration.fitting import fit_step
 from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.schemes import Scheme
 from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.decoder import stages
+from onnxmill.graph.decoder import layer_steps
 from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 
@@ -30,35 +30,35 @@ def measure_losses(
     progress: Progress,
 ) -> dict[str, float]:
     """Mean KL by matrix. At each one, a copy of the probe branches off through its rounded form,
-    and goes on through the exact layers. So the weights are still read once, a stage at a time.
+    and goes on through the exact layers. So the weights are still read once, a step at a time.
     """
     probed = np.linspace(0, len(rows) - 1, min(_PROBE_ROWS, len(rows) // 2), dtype=int)
     # Half of the other rows show well enough what calibration will make of a matrix.
     fitted = bench.embed(np.delete(rows, probed, axis=0)[::2]) if method == "gptq" else []
     probes = bench.embed(rows[probed, :_PROBE_LENGTH])  # one batch, and then its branches
 
-    chain = stages(exported.architecture)
-    for done, stage in enumerate(chain):
+    chain = layer_steps(exported.architecture)
+    for done, step in enumerate(chain):
         progress("Measuring sensitivity", done**2, len(chain) ** 2)  # as the branches add up
         encodings: Mapping[str, Scheme | Rounded] = (
-            fit_stage(exported, stage, schemes, fitted) if fitted else schemes
+            fit_step(exported, step, schemes, fitted) if fitted else schemes
         )
         branches: list[Batch] = []
-        for name in stage.matrices:
+        for name in step.matrices:
             branch = probes[:1]
-            bench.advance(stage, branch, {name: encodings[name]})
+            bench.advance(step, branch, {name: encodings[name]})
             branches += branch
-        bench.advance(stage, probes)
+        bench.advance(step, probes)
         probes += branches
         if fitted:
-            bench.advance(stage, fitted)
+            bench.advance(step, fitted)
 
     scored = [probe._replace(x=probe.x[1::_SCORED_EVERY].copy()) for probe in probes]
     masked = exported.architecture.masked_token_ids
     logs = (log_softmax(np.delete(one, masked, axis=1), axis=1) for one in bench.logits(scored))
     exact = next(logs)
     chances = np.exp(exact)
-    names = (name for stage in chain for name in stage.matrices)
+    names = (name for step in chain for name in step.matrices)
     return {
         name: max(float(np.sum(chances * (exact - moved), dtype=np.float64)) / len(exact), 0)
         for name, moved in zip(names, logs, strict=True)

@@ -16,9 +16,9 @@ from onnxmill.engine.runners.session import session_options
 from onnxmill.exporting.native.exporter import Exported, write_small_tensors
 from onnxmill.exporting.native.schemes import TOKEN_TABLES, Scheme, block_scheme
 from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
-from onnxmill.graph.decoder import Stage
+from onnxmill.graph.decoder import LayerStep
 from onnxmill.graph.index import StoredMatrix, WeightIndex
-from onnxmill.graph.pieces import embedding_graph, head_graph, stage_graph
+from onnxmill.graph.pieces import embedding_graph, head_graph, step_graph
 from onnxmill.quantize.rotation import Floats
 
 _BATCH_TOKENS = 1024
@@ -28,12 +28,12 @@ class Batch(NamedTuple):
     """The decoder's stream for some rows of equal length."""
 
     hidden: Floats  # [tokens, hidden size]
-    x: Floats  # [tokens, the next stage's inputs]
+    x: Floats  # [tokens, the next step's inputs]
     mask: NDArray[np.int64]  # [rows, length]
 
 
 class Workbench:
-    """Its weights file holds the norms and token tables, and after them one stage's matrices."""
+    """Its weights file holds the norms and token tables, and after them one step's matrices."""
 
     def __init__(self, exported: Exported, folder: Path, file: BinaryIO) -> None:
         self._architecture, self._weights = exported.architecture, exported.weights
@@ -60,19 +60,19 @@ class Workbench:
 
     def advance(
         self,
-        stage: Stage,
+        step: LayerStep,
         batches: list[Batch],
         encodings: Mapping[str, Scheme | Rounded] = {},
         in_int8: bool = False,
     ) -> None:
-        """Take the batches through the stage, in place. A matrix with no encoding is exact.
+        """Take the batches through the step, in place. A matrix with no encoding is exact.
 
         `in_int8` rounds the products again, for speed, with a tenth of the error that 4 bits have.
         """
         self._file.truncate(self._file.seek(self._lasting_bytes))
         writer = WeightsWriter(self._file)
         matrices: dict[str, StoredMatrix] = {}
-        for name in stage.matrices:
+        for name in step.matrices:
             weight, encoding = self._weights[name], encodings.get(name, "fp32")
             if in_int8:
                 rows = encoding.rows() if isinstance(encoding, Rounded) else weight.blocks()
@@ -80,7 +80,7 @@ class Workbench:
             else:
                 matrices[name] = writer.matrix(name, weight, encoding)
         index = WeightIndex(matrices, self._index.tensors)
-        session = self._session(stage_graph(self._architecture, index, stage))
+        session = self._session(step_graph(self._architecture, index, step))
         for number, batch in enumerate(batches):
             # Copied, since an output would keep all of the session's working memory alive.
             hidden, x = map(np.copy, session.run(None, batch._asdict()))
