@@ -265,8 +265,8 @@ def test_an_int4_option_is_never_dropped_in_silence(tmp_path):
 
 def test_too_little_memory_is_found_before_the_work(tiny_source, tmp_path, monkeypatch):
     monkeypatch.setattr(room, "available_memory", lambda: 1000)
-    with pytest.raises(OnnxmillError, match=r"Calibration needs .* `method: rtn`"):
+    with pytest.raises(OnnxmillError, match=r"Calibration needs .* --method rtn"):
         plan(tiny_source).check(tmp_path)
-    with pytest.raises(OnnxmillError, match="`method: rtn` with no max_size"):
+    with pytest.raises(OnnxmillError, match="--method rtn with no --max-size"):
         plan(tiny_source, method="rtn", max_size=10**9).check(tmp_path)
     plan(tiny_source, method="rtn").check(tmp_path)
