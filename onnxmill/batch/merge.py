@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,8 @@ def tidy_up(folder: JobFolder, job: Job, store: str | None) -> None:
         if (current := folder.job()) and current.key == job.key:  # or they are a later job's
             folder.remove_parts()
 
-    for step in (
-        lambda: job.unpin_models(store, folder.uri),
-        remove_parts,
-        folder.abort_unfinished_writes,
-    ):
+    unpin = partial(job.unpin_models, store, folder.uri)
+    for step in (unpin, remove_parts, folder.abort_unfinished_writes):
         try:
             step()
         except (OnnxmillError, OSError) as error:
