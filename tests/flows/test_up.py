@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,9 +18,9 @@ from onnxmill.flows.deployments import deployments
 from onnxmill.pipeline.server import QUICK_START
 from onnxmill.store.registry import Registry
 from tests.flows.helpers import PREFECT, Api, StallingModel, background, is_gone, write_recipe
-from tests.support.manual import OUR_PATH, blocks_left_to
+from tests.support.manual import blocks_left_to
 from tests.support.models import tiny_model
-from tests.support.prefect_server import run_cli, wait_until
+from tests.support.prefect_server import ONNXMILL, run_cli, wait_until
 
 SERVE, SECOND_TERMINAL = blocks_left_to(__file__, "operations.md")
 # Not due during the test, and yet within the 100 days for which Prefect schedules runs.
@@ -49,8 +50,10 @@ def team(tmp_path_factory, s3_server, webhook):
 
     upload_weights(0)
     stand_ins = {"recipes/": configs, "s3://team-models/registry": store}
+    # By its path, as where the environment is not activated: `up` must then say where `prefect` is.
+    stand_ins["onnxmill up"] = f"{shlex.join(ONNXMILL)} up"
     [serve] = SERVE.using(stand_ins | {"https://hooks.example.com/T0": webhook.url}).steps()
-    env = os.environ | OUR_PATH | QUICK_START | s3_server.environment
+    env = os.environ | QUICK_START | s3_server.environment
     env |= {"PREFECT_API_URL": "", "PREFECT_HOME": str(folder / "prefect")}
     with background(serve.plus("--port 0").command, log, env=env, cwd=folder) as up:
         wait_until(lambda: "Ctrl-C" in log.read_text() or up.poll() is not None, "`up`")

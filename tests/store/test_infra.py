@@ -103,11 +103,11 @@ def test_a_buckets_own_statements_stay_in_its_policy(s3_server, act_as):
         "Resource": ["arn:aws:s3:::shared/audits/*", "arn:aws:s3:::shared/logs/*"],
     }
     s3.put_bucket_policy(
-        Bucket="shared", PrunePolicy=json.dumps({"Version": "2012-10-17", "Statement": [theirs]})
+        Bucket="shared", Policy=json.dumps({"Version": "2012-10-17", "Statement": [theirs]})
     )
     for role in ("publisher", "pruner"):
         create(["shared", f"--{role}=arn:aws:iam::000000000000:user/{role}"])
-    kept, *ours = json.loads(s3.get_bucket_policy(Bucket="shared")["PrunePolicy"])["Statement"]
+    kept, *ours = json.loads(s3.get_bucket_policy(Bucket="shared")["Policy"])["Statement"]
     assert kept == theirs
     assert {statement["Sid"][:6] for statement in ours} == {"Pruner"}
 
