@@ -5,6 +5,7 @@ Everything is written under ./demo/. `make demo` runs it.
 
 import json
 import logging
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -20,7 +21,8 @@ ANSWERS_SHOWN = 3
 
 
 def main() -> None:
-    # The stages report through this logger.
+    # The stages report through this logger, and Prefect's own lines would only repeat them.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log = logging.getLogger("onnxmill")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
