@@ -39,7 +39,7 @@ class ApiServer:
 def open_server(config: ApiConfig, progress: Progress = silent) -> Iterator[ApiServer]:
     # The port comes first, because a model can take minutes to fetch.
     with _listen(config) as listener, open_model(config.model, config.store, progress) as local:
-        model = Model.with_settings(local.folder, config.runtime)
+        model = Model(local.folder, runtime=config.runtime)
         with closing(EngineThread(model)) as engine:
             settings = uvicorn.Config(
                 create_app(engine, local, config),

@@ -17,7 +17,8 @@ from onnxmill.system.children import exit_with_parent
 
 def serve(parent: Connection) -> None:
     try:
-        model = Model.with_settings(*parent.recv())
+        folder, runtime = parent.recv()
+        model = Model(folder, runtime=runtime)
         while True:
             parent.send("idle")
             _answer(model, parent, parent.recv())

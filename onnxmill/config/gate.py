@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from onnxmill.artifact import Precision
 from onnxmill.config.declarations import StrictKeys
+from onnxmill.system.versioned import Frozen
 
 _MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
 # Sound artifacts' worst prompt is about twice their mean, and their fp32 logits are within about
@@ -16,10 +17,8 @@ _MAX_FP32_LOGIT_ERROR = 0.005
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class GateLimits(BaseModel):
+class GateLimits(Frozen):
     """The limits in force for one artifact. KL is KL(PyTorch ‖ artifact), in nats."""
-
-    model_config = ConfigDict(frozen=True)
 
     max_kl: float
     max_prompt_kl: float

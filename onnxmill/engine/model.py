@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime as ort
@@ -69,10 +69,6 @@ class Model:
             session.check_int8_is_exact(options)
         self._new_runner = _load(folder, self.spec, options)
         self.capabilities = self._new_runner(self.limits).capabilities
-
-    @classmethod
-    def with_settings(cls, folder: Path | str, runtime: RuntimeSettings) -> Self:
-        return cls(folder, runtime=runtime)
 
     def generate(
         self, requests: RequestLike | Iterable[RequestLike], **defaults: Any

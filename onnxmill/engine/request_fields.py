@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from onnxmill.engine.request_scalars import as_meant
 from onnxmill.errors import RequestError, brief, invalid
+from onnxmill.system.versioned import Frozen
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
@@ -52,9 +53,7 @@ _UNSUPPORTED_IN_TURN = (
 _IN_EMPTY_REPLY = frozenset({"role", "name", "reasoning", "reasoning_content", "weight", "id"})
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Message(Frozen):
     role: Literal["system", "user", "assistant"]
     content: str
     name: str | None = None

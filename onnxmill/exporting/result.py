@@ -1,17 +1,14 @@
 """What an export tells its caller."""
 
-from pydantic import BaseModel, ConfigDict
-
 from onnxmill.artifact import Precision, Provider
 from onnxmill.exporting.plan import Work
 from onnxmill.gate.figures import Figures
 from onnxmill.system.resources import format_size
+from onnxmill.system.versioned import Frozen
 
 
-class ExportResult(BaseModel):
+class ExportResult(Frozen):
     """The version that an export published or found, and the gate's verdict on it."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     version: str

@@ -2,14 +2,12 @@
 
 import math
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import computed_field
+
+from onnxmill.system.versioned import Frozen
 
 
-class _Measured(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Figures(_Measured):
+class Figures(Frozen):
     """How far some logits are from PyTorch's."""
 
     prompts: int
@@ -22,7 +20,7 @@ class Figures(_Measured):
     max_logit_error: float
 
 
-class PositionBand(_Measured):
+class PositionBand(Frozen):
     """Tokens `first` to `last` of every answer, counted from 1."""
 
     first: int
@@ -30,7 +28,7 @@ class PositionBand(_Measured):
     mean_kl: float
 
 
-class Perplexity(_Measured):
+class Perplexity(Frozen):
     """Of one text that neither side wrote."""
 
     tokens: int
@@ -45,7 +43,7 @@ class Perplexity(_Measured):
         return self.artifact / self.reference
 
 
-class Endings(_Measured):
+class Endings(Frozen):
     """How the answers ended. PyTorch does not generate: its counts are for the same tokens."""
 
     answers: int
@@ -58,7 +56,7 @@ class Endings(_Measured):
     reference_looped: int
 
 
-class LayerDeviation(_Measured):
+class LayerDeviation(Frozen):
     """A part's own error, given PyTorch's input to it, relative to the size of PyTorch's output."""
 
     name: str
@@ -74,14 +72,14 @@ class LayerDeviation(_Measured):
         return "NaN or infinite" if self.error is None else percent(self.error)
 
 
-class AnswerSpan(_Measured):
+class AnswerSpan(Frozen):
     """Some of an answer, and what PyTorch would have written there if that differs."""
 
     text: str
     instead: str | None = None
 
 
-class Sample(_Measured):
+class Sample(Frozen):
     name: str
     prompt: str
     answer: list[AnswerSpan]
