@@ -26,6 +26,14 @@ _ROWS = ("batch_size", "sequence_length")
 def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     """For our engine: unpadded rows, a cache bound in place, and logits only where asked."""
     tape = Tape()
+    model = tape.model(*record_engine(tape, architecture, weights))
+    return RemoveUnusedNodesPass()(model).model
+
+
+def record_engine(
+    tape: Tape, architecture: Architecture, weights: WeightIndex, *, first_release: bool = False
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The engine's inputs and outputs. The first release merged no passes and padded no rows."""
     input_ids = ir.val("input_ids", _INT64, _ROWS)
     past_lengths = ir.val("past_lengths", ir.DataType.INT32, ["batch_size"])
     wanted = ir.val("logit_indices", _INT64, ["wanted"])
@@ -39,7 +47,7 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     new_tokens = _row_length(tape, input_ids)
     lengths = tape.op("Add", tape.cast(past_lengths, _INT64), new_tokens)
     step = Step(new_tokens, lengths, tape.op("ReduceMax", lengths, keepdims=0), long_rows)
-    products = EngineProducts(tape)
+    products = Products(tape, int8_activations=True) if first_release else EngineProducts(tape)
     attention: CachedAttention
     if weights.has_int8_cache:
         slots = ir.val("slots", _INT64, ["batch_size"])
@@ -49,13 +57,13 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     else:
         attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
     decoder = Decoder(tape, architecture, weights, products, attention)
-    if any(isinstance(matrix, BlockMatrix) for matrix in weights.matrices.values()):
+    has_blocks = any(isinstance(matrix, BlockMatrix) for matrix in weights.matrices.values())
+    if has_blocks and not first_release:
         logits = logits_in_even_rows(decoder, input_ids, wanted)
     else:
         logits = decoder.logits(input_ids, wanted)
     _name_logits(logits, ["wanted", architecture.vocab_size])
-    model = tape.model([*inputs, *attention.past], [logits, *attention.present])
-    return RemoveUnusedNodesPass()(model).model
+    return [*inputs, *attention.past], [logits, *attention.present]
 
 
 def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Provider) -> ir.Model:

@@ -99,8 +99,8 @@ class Tape:
         inputs: list[ir.Value],
         record: Callable[[], Sequence[ir.Value]],
         types: Sequence[ir.DataType],
-    ) -> ir.Graph:
-        """What `record` makes cannot be used outside the subgraph, except for its constants."""
+    ) -> object:
+        """An attribute. What `record` makes cannot be used outside it, except for constants."""
         outer, self._recording = self._recording, ir.tape.Tape()
         outputs = record()
         for output, dtype in zip(outputs, types, strict=True):

@@ -1,0 +1,209 @@
+"""Recovers from `engine.onnx` the architecture and the weight index that it was built from.
+
+A few nodes give each fact. The builder then runs over those facts, and must arrive at the stored
+graph, so nothing that the graph does can go unread.
+"""
+
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.errors import BadInputError, UnsupportedModelError
+from onnxmill.families.architecture import (
+    Architecture,
+    Attention,
+    BlockSparsity,
+    DenseMlp,
+    Layer,
+    LongRope,
+    Rope,
+)
+from onnxmill.graph.decoder import LayerStep, Role
+from onnxmill.graph.index import (
+    BlockMatrix,
+    FloatMatrix,
+    Int8Matrix,
+    StoredMatrix,
+    StoredTensor,
+    WeightIndex,
+)
+from onnxmill.graph.index_checks import misplaced, misshapen
+from onnxmill.graph.interfaces import record_engine
+from onnxmill.graph.rotary import COS, SIN
+from onnxmill.graph.stored_graph import StoredGraph, attributes
+
+_BIAS_INPUT = 10  # of GroupQueryAttention
+_MATRIX_PARTS = (".scales", ".zeros", ".units", ".balance")
+
+
+class UnknownGraphError(UnsupportedModelError):
+    """ONNX Runtime may well run this graph, but it is not one that onnxmill writes."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"{folder / ENGINE_GRAPH} is not as this release's exporter writes it, so only the "
+            "stock operators can run it. Export the model again to use onnxmill's kernels."
+        )
+
+
+def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]:
+    """Numbers are as the graph has them, in float32, and RoPE's are those that its tables imply."""
+    try:
+        proto = onnx.ModelProto.FromString((folder / ENGINE_GRAPH).read_bytes()).graph
+        file_size = (folder / WEIGHTS).stat().st_size
+    except Exception as error:  # The parser's errors have no built-in base class.
+        raise _damaged(folder, str(error)) from error
+    if not proto.output:
+        raise _damaged(folder, f"{ENGINE_GRAPH} holds no graph")
+    try:
+        graph = StoredGraph(proto)
+        stored = {tensor.name: _stored_tensor(tensor) for tensor in graph.external}
+        for name in misplaced(stored.values(), file_size):
+            raise _damaged(folder, f"{WEIGHTS} does not hold {name} where {ENGINE_GRAPH} says")
+        weights = _index(graph, stored, spec.layers)
+        architecture = _architecture(graph, weights, spec, folder / WEIGHTS)
+        for name in misshapen(architecture, weights):
+            raise _damaged(folder, f"the shape of {name} does not fit the model")
+        known = any(_builds(graph, architecture, weights, first) for first in (False, True))
+    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        raise UnknownGraphError(folder) from error
+    if not known or weights.has_int8_cache != (spec.kv_type == "int8"):
+        raise UnknownGraphError(folder)
+    return architecture, weights
+
+
+def _damaged(folder: Path, problem: str) -> BadInputError:
+    return BadInputError(f"{folder} is damaged: {problem}. Pull the model again.")
+
+
+def _builds(graph: StoredGraph, model: Architecture, weights: WeightIndex, first: bool) -> bool:
+    return graph.computes(lambda tape: record_engine(tape, model, weights, first_release=first)[1])
+
+
+def _stored_tensor(tensor: onnx.TensorProto) -> StoredTensor:
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    if place["location"] != WEIGHTS:
+        raise ValueError(f"{tensor.name} lies in another file")
+    dtype, shape = ir.DataType(tensor.data_type), tuple(tensor.dims)
+    return StoredTensor(tensor.name, dtype, shape, int(place["offset"]), int(place["length"]))
+
+
+def _index(graph: StoredGraph, stored: dict[str, StoredTensor], layers: int) -> WeightIndex:
+    steps = (LayerStep(layer, role) for layer in range(layers) for role in get_args(Role))
+    names = ["embedding", "head"] if "head" in stored else ["embedding"]
+    names += (name for step in steps for name in step.matrices)
+    products = {n.input[1]: n for n in graph.nodes.values() if n.op_type == "MatMulNBits"}
+    matrices = {name: _matrix(graph, stored, name, products.get(name)) for name in names}
+    others = (name for name in stored if not (name in matrices or name.endswith(_MATRIX_PARTS)))
+    return WeightIndex(matrices, {name: stored[name] for name in others})
+
+
+def _matrix(
+    graph: StoredGraph, stored: dict[str, StoredTensor], name: str, product: onnx.NodeProto | None
+) -> StoredMatrix:
+    codes = stored[name]
+    if codes.dtype == ir.DataType.INT8:
+        return Int8Matrix(codes, stored[f"{name}.scales"])
+    if codes.dtype != ir.DataType.UINT8:
+        return FloatMatrix(codes)
+    bits, balance = 8, None  # of a token table that is only looked up in
+    if product:
+        bits = attributes(product)["bits"]
+        # Equal balances are stored once, under the first matrix's name.
+        unrotated = graph.before(product, 0, 0, 0, 0)
+        if unrotated.op_type == "Mul" and (cast := graph.producers.get(unrotated.input[1])):
+            balance = stored.get(cast.input[0])
+    zeros, scales, units = (stored[f"{name}.{part}"] for part in ("zeros", "scales", "units"))
+    return BlockMatrix(bits, codes.shape[2] * 8 // bits, codes, zeros, scales, units, balance)
+
+
+def _architecture(
+    graph: StoredGraph, weights: WeightIndex, spec: ModelSpec, weights_file: Path
+) -> Architecture:
+    rope, switch = _rope(weights, weights_file, 0), spec.rope_switch
+    long_rope = LongRope(switch, _rope(weights, weights_file, switch)) if switch else None
+    layers = tuple(
+        Layer(_mixer(graph, name, spec, rope, long_rope), _mlp(graph, name, weights))
+        for name in (f"layers.{number}" for number in range(spec.layers))
+    )
+    if layer_norm := graph.nodes.get("final_norm/LayerNormalization_1"):
+        epsilon = attributes(layer_norm)["epsilon"]
+    else:
+        epsilon = graph.constant(graph.nodes["final_norm/Add_1"], 1).item()
+    *_, embedded = (node for name, node in graph.nodes.items() if name.startswith("embedding/"))
+    logit_scale, logit_softcap = _logit_scale_and_softcap(graph)
+    return Architecture(
+        model_type=spec.model_type,
+        vocab_size=spec.vocab_size,
+        context_length=spec.context_length,
+        hidden_size=weights.tensors["final_norm"].shape[0],
+        layers=layers,
+        tied_head="head" not in weights.matrices,
+        norm_epsilon=epsilon,
+        norm="layer" if layer_norm else "rms",
+        branch_norms="layers.0.mlp_out_norm" in weights.tensors,
+        embedding_scale=graph.factor(embedded) or 1.0,
+        logit_scale=logit_scale,
+        logit_softcap=logit_softcap,
+        masked_token_ids=spec.masked_token_ids,
+    )
+
+
+def _rope(weights: WeightIndex, weights_file: Path, first_row: int) -> Rope:
+    """Position 0 shows the amplitude, and position 1 the angles."""
+    _, pairs = weights.tensors[COS].shape
+    starts = (weights.tensors[name].offset + 4 * first_row * pairs for name in (COS, SIN))
+    cos, sin = (np.fromfile(weights_file, np.float32, 2 * pairs, offset=at) for at in starts)
+    return Rope(tuple(np.arctan2(sin[pairs:], cos[pairs:]).tolist()), float(cos[0]))
+
+
+def _mixer(
+    graph: StoredGraph, layer: str, spec: ModelSpec, rope: Rope, long_rope: LongRope | None
+) -> Attention:
+    node = graph.nodes[f"{layer}.attention/GroupQueryAttention_1"]
+    settings, biased = attributes(node), any(node.input[_BIAS_INPUT : _BIAS_INPUT + 1])
+    return Attention(
+        *(spec.heads, spec.kv_heads, spec.head_size, rope, long_rope),
+        scale=settings["scale"],
+        window=settings.get("local_window_size"),
+        sparsity=_sparsity(graph, graph.before(node, _BIAS_INPUT)) if biased else None,
+        softcap=settings.get("softcap"),
+        head_norms=f"{layer}/Split_1" in graph.nodes,
+    )
+
+
+def _sparsity(graph: StoredGraph, bias: onnx.NodeProto) -> BlockSparsity:
+    local, remainder = graph.before(bias, 0, 0), graph.before(bias, 1, 0, 0)
+    shifts = graph.constant(graph.before(remainder, 0), 1).ravel()
+    return BlockSparsity(
+        block_size=graph.constant(graph.before(local, 0, 0), 1).item(),
+        local_blocks=graph.constant(graph.before(local, 1), 1).item(),
+        stride=graph.constant(remainder, 1).item(),
+        head_step=int(shifts[:2][-1] - shifts[0]),
+    )
+
+
+def _mlp(graph: StoredGraph, layer: str, weights: WeightIndex) -> DenseMlp:
+    gate = weights.matrices[f"{layer}.gate"]
+    size = (gate.values if isinstance(gate, FloatMatrix) else gate.scales).shape[0]
+    if gelu := graph.nodes.get(f"{layer}/Gelu_1"):
+        return DenseMlp(size, "gelu_tanh" if attributes(gelu) else "gelu")
+    if not graph.factor(graph.before(graph.nodes[f"{layer}/Sigmoid_1"], 0)):
+        return DenseMlp(size, "silu")
+    clip = graph.nodes.get(f"{layer}/Clip_1")
+    return DenseMlp(size, "gegelu", graph.constant(clip, 2).item() if clip else None)
+
+
+def _logit_scale_and_softcap(graph: StoredGraph) -> tuple[float, float | None]:
+    node, softcap = graph.producers["logits"], None
+    if node.op_type == "Slice":  # which drops the spare row
+        node = graph.before(node, 0)
+    if node.op_type == "Where":  # which masks tokens
+        node = graph.before(node, 2)
+    if node.op_type == "Mul" and graph.before(node, 0).op_type == "Tanh":
+        softcap, node = graph.factor(node), graph.before(node, 0, 0, 0)
+    return graph.factor(node) or 1.0, softcap
