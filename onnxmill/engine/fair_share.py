@@ -4,7 +4,7 @@ A row cannot be put aside once it runs, so one request is never given all the ro
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from onnxmill.engine.limits import BatchLimits
@@ -69,9 +69,32 @@ class FairShare:
             free -= self._load(row)
         return rows
 
-    def choose(self, waiting: Iterable[Row]) -> Row | None:
-        """The first row of the request with the fewest running. None if decoding comes first."""
-        row = min(waiting, key=self._rank)
+    def neediest(self, waiting: Sequence[Row]) -> Row:
+        """The first row of the request with the fewest running."""
+        return min(waiting, key=self._rank) if self._claims else waiting[0]
+
+    def take_turn(self, rows: Iterable[Row]) -> Row:
+        """The first of these rows whose request has gone longest without a turn."""
+        firsts: dict[_Claim | None, Row] = {}
+        for row in rows:
+            firsts.setdefault(self._claims.get(row), row)
+        if None in firsts:
+            return firsts[None]
+        claim = next(claim for claim in self._requests if claim in firsts)
+        self._requests.remove(claim)
+        self._requests.append(claim)
+        return firsts[claim]
+
+    def count_seat(self, row: Row) -> None:
+        if claim := self._claims.get(row):
+            claim.seated += 1
+            claim.rounds_owed = 0
+
+    # The next four are for runners whose prefill holds up the answers, and whose slots are pooled.
+
+    def choose(self, waiting: Sequence[Row]) -> Row | None:
+        """The neediest row, or None if decoding comes first."""
+        row = self.neediest(waiting)
         claim = self._claims.get(row)
         if claim is None or not claim.rounds_owed:
             return row
@@ -91,11 +114,6 @@ class FairShare:
         seated = [other.seated for other in self._requests]
         large = sum(other.seated for other in self._requests if 1 < other.seated < other.size)
         return 2 * max(*seated, large if claim.size == 1 else 0) > sum(seated) + 1
-
-    def count_seat(self, row: Row) -> None:
-        if claim := self._claims.get(row):
-            claim.seated += 1
-            claim.rounds_owed = 0
 
     def count_prefill(self, rows: Iterable[Row]) -> None:
         for claim in {self._claims[row] for row in rows if row in self._claims}:

@@ -14,12 +14,14 @@ from onnxmill.system.resources import available_memory, format_size, parse_size
 from onnxmill.system.topology import physical_cores
 
 MIN_CHUNK = 2  # ONNX Runtime rounds a one-token call differently from a many-token call.
+PAGE_TOKENS = 16
 # A step has hundreds of small operators, and all threads wait for each. This many share a call of
 # the sizes below.
 THREADS_PER_BATCH = 8
 
 _MAX_SLOTS = 96
 _CHUNK_SIZE = 256
+_KEPT_TOKENS = 4096
 _LARGEST_SCALE = 4
 _USUAL_ROW = 512  # tokens
 # Without a stated budget, leave the rest of the machine this share of what it has free.
@@ -34,6 +36,19 @@ class BatchLimits:
     rope_switch: int | None = None
     # The weights' size in cached tokens. By it, a runner judges how many slots pay.
     weight_tokens: float = math.inf
+    # A paged cache takes fresh memory to keep up to this many tokens of rows that have finished.
+    kept_tokens: int = _KEPT_TOKENS
+
+    def prompt_room(self, answers: int) -> int:
+        """The prompt tokens that fit in a call beside so many answers."""
+        return max(self.chunk_size - answers, self.chunk_size // 2)
+
+    def needs_long_rope(self, length: int) -> bool:
+        return self.rope_switch is not None and length > self.rope_switch
+
+    def has_passed_switch(self, row: Row) -> bool:
+        """Whether the row has just passed LongRoPE's switch, and so must be prefilled again."""
+        return self.needs_long_rope(len(row.tokens)) and not row.long_rope
 
     def check_fits(self, row: Row) -> None:
         if row.size > self.cache_tokens:
@@ -52,20 +67,23 @@ def choose_limits(
     max_slots: int | None = None,
     chunk_size: int | None = None,
     threads: int = 1,
+    page_bytes: int | None = None,
 ) -> BatchLimits:
-    """`memory` is for the weights, the working arrays and the cache together."""
+    """`memory` is for the weights, the working arrays and the cache together. `page_bytes` is the
+    size of a page, if the cache is paged."""
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
-    slots_are_stated = max_slots is not None
+    room, slots_are_stated = budget - weight_bytes, max_slots is not None
     # Stated slots may need all of the cache that larger calls would take.
-    scale = 1 if slots_are_stated else _call_scale(spec, budget - weight_bytes, threads)
+    scale = 1 if slots_are_stated else _call_scale(spec, room, threads, page_bytes)
     max_slots = _at_least(1, "max_slots", scale * _MAX_SLOTS if max_slots is None else max_slots)
     chunk_size = _at_least(
         MIN_CHUNK, "chunk_size", scale * _CHUNK_SIZE if chunk_size is None else chunk_size
     )
 
-    fixed = weight_bytes + _call_bytes(spec, max(max_slots, chunk_size))
-    cache_tokens = (budget - fixed) // token_bytes(spec, chunk_size)
+    cache_tokens = _cache_tokens(spec, room, max_slots, chunk_size, page_bytes)
     if cache_tokens < 1:
+        fixed = weight_bytes + _call_bytes(spec, max_slots, chunk_size, page_bytes)
+        fixed += page_bytes or 0
         source = "is free for it" if memory is None else "is allowed"
         raise BadInputError(
             f"The model needs over {format_size(fixed)} of memory, and {format_size(budget)} "
@@ -80,28 +98,38 @@ def choose_limits(
     )
 
 
-def _call_scale(spec: ModelSpec, room: int, threads: int) -> int:
+def _call_scale(spec: ModelSpec, room: int, threads: int, page_bytes: int | None) -> int:
     """More threads need larger calls, to have enough rows each between one wait and the next.
 
     Larger calls take memory, so they must leave a cache for all their slots, and for any request.
     """
 
     def fits(scale: int) -> bool:
-        chunk_size = scale * _CHUNK_SIZE
-        tokens = max(spec.context_length, scale * _MAX_SLOTS * _USUAL_ROW)
-        return _call_bytes(spec, chunk_size) + tokens * token_bytes(spec, chunk_size) <= room
+        slots, chunk_size = scale * _MAX_SLOTS, scale * _CHUNK_SIZE
+        tokens = max(spec.context_length, slots * _USUAL_ROW)
+        return tokens <= _cache_tokens(spec, room, slots, chunk_size, page_bytes)
 
     wanted = min(threads // THREADS_PER_BATCH, _LARGEST_SCALE)
     return max(filter(fits, range(2, wanted + 1)), default=1)
 
 
-def _call_bytes(spec: ModelSpec, tokens: int) -> int:
-    """A call's logits exist twice, and a token's activations are some 32 hidden states wide."""
-    return 4 * tokens * (2 * spec.vocab_size + 32 * spec.heads * spec.head_size)
+def _cache_tokens(
+    spec: ModelSpec, room: int, slots: int, chunk_size: int, page_bytes: int | None
+) -> int:
+    room -= _call_bytes(spec, slots, chunk_size, page_bytes)
+    return room // page_bytes * PAGE_TOKENS if page_bytes else room // token_bytes(spec, chunk_size)
+
+
+def _call_bytes(spec: ModelSpec, slots: int, chunk_size: int, page_bytes: int | None) -> int:
+    """The floats of a call: for each token, its logits and activations of some hidden states."""
+    hidden = spec.heads * spec.head_size
+    if page_bytes:  # The answers leave the prompts at least half a chunk.
+        return 4 * max(chunk_size, slots + chunk_size // 2) * (spec.vocab_size + 12 * hidden)
+    return 4 * max(slots, chunk_size) * (2 * spec.vocab_size + 32 * hidden)
 
 
 def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
-    """What each position of a slot takes from the budget."""
+    """What each position of a dense cache's slot takes from the budget."""
     working = 4 * spec.heads * chunk_size  # A chunk's attention scores are as long as its slot.
     if spec.kv_type == "int8":  # One layer's keys and values, as codes and as floats.
         working += 2 * (1 + 4) * spec.kv_heads * spec.head_size

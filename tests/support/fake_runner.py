@@ -6,6 +6,9 @@ So a stale, misplaced or differently computed entry changes what comes back.
 
 from weakref import WeakSet
 
+import numpy as np
+
+from onnxmill.engine.limits import PAGE_TOKENS
 from onnxmill.engine.row import shared_length
 from onnxmill.engine.runners.interface import Scores
 
@@ -18,7 +21,7 @@ def compute(entries, chunk, least_chunk):
 
 
 class FakeRunner:
-    """It has no pools, and refuses whatever its capabilities do not promise."""
+    """It never mixes, has no pools, and refuses whatever its capabilities do not promise."""
 
     def __init__(self, capabilities, limits):
         self.capabilities = capabilities
@@ -31,9 +34,9 @@ class FakeRunner:
         answers = len(chunks) - len(prompts)
         assert len({chunk.row for chunk in chunks}) == len(chunks)
         assert can.packs_prompts or len(prompts) <= 1
-        assert can.mixes_prompts_and_answers or answers == (0 if prompts else len(self.rows))
+        assert answers == (0 if prompts else len(self.rows))
         prefilled = sum(len(chunk.tokens) for chunk in prompts)
-        assert prefilled < max(self._limits.chunk_size - answers, can.least_chunk) + can.least_chunk
+        assert prefilled < max(self._limits.chunk_size, can.least_chunk) + can.least_chunk
         self.prefilled += prefilled
         return [Scores.of([c], compute(self.rows[c.row], c, can.least_chunk)) for c in chunks]
 
@@ -109,3 +112,46 @@ class FakeGraph:
         assert all(chunk.past + len(chunk.tokens) <= pool.capacity for chunk in chunks)
         seated = zip(slots, chunks, strict=True)
         return [row for slot, chunk in seated for row in compute(pool.slots[slot], chunk, 2)]
+
+
+def paged_entries(tokens, long_rope):
+    """Like a real key, an entry depends on the RoPE regime and on all the tokens up to its own."""
+    entries, digest = [], int(long_rope)
+    for token in tokens:
+        entries.append(digest := hash((digest, token)))
+    return entries
+
+
+class FakePagedGraph:
+    """For the real `PagedRunner`. A position's "logits" are the entries that its table leads to."""
+
+    page_bytes = 8 * PAGE_TOKENS
+
+    def __init__(self):
+        self.calls = []
+        self.touched = 0  # pages
+
+    @property
+    def prefilled(self):
+        return sum(len(c.tokens) for call in self.calls for c in call if c.is_prompt)
+
+    def allocate(self, pages):
+        return np.zeros((pages, self.page_bytes), np.uint8)
+
+    def run(self, cache, chunks, tables):
+        self.calls.append(chunks)
+        self.touched = max(self.touched, *(max(table) + 1 for table in tables))
+        cells, written, places = cache.view(np.int64).ravel(), [], []
+        for (row, tokens, past, _, _), table in zip(chunks, tables, strict=True):
+            own = np.add.outer(np.multiply(table, PAGE_TOKENS), range(PAGE_TOKENS)).ravel()
+            digest = int(cells[own[past - 1]] if past else row.long_rope)
+            for position, token in enumerate(tokens, past):
+                cells[own[position]] = digest = hash((digest, token))
+            written += set((own[past : past + len(tokens)] // PAGE_TOKENS).tolist())
+            places.append(own[: past + len(tokens)])
+        assert len(set(written)) == len(written), "two rows write one page"
+        return [
+            cells[own[: end + 1]].tolist()
+            for chunk, own in zip(chunks, places, strict=True)
+            for end in range(len(own) - chunk.scored, len(own))
+        ]

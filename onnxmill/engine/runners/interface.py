@@ -13,11 +13,14 @@ Logits: TypeAlias = NDArray[np.float32]
 
 class Capabilities(NamedTuple):
     packs_prompts: bool = False  # several in one call
-    # Without this, a call has either prompts, or one answer token for each of the runner's rows.
+    # With this, a call may have any chunks. Without it, a call has either prompts, or one answer
+    # token for each of the runner's rows.
     mixes_prompts_and_answers: bool = False
     shares_prefixes: bool = False
     least_chunk: int = 1  # Fewer prompt tokens would round differently than in a longer chunk.
     cache_block: int = 1  # A row takes a multiple of this many tokens from the budget.
+    # A token gets the same bits prefilled or decoded, so several guessed ones can be tried at once.
+    same_bits: bool = False
 
 
 class Chunk(NamedTuple):
@@ -28,6 +31,16 @@ class Chunk(NamedTuple):
     past: int
     scored: int
     is_prompt: bool
+
+    @classmethod
+    def of_prompt(cls, row: Row, length: int) -> Self:
+        end = row.cached + length
+        scored = range(max(row.cached, row.first_scored), end)
+        return cls(row, row.tokens[row.cached : end], row.cached, len(scored), is_prompt=True)
+
+    @classmethod
+    def of_answer(cls, row: Row) -> Self:
+        return cls(row, row.tokens[-1:], row.cached, scored=1, is_prompt=False)
 
 
 class Scores(NamedTuple):
@@ -74,10 +87,11 @@ class Runner(Protocol):
         up to `most`. Returns how many the row then has, which is at least `row.cached`."""
 
     def fork(self, source: Row, target: Row, length: int) -> None:
-        """Make the target's cache the first `length` tokens of the source's, or of its own."""
+        """Make the target's cache the first `length` tokens of the source's, or of its own.
+        Both have the same prompt, and `length` includes all of it."""
 
     def release(self, row: Row) -> None:
-        """Free the row's room. Its prompt may stay cached, to be shared."""
+        """Free the row's room. Its first `row.cached` tokens may stay cached, to be shared."""
 
     def close(self) -> None:
         """Release all rows, and give back the cache's memory."""

@@ -1,0 +1,1 @@
+"""What goes into the next call of the runner."""
