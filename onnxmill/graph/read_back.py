@@ -43,12 +43,6 @@ _MATRIX_PARTS = (".scales", ".zeros", ".units", ".balance")
 class UnknownGraphError(UnsupportedModelError):
     """ONNX Runtime may well run this graph, but it is not one that onnxmill writes."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(
-            f"{folder / ENGINE_GRAPH} is not as this release's exporter writes it, so only the "
-            "stock operators can run it. Export the model again to use onnxmill's kernels."
-        )
-
 
 def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]:
     """Numbers are as the graph has them, in float32, and RoPE's are those that its tables imply."""
@@ -70,10 +64,17 @@ def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]
             raise _damaged(folder, f"the shape of {name} does not fit the model")
         known = any(_builds(graph, architecture, weights, first) for first in (False, True))
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-        raise UnknownGraphError(folder) from error
+        raise _unknown(folder) from error
     if not known or weights.has_int8_cache != (spec.kv_type == "int8"):
-        raise UnknownGraphError(folder)
+        raise _unknown(folder)
     return architecture, weights
+
+
+def _unknown(folder: Path) -> UnknownGraphError:
+    return UnknownGraphError(
+        f"{folder / ENGINE_GRAPH} is not a graph that onnxmill's kernels know. "
+        "Export the model again to use them."
+    )
 
 
 def _damaged(folder: Path, problem: str) -> BadInputError:
@@ -96,7 +97,7 @@ def _index(graph: StoredGraph, stored: dict[str, StoredTensor], layers: int) -> 
     steps = (LayerStep(layer, role) for layer in range(layers) for role in get_args(Role))
     names = ["embedding", "head"] if "head" in stored else ["embedding"]
     names += (name for step in steps for name in step.matrices)
-    products = {n.input[1]: n for n in graph.nodes.values() if n.op_type == "MatMulNBits"}
+    products = {node.input[1]: node for key, node in graph.nodes.items() if "/MatMulNBits" in key}
     matrices = {name: _matrix(graph, stored, name, products.get(name)) for name in names}
     others = (name for name in stored if not (name in matrices or name.endswith(_MATRIX_PARTS)))
     return WeightIndex(matrices, {name: stored[name] for name in others})
