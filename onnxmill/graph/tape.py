@@ -14,7 +14,6 @@ from onnxmill.graph.index import StoredTensor
 
 OPSET = 21  # the first with 4-bit tensors
 _IR_VERSION = 10
-_CONTRIB = "com.microsoft"
 
 # A Python float becomes a constant of the tape's float type; an int or a list, an int64 one.
 Operand: TypeAlias = ir.Value | StoredTensor | NDArray[Any] | np.generic | float | list[int] | None
@@ -52,7 +51,7 @@ class Tape:
     def ops(
         self, outputs: int, op_type: str, *inputs: Operand, **attributes: Any
     ) -> Sequence[ir.Value]:
-        """A node with several outputs. Contrib operators are written `com.microsoft.Name`."""
+        """A node with several outputs. Other domains' operators are written `domain.Name`."""
         domain, _, op_type = op_type.rpartition(".")
         self._names[self._scope + op_type] += 1
         name = f"{self._scope}{op_type}_{self._names[self._scope + op_type]}"
@@ -129,9 +128,7 @@ class Tape:
         return self.cast(tensor, self.float_type)
 
     def model(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
-        opsets = {"": OPSET}
-        if any(node.domain == _CONTRIB for node in self.nodes):
-            opsets[_CONTRIB] = 1
+        opsets = {"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}
         graph = ir.Graph(
             inputs,
             outputs,

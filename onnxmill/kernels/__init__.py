@@ -1,0 +1,1 @@
+"""Our own ONNX Runtime operators: the C library, and what loads and feeds it."""

@@ -1,0 +1,104 @@
+// The integer dot products, and the tiles that fit the registers: all that differs between targets.
+//
+//   dot_bytes     adds four weights times four activations to each lane. A weight is stored as its
+//                 value plus WEIGHT_BIAS, since VNNI wants one side unsigned.
+//   dot_nibbles   the same for weights from 0 to 15, at most eight times before `nibble_sums`.
+//   dot_shorts    adds two 16-bit products to each lane.
+//   dot_cached    the same, with int8 pairs from memory on one side.
+#pragma once
+
+#include "vector.h"
+
+// Applies `function` to each register's worth of three vectors.
+#define BY_REGISTER(function, first, second, third) ({ \
+    union { Ints whole; Register part[sizeof(Ints) / sizeof(Register)]; } a = {first}, b = {second}, c = {third}; \
+    UNROLLED for (size_t i = 0; i < sizeof(Ints) / sizeof(Register); i++) a.part[i] = function(a.part[i], b.part[i], c.part[i]); \
+    a.whole; })
+
+#if defined(__aarch64__)
+
+#include <arm_neon.h>
+typedef int32x4_t Register;
+enum { TILE_ROWS = 5, TILE_VECTORS = 1, WEIGHT_BIAS = 0 };
+
+INLINE Register bytes(Register sums, Register w, Register x) {
+    return vdotq_s32(sums, (int8x16_t)w, (int8x16_t)x);
+}
+INLINE Register nibbles(Register sums, Register w, Register x) { return bytes(sums, w, x); }
+INLINE Ints nibble_sums(Ints sums) { return sums; }
+
+INLINE Ints low_shorts(Ints x) { return CONVERT(CONVERT(x, Shorts), Ints); }
+INLINE Ints dot_shorts(Ints sums, Ints w, Ints x) {
+    return sums + low_shorts(w) * low_shorts(x) + (w >> 16) * (x >> 16);
+}
+INLINE Ints dot_cached(Ints sums, const uint8_t *pairs, const void *word) {
+    int8x16x2_t split = vld2q_s8((const int8_t *)pairs);
+    sums += CONVERT(split.val[0], Ints) * (int32_t)LOAD(int16_t, word);
+    return sums + CONVERT(split.val[1], Ints) * (int32_t)LOAD(int16_t, (const char *)word + 2);
+}
+
+#else
+
+#include <immintrin.h>
+#if defined(__AVX512F__)
+typedef __m512i Register;
+#define X86(name) _mm512_##name
+#ifndef TR
+#define TR 6
+#define TV 4
+#endif
+enum { TILE_ROWS = TR, TILE_VECTORS = TV };
+#else
+typedef __m256i Register;
+#define X86(name) _mm256_##name
+enum { TILE_ROWS = 4, TILE_VECTORS = 1 };
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+enum { WEIGHT_BIAS = 128 };
+INLINE Register shorts(Register sums, Register w, Register x) { return X86(dpwssd_epi32)(sums, w, x); }
+INLINE Register bytes(Register sums, Register w, Register x) { return X86(dpbusd_epi32)(sums, w, x); }
+INLINE Register nibbles(Register sums, Register w, Register x) { return bytes(sums, w, x); }
+INLINE Ints nibble_sums(Ints sums) { return sums; }
+
+#else
+
+enum { WEIGHT_BIAS = 0 };
+INLINE Register shorts(Register sums, Register w, Register x) {
+    return X86(add_epi32)(sums, X86(madd_epi16)(w, x));
+}
+// With the weight's sign moved to the activation, two products cannot saturate 16 bits.
+INLINE Register bytes(Register sums, Register w, Register x) {
+#if defined(__AVX512F__)
+    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+#else
+    x = _mm256_sign_epi8(x, w);
+#endif
+    return shorts(sums, X86(maddubs_epi16)(X86(abs_epi8)(w), x), X86(set1_epi16)(1));
+}
+INLINE Register nibbles(Register sums, Register w, Register x) {
+    return X86(add_epi16)(sums, X86(maddubs_epi16)(w, x));
+}
+INLINE Ints nibble_sums(Ints sums) { return BY_REGISTER(shorts, (Ints){}, sums, 0x10001 + (Ints){}); }
+
+#endif
+
+INLINE Ints dot_shorts(Ints sums, Ints w, Ints x) { return BY_REGISTER(shorts, sums, w, x); }
+INLINE Ints dot_cached(Ints sums, const uint8_t *pairs, const void *word) {
+    typedef int8_t Narrow __attribute__((vector_size(2 * LANES)));
+    typedef int16_t Wide __attribute__((vector_size(4 * LANES)));
+    return dot_shorts(sums, (Ints)CONVERT(LOAD(Narrow, pairs), Wide), splat_word(word));
+}
+
+#endif
+
+INLINE Ints dot_bytes(Ints sums, Ints w, Ints x) { return BY_REGISTER(bytes, sums, w, x); }
+INLINE Ints dot_nibbles(Ints sums, Ints w, Ints x) { return BY_REGISTER(nibbles, sums, w, x); }
+
+// Gives `function` its first argument as a constant, so that its tile lives in registers.
+#define WITH_ROWS(rows, function, ...) \
+    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) \
+        if (constant == (rows)) function(constant, __VA_ARGS__)
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < rows)
+#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)

@@ -1,0 +1,125 @@
+// A tile of rows times a strip of a matrix. Each output adds its blocks in order, by itself, so its
+// bits do not depend on the tile.
+#pragma once
+
+#include "layout.h"
+#include "maths.h"
+
+typedef Floats Totals[TILE_ROWS][TILE_VECTORS];
+typedef Ints Sums[TILE_ROWS][TILE_VECTORS];
+
+// The tiles of one strip take turns to fetch the next strip from memory.
+typedef struct {
+    const Matrix *matrix;
+    const uint8_t *strip, *tile;
+    uintptr_t ahead;
+    int64_t lines_per_block;
+} Cursor;
+
+// The next 16 inputs. Returns where the weights go on.
+INLINE const uint8_t *add_piece(int rows, Encoding encoding, const uint8_t *w, const uint8_t *x, Sums sums) {
+    UNROLLED for (int step = 0; step < 4; step++) {
+        Ints words[TILE_VECTORS];
+        EACH_VECTOR(v) {
+            words[v] = LOAD(Ints, w + 4 * LANES * v);
+            if (encoding == BLOCKS4) words[v] = words[v] >> step % 2 * 4 & 0x0f0f0f0f;
+        }
+        EACH_ROW(r) {
+            Ints codes = splat_word(x + r * LANES + 4 * step);
+            EACH_VECTOR(v) sums[r][v] = encoding == BLOCKS4 ? dot_nibbles(sums[r][v], words[v], codes) : dot_bytes(sums[r][v], words[v], codes);
+        }
+        if (encoding != BLOCKS4 || step % 2) w += 4 * STRIP;
+    }
+    return w;
+}
+
+INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t *w, const uint8_t *x, Totals totals) {
+    const BlockFacts *facts = (const void *)(x + block * TILE_ROWS);
+    Sums sums;
+    EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = encoding == INT8 && WEIGHT_BIAS ? splat_word(&facts[r].correction) : (Ints){};
+    __builtin_assume(block >= LANES);
+    _Pragma("nounroll") for (int64_t at = 0; at < block; at += LANES) w = add_piece(rows, encoding, w, x + at * TILE_ROWS, sums);
+
+    EACH_VECTOR(v) {
+        if (encoding == INT8) {
+            EACH_ROW(r) totals[r][v] = fused(floats(sums[r][v]), splat(facts[r].step), totals[r][v]);
+            continue;
+        }
+        Floats scales = floats(CONVERT(LOAD(UnsignedBytes, w + v * LANES), Ints));
+        const uint8_t *stored = w + STRIP + v * LANES;
+        Ints zeros = encoding == BLOCKS8 && !WEIGHT_BIAS ? CONVERT(LOAD(Bytes, stored), Ints) & 0xffff : CONVERT(LOAD(UnsignedBytes, stored), Ints);
+        EACH_ROW(r) {
+            Ints whole = encoding == BLOCKS4 ? nibble_sums(sums[r][v]) : sums[r][v];
+            whole = dot_shorts(whole, zeros, splat_word(&facts[r].correction));
+            totals[r][v] = fused(floats(whole), scales * facts[r].step, totals[r][v]);
+        }
+    }
+}
+
+// Summing a block by itself first also loses fewer bits on a long row.
+INLINE void add_float_block(int rows, const uint8_t *w, const uint8_t *x, Totals totals) {
+    Totals sums = {};
+    _Pragma("nounroll") for (int64_t at = 0; at < GROUP; at++, w += 4 * STRIP) EACH_ROW(r) {
+        Floats value = (Floats)splat_word(x + 4 * ((at / LANES * TILE_ROWS + r) * LANES + at % LANES));
+        EACH_VECTOR(v) sums[r][v] = fused(LOAD(Floats, w + 4 * LANES * v), value, sums[r][v]);
+    }
+    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] += sums[r][v];
+}
+
+INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals totals) {
+    const Matrix *m = cursor->matrix;
+    const uint8_t *w = cursor->strip, *x = cursor->tile;
+    int64_t block = m->block, w_stride = block_bytes(m), x_stride = tile_block_bytes(m);
+    int64_t lines = cursor->lines_per_block;
+    uintptr_t ahead = cursor->ahead;
+    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] = splat(0);
+    for (int64_t left = m->inputs; left > 0; left -= block, w += w_stride, x += x_stride) {
+        _Pragma("nounroll") for (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
+        if (encoding == FLOAT32) add_float_block(rows, w, x, totals);
+        else add_block(rows, encoding, block, w, x, totals);
+        // Totals held in registers would push the sums out.
+        __asm__("" ::: "memory");
+    }
+    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v), LOAD(Floats, w + 4 * (STRIP + LANES * v)));
+    cursor->ahead = ahead;
+}
+
+__attribute__((noinline)) static void multiply_tile(int64_t rows, Cursor *cursor, Totals totals) {
+    UNROLLED for (int encoding = 0; encoding < ENCODINGS; encoding++)
+        if (encoding == cursor->matrix->encoding) {
+            WITH_ROWS(rows, multiply_encoded, (Encoding)encoding, cursor, totals);
+        }
+    cursor->tile += tile_bytes(cursor->matrix);
+}
+
+INLINE Cursor start(const Factor *factor, int64_t strip, int64_t first_row, int64_t end_row) {
+    const Matrix *m = factor->matrix;
+    const uint8_t *weights = (const uint8_t *)m + strip_start(m, strip);
+    return (Cursor){
+        .matrix = m,
+        .strip = weights,
+        .tile = factor->tiles + first_row / TILE_ROWS * tile_bytes(m),
+        .ahead = (uintptr_t)(weights + strip_bytes(m)),
+        .lines_per_block = parts(block_bytes(m), 64 * parts(end_row - first_row, TILE_ROWS)),
+    };
+}
+
+static void multiply(const Product *product, int64_t strip, int64_t first_row, int64_t end_row) {
+    const Product p = *product;
+    int64_t outputs = p.first.matrix->outputs;
+    Cursor first = start(&p.first, strip, first_row, end_row);
+    Cursor second = p.second.matrix ? start(&p.second, strip, first_row, end_row) : (Cursor){};
+    for (int64_t row = first_row; row < end_row; row += TILE_ROWS) {
+        int64_t rows = least(TILE_ROWS, end_row - row);
+        Totals totals, factors;
+        multiply_tile(rows, &first, totals);
+        if (second.matrix) multiply_tile(rows, &second, factors);
+        for (int64_t r = 0; r < rows; r++) EACH_VECTOR(v) {
+            int64_t at = strip * STRIP + v * LANES, line = (row + r) * outputs;
+            Floats y = activate(p.activation, p.limit, totals[r][v] * p.scale);
+            if (second.matrix) y *= gate_factor(p.activation, p.limit, factors[r][v]);
+            if (p.residual) y += load_at(p.residual + line, at, outputs);
+            store_at(p.y + line, at, outputs, y);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+// What the micro-kernels of one instruction set offer. They check nothing, allocate nothing and
+// know no threads: each does one item of work that an operator has checked and handed out.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PAGE_TOKENS = 16,
+    LARGEST_HEAD = 512,
+    GROUP = 64,  // Inputs are rotated and rounded this many at a time, and padded to a multiple.
+};
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
+static inline int64_t padded(int64_t count, int64_t size) { return parts(count, size) * size; }
+
+typedef enum { FLOAT32, INT8, BLOCKS4, BLOCKS8, ENCODINGS } Encoding;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, GEGELU, SOFTCAP, ACTIVATIONS } Activation;
+
+// A matrix as `weights.data` holds it. `graph/index.py` has the shapes.
+typedef struct {
+    int64_t encoding, inputs, outputs, block;
+    const uint8_t *codes, *zeros, *scales;
+    const float *units;  // [outputs]; an int8 matrix calls them its scales
+    const float *bias;   // [outputs], or null
+} StoredMatrix;
+
+// The header of a packed matrix. Its strips follow, as `micro/layout.h` describes.
+typedef struct {
+    _Alignas(64) int64_t target;
+    int64_t encoding, inputs, outputs;
+    int64_t block;  // inputs that share a scale
+} Matrix;
+
+// With a bias this is a layer norm, without one an RMS norm, and without a gain nothing.
+typedef struct {
+    const float *gain, *bias;
+    float epsilon;
+} Norm;
+
+// The rows of x, to be brought into the form that `matrix` multiplies.
+typedef struct {
+    const float *x;  // [rows, inputs]
+    Norm norm;
+    const float *balance;  // [inputs], or null
+    const Matrix *matrix;
+    uint8_t *tiles;
+} Factor;
+
+// y = activation(first) * second + residual, where the last two are optional.
+typedef struct {
+    Factor first, second;
+    Activation activation;
+    float scale;  // before the activation
+    float limit;  // gegelu's clip or the soft cap
+    const float *residual;
+    float *y;  // [rows, outputs]
+} Product;
+
+typedef struct {
+    int64_t block_size, local_blocks, stride, head_step;  // as `families.BlockSparsity`
+} Sparsity;
+
+typedef struct {
+    int64_t heads, kv_heads, head_size, pairs;
+    const float *qkv;        // [tokens, (heads + 2 * kv_heads) * head_size]
+    const float *cos, *sin;  // [table rows, pairs]
+    Norm query_norm, key_norm;
+    const float *gains, *steps;  // as `quantize.cache.CacheScales`; null for a float cache
+    uint8_t *cache;              // this layer's part of page 0
+    int64_t page_bytes;
+    float scale, softcap;
+    int64_t window;
+    Sparsity sparsity;
+    float *y;  // [tokens, heads * head_size]
+} Attention;
+
+// Some new tokens of one row, which all fall in one page.
+typedef struct {
+    const int32_t *pages;  // the row's
+    int64_t token, count;  // in the call
+    int64_t position, rope_offset;
+} Segment;
+
+// One head's keys in one page. Its values follow, and take as much.
+static inline int64_t key_bytes(const Attention *a) {
+    return PAGE_TOKENS * padded(a->head_size, 16) * (a->gains ? 1 : 4);
+}
+
+typedef struct {
+    int64_t tile_rows, strip_outputs;
+    int64_t (*packed_bytes)(const Matrix *);
+    void (*pack)(const StoredMatrix *, Matrix *);
+    void (*look_up)(const Matrix *, int64_t output, float scale, float *y);
+
+    int64_t (*tile_bytes)(const Matrix *);
+    void (*prepare)(const Factor *, int64_t row);
+    // `first_row` starts a tile.
+    void (*multiply)(const Product *, int64_t strip, int64_t first_row, int64_t end_row);
+    void (*add_norm)(const Norm *, const float *x, const float *residual, int64_t width, float *y);
+
+    void (*remember)(const Attention *, const Segment *, int64_t kv_head);
+    void (*attend)(const Attention *, const Segment *, int64_t kv_head);
+} Target;
+
+// Null unless this CPU can run the target with that number.
+const Target *runnable_target(int64_t number);
+
+#define EXPORT __attribute__((visibility("default")))

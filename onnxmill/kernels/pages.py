@@ -1,0 +1,27 @@
+"""The size of a page of the cache, and where each layer lies in it. c/micro/cache.h has the rest."""
+
+from dataclasses import dataclass
+
+PAGE_TOKENS = 16
+_LANES = 16
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    layers: int
+    kv_heads: int
+    head_size: int
+    int8: bool
+
+    @property
+    def page_bytes(self) -> int:
+        # With an even count, one head's pages would compete for a few sets of the CPU's cache.
+        return (self.layers * self.kv_heads | 1) * self._head_bytes
+
+    def offset(self, layer: int) -> int:
+        return layer * self.kv_heads * self._head_bytes
+
+    @property
+    def _head_bytes(self) -> int:
+        padded_size = self.head_size + -self.head_size % _LANES
+        return 2 * PAGE_TOKENS * padded_size * (1 if self.int8 else 4)

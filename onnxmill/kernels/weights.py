@@ -1,0 +1,124 @@
+"""Packs the matrices of `weights.data` as the kernels read them.
+
+Each is mapped only while it is packed, so the weights are in memory once.
+"""
+
+import ctypes
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxmill.graph.index import (
+    BlockMatrix,
+    FloatMatrix,
+    Int8Matrix,
+    StoredMatrix,
+    StoredTensor,
+    WeightIndex,
+)
+from onnxmill.kernels.library import Library
+from onnxmill.kernels.memory import zeroed_bytes
+
+_GROUP = 64
+_FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
+
+
+class Encoding(IntEnum):
+    FLOAT32 = 0
+    INT8 = 1
+    BLOCKS4 = 2
+    BLOCKS8 = 3
+
+
+class _Shape(NamedTuple):
+    encoding: Encoding
+    inputs: int
+    outputs: int
+    block: int
+
+
+class _CStoredMatrix(ctypes.Structure):
+    """`StoredMatrix` of c/target.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _Shape._fields),
+        *((name, ctypes.c_void_p) for name in ("codes", "zeros", "scales", "units", "bias")),
+    )
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    data: NDArray[np.uint8]
+    offsets: dict[str, int]  # by matrix; its bias is packed with it
+
+
+def read_tensor(file: Path, tensor: StoredTensor) -> NDArray[Any]:
+    """Mapped, not copied. A ValueError if the file ends too soon."""
+    return np.memmap(file, tensor.dtype.numpy(), "r", tensor.offset, tensor.shape)
+
+
+def pack_weights(library: Library, file: Path, index: WeightIndex, threads: int) -> PackedWeights:
+    functions, target = library.functions, library.target_number
+    described = {name: _describe(index, name) for name in index.matrices}
+    sizes = {
+        name: functions.onnxmill_packed_bytes(target, ctypes.byref(_CStoredMatrix(*shape)))
+        for name, (shape, _) in described.items()
+    }
+    if unfit := [name for name, size in sizes.items() if not size]:
+        raise ValueError(f"{unfit[0]} has a shape that no export writes.")
+    *starts, end = accumulate(sizes.values(), initial=0)
+    packed = PackedWeights(zeroed_bytes(end), dict(zip(sizes, starts, strict=True)))
+
+    def pack(name: str) -> None:
+        shape, tensors = described[name]
+        arrays = {field: read_tensor(file, tensor) for field, tensor in tensors.items()}
+        stored = _CStoredMatrix(*shape, **{field: a.ctypes.data for field, a in arrays.items()})
+        to = packed.data.ctypes.data + packed.offsets[name]
+        functions.onnxmill_pack(target, ctypes.byref(stored), to)
+
+    # The largest go first, while there is still room to hold them twice.
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(pack, sorted(sizes, key=sizes.__getitem__, reverse=True)))
+    return packed
+
+
+def _describe(index: WeightIndex, name: str) -> tuple[_Shape, dict[str, StoredTensor]]:
+    """Also the tensors by their field in C, each checked to hold what packing will read."""
+    shape, parts = _parts(index.matrices[name])
+    if bias := index.tensors.get(f"{name}.bias"):
+        parts["bias"] = (bias, _FLOAT, shape.outputs)
+    for tensor, dtype, count in parts.values():
+        if (tensor.dtype, math.prod(tensor.shape)) != (dtype, count) or tensor.offset % 4:
+            raise ValueError(f"{tensor.name} does not fit its matrix.")
+    return shape, {field: tensor for field, (tensor, _, _) in parts.items()}
+
+
+def _parts(matrix: StoredMatrix) -> tuple[_Shape, dict[str, tuple[StoredTensor, ir.DataType, int]]]:
+    match matrix:
+        case FloatMatrix(values):
+            outputs, inputs = values.shape
+            shape = _Shape(Encoding.FLOAT32, inputs, outputs, _GROUP)
+            return shape, {"codes": (values, _FLOAT, outputs * inputs)}
+        case Int8Matrix(codes, scales):
+            inputs, outputs = codes.shape
+            return _Shape(Encoding.INT8, inputs, outputs, _GROUP), {
+                "codes": (codes, ir.DataType.INT8, outputs * inputs),
+                "units": (scales, _FLOAT, outputs),
+            }
+        case BlockMatrix(bits, block_size, codes, zeros, scales, units):
+            outputs, blocks = scales.shape
+            encoding = Encoding[f"BLOCKS{bits}"]
+            return _Shape(encoding, matrix.width, outputs, block_size), {
+                "codes": (codes, _UINT8, outputs * matrix.width * bits // 8),
+                "zeros": (zeros, _UINT8, outputs * math.ceil(blocks * bits / 8)),
+                "scales": (scales, _UINT8, outputs * blocks),
+                "units": (units, _FLOAT, outputs),
+            }
