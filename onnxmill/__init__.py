@@ -11,6 +11,7 @@ from onnxmill.system.telemetry import opt_out
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
+    from onnxmill.config.runtime import Kernels
     from onnxmill.engine.model import Model
     from onnxmill.engine.request import Request, parse_request
     from onnxmill.engine.runners.session import OptionsLike
@@ -52,6 +53,7 @@ def load(
     session_options: "OptionsLike | None" = None,
     *,
     memory: int | str | None = None,
+    kernels: "Kernels" = "auto",
     **options: Any,
 ) -> "Model":
     """Open `name`, `name:tag`, `name@version` or a pulled folder, for generation.
@@ -67,7 +69,7 @@ def load(
     from onnxmill.engine.model import Model
     from onnxmill.store.cache import open_model
 
-    runtime = validated(RuntimeSettings, options, "load")
+    runtime = validated(RuntimeSettings, options | {"kernels": kernels}, "load")
     with ExitStack() as stack:
         local = stack.enter_context(open_model(str(ref), store))
         model = Model(local.folder, threads, memory, session_options, runtime=runtime)

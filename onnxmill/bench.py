@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from onnxmill.artifact import Precision
 from onnxmill.config.bench import Workload
-from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.config.runtime import KernelPath, RuntimeSettings
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.errors import BadInputError
@@ -40,6 +40,7 @@ class BenchResult(Workload):
     model: str
     precision: Precision
     onnxruntime: str
+    kernels: KernelPath
     threads: int
     cpus: list[int] | None  # those that the process may use, where the system tells
     load_seconds: float
@@ -54,7 +55,7 @@ class BenchResult(Workload):
         allowed = f" on {len(self.cpus)} allowed CPUs" if self.cpus else ""
         lines = [
             f"{self.model} ({self.precision}), ONNX Runtime {self.onnxruntime}, "
-            f"threads {self.threads}{allowed}",
+            f"{self.kernels} kernels, threads {self.threads}{allowed}",
             f"Input tokens {self.input_tokens}, new tokens {self.new_tokens}, batch size "
             f"{self.batch_size}, beams {self.num_beams}, iterations {self.iterations}",
             "",
@@ -101,6 +102,7 @@ def run_bench(
         model=f"{local.name}@{local.version}",
         precision=model.spec.precision,
         onnxruntime=ort.__version__,
+        kernels=model.kernels,
         threads=model.threads,
         cpus=allowed_processors() or None,
         load_seconds=load_seconds,

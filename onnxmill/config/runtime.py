@@ -1,12 +1,15 @@
 """How the engine uses the machine. These reach it as one value, from every command and flow."""
 
-from typing import Annotated
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
 from onnxmill.config.declarations import Mark, StrictKeys
 from onnxmill.config.files import Size
 from onnxmill.config.session import SessionSettings
+
+KernelPath: TypeAlias = Literal["onnxmill", "stock"]
+Kernels: TypeAlias = Literal["auto", "onnxmill", "stock"]
 
 STORE_HELP = "The registry: a folder or s3://bucket/prefix."
 Store = Annotated[str | None, Field(description=STORE_HELP), Mark.SAME_RESULT]
@@ -28,6 +31,9 @@ class RuntimeSettings(StrictKeys):
     )
     session_options: Annotated[SessionSettings | None, Mark.SAME_RESULT] = Field(
         None, description="ONNX Runtime's options."
+    )
+    kernels: Kernels = Field(
+        "auto", description="onnxmill's own operators, or ONNX Runtime's stock ones."
     )
 
     @property

@@ -13,23 +13,30 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
-from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.config.files import validated
+from onnxmill.config.runtime import KernelPath, Kernels, RuntimeSettings
 from onnxmill.engine.completion import Completion
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
+from onnxmill.engine.kernel_choice import with_our_kernels
 from onnxmill.engine.limits import BatchLimits, choose_limits
 from onnxmill.engine.prompt import check_prompt
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners import session
+from onnxmill.engine.runners.fused import FusedGraph
 from onnxmill.engine.runners.interface import Logits, Runner
 from onnxmill.engine.runners.optimum import OptimumGraph
+from onnxmill.engine.runners.paged import PagedRunner
 from onnxmill.engine.runners.pools import PooledRunner
 from onnxmill.engine.runners.stock import StockGraph
 from onnxmill.engine.scheduler import Scheduler
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.kernels.pages import PageLayout
 
 RequestLike: TypeAlias = str | Mapping[str, Any] | Request
+# The weights are loaded once. Each batch then gets a runner over them, with a cache of its own.
+_Loaded: TypeAlias = tuple[BatchLimits, Callable[[BatchLimits], Runner]]
 
 _OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 
@@ -38,8 +45,8 @@ class Model:
     """The engine over one artifact folder.
 
     `memory` bounds the weights and one call's cache together. None of the settings changes an
-    answer, except `session_options` that change the graph's optimization. `threads`,
-    `memory` and `session_options` override those of `runtime`.
+    answer, except `kernels`, and `session_options` that change the graph's optimization.
+    `threads`, `memory`, `session_options` and `kernels` override those of `runtime`.
     """
 
     def __init__(
@@ -51,23 +58,28 @@ class Model:
         max_slots: int | None = None,
         chunk_size: int | None = None,
         *,
+        kernels: Kernels | None = None,
         runtime: RuntimeSettings | None = None,
     ) -> None:
         folder, runtime = Path(folder), runtime or RuntimeSettings()
         threads = runtime.threads if threads is None else threads
         memory = runtime.memory if memory is None else memory
         session_options = runtime.session_options if session_options is None else session_options
-        self.spec = ModelSpec.read(folder)
-        check_runnable(self.spec)
+        kernels = runtime.kernels if kernels is None else kernels
+        validated(RuntimeSettings, {"kernels": kernels}, "Model")
+        spec = self.spec = ModelSpec.read(folder)
+        check_runnable(spec)
         self.tokenizer = Tokenizer(folder)
-        options = session.session_options(session_options, threads)
+        options = session.with_threads(session_options, threads)
         self.threads: int = options.intra_op_num_threads
-        self.limits = choose_limits(
-            self.spec, _weight_bytes(folder), memory, max_slots, chunk_size, self.threads
+        limits = partial(
+            choose_limits, spec, _weight_bytes(folder), memory, max_slots, chunk_size, self.threads
         )
-        if self.spec.precision == "int8":
-            session.check_int8_is_exact(options)
-        self._new_runner = _load(folder, self.spec, options)
+        with _explained(folder):
+            load_ours = partial(_load_ours, folder, spec, options, limits)
+            ours = with_our_kernels(kernels, spec.exporter, load_ours)
+            self.limits, self._new_runner = ours or _load_stock(folder, spec, options, limits)
+        self.kernels: KernelPath = "onnxmill" if ours else "stock"
         self.capabilities = self._new_runner(self.limits).capabilities
 
     def generate(
@@ -153,6 +165,24 @@ class Model:
                     result[[position - row.first_scored for position in positions]] = logits
         return result
 
+    def follow(self, texts: Sequence[tuple[list[int], int]]) -> Iterator[tuple[int, Logits]]:
+        """Decode given tokens in one batch, as if they were chosen. Each text comes with the length
+        of its prompt. Yields a text's number and its next logits, from the prompt's last on."""
+        rows = {Row(text[:at], len(text) - at + 1): i for i, (text, at) in enumerate(texts)}
+        for row in rows:
+            self.limits.check_fits(row)
+        with closing(self._scheduler()) as scheduler:
+            scheduler.add(rows)
+            while scheduler.busy:
+                for scores in scheduler.step():
+                    for row, position, logits in zip(*scores, strict=True):
+                        yield rows[row], logits
+                        text, _ = texts[rows[row]]
+                        if position + 1 < len(text):
+                            row.tokens.append(text[position + 1])
+                        else:
+                            scheduler.remove(row)
+
     def _scheduler(self) -> Scheduler:
         return Scheduler(self._new_runner(self.limits), self.limits)
 
@@ -183,13 +213,30 @@ def _weight_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for pattern in patterns for file in folder.glob(pattern))
 
 
-def _load(
-    folder: Path, spec: ModelSpec, options: ort.SessionOptions
-) -> Callable[[BatchLimits], Runner]:
-    """Load the weights once. Each batch then gets a runner over them, with a cache of its own."""
+def _load_ours(
+    folder: Path, spec: ModelSpec, options: ort.SessionOptions, choose: Callable[..., BatchLimits]
+) -> _Loaded:
+    page = PageLayout(spec.layers, spec.kv_heads, spec.head_size, spec.kv_type == "int8")
+    limits = choose(page_bytes=page.page_bytes)  # First, since the weights may not fit.
+    return limits, partial(PagedRunner, FusedGraph(folder, spec, options))
+
+
+def _load_stock(
+    folder: Path, spec: ModelSpec, options: ort.SessionOptions, choose: Callable[..., BatchLimits]
+) -> _Loaded:
+    limits, options = choose(), session.with_exact_int8(options)
+    if spec.precision == "int8":
+        session.check_int8_is_exact(options)
     graph = OptimumGraph if spec.exporter == "optimum" else StockGraph
+    return limits, partial(PooledRunner, graph(folder, spec, options))
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        return partial(PooledRunner, graph(folder, spec, options))
+        yield
+    except OnnxmillError:
+        raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OnnxmillError(

@@ -164,7 +164,7 @@ def test_how_a_job_is_run_is_in_its_identity_or_marked_as_not_changing_it():
 
 def test_a_new_runtime_option_belongs_to_a_job_unless_it_is_marked(tmp_path, tiny_int8):
     class Runtime(RuntimeSettings):
-        kernels: str = "auto"
+        rounding: str = "even"
         spin: Annotated[bool, Mark.SAME_RESULT] = False
 
     def key_with(output, **options):
@@ -176,6 +176,6 @@ def test_a_new_runtime_option_belongs_to_a_job_unless_it_is_marked(tmp_path, tin
         places = {"input": write_rows(tmp_path / "a.txt", ["a"]), "output": str(tmp_path / output)}
         return plan_job(Parameters(**places, model=str(tiny_int8))).key
 
-    assert key_with("a") == key_with("a", spin=True) != key_with("b", kernels="stock")
-    with pytest.raises(BadInputError, match=r"--kernels \(was 'stock'\)"):
+    assert key_with("a") == key_with("a", spin=True) != key_with("b", rounding="up")
+    with pytest.raises(BadInputError, match=r"--rounding \(was 'up'\)"):
         key_with("b")

@@ -34,10 +34,10 @@ basic = ort.SessionOptions()
 basic.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
 own = {"session_config_entries": {"session.x64quantprecision": "0"}}
 print(json.dumps({
-    "own options": refusal(lambda: Model(sys.argv[1], 1, session_options=own)),
+    "own options": refusal(lambda: Model(sys.argv[1], 1, session_options=own, kernels="stock")),
     "plain options": refusal(lambda: check_int8_is_exact(ort.SessionOptions())),
-    "basic level": refusal(lambda: Model(sys.argv[1], 1, session_options=basic)),
-    "logits": Model(sys.argv[1], 1).logits(json.loads(sys.argv[2])).tolist(),
+    "basic level": refusal(lambda: Model(sys.argv[1], 1, session_options=basic, kernels="stock")),
+    "logits": Model(sys.argv[1], 1, kernels="stock").logits(json.loads(sys.argv[2])).tolist(),
 }))
 """
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnxmill.artifact import WEIGHTS, ModelSpec
 from onnxmill.engine.runners.interface import Chunk, Logits
+from onnxmill.engine.runners.session import register_library
 from onnxmill.graph.read_back import read_back
 from onnxmill.graph.rotary import COS, SIN
 from onnxmill.kernels.decoder import FusedDecoder
@@ -32,7 +33,7 @@ class FusedGraph:
         model = FusedDecoder(
             architecture, index, weights.offsets, read, layout, library.target_number, threads
         ).model()
-        options.register_custom_ops_library(str(library.path))
+        register_library(options, library.path)
         self._session = ort.InferenceSession(
             ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"]
         )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,9 @@ OptionsLike: TypeAlias = Mapping[str, Any] | str | SessionSettings | ort.Session
 # Where the weights are, for a graph that is given as bytes.
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
+# Our own entry, which marks options that have the kernel library.
+_REGISTERED = "onnxmill.kernel_library"
+
 _WIDTH = 64
 # The largest codes on both sides: two neighbouring products then overflow 16 bits.
 _SATURATING_PRODUCT = f"""
@@ -31,16 +35,32 @@ _SATURATING_PRODUCT = f"""
 
 
 def session_options(given: OptionsLike | None, threads: int | None) -> ort.SessionOptions:
-    """The caller's options or ours, with a thread count and with exact int8 products."""
+    """For the stock operators: with a thread count and with exact int8 products."""
+    return with_exact_int8(with_threads(given, threads))
+
+
+def with_threads(given: OptionsLike | None, threads: int | None) -> ort.SessionOptions:
+    """The caller's options or ours, with a thread count."""
     options = given if isinstance(given, ort.SessionOptions) else _from_settings(given)
     threads = (options.intra_op_num_threads or None) if threads is None else threads
     if affinities := _entry(options, AFFINITIES):
         threads = _pinned_threads(affinities, threads)
     options.intra_op_num_threads = choose_threads(threads)
+    return options
+
+
+def with_exact_int8(options: ort.SessionOptions) -> ort.SessionOptions:
     # The entry halves the speed of int8 products, so a CPU that is exact without it goes without.
     if not _int8_is_exact(options):
         options.add_session_config_entry(EXACT_INT8, "1")
     return options
+
+
+def register_library(options: ort.SessionOptions, library: Path) -> None:
+    """A caller may bring the same options again, and no session accepts a library twice."""
+    if not _entry(options, _REGISTERED):
+        options.register_custom_ops_library(str(library))
+        options.add_session_config_entry(_REGISTERED, "1")
 
 
 def check_int8_is_exact(options: ort.SessionOptions) -> None:

@@ -61,7 +61,8 @@ def write_text(
 ) -> list[int]:
     """`count` token ids: prompts with their answers, laid end to end as in pre-training."""
     weights = (artifact / WEIGHTS).stat().st_size
-    model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3))
+    # The text decides the artifact's bytes, so it comes from operators that every machine has.
+    model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3), kernels="stock")
     longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
     longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
     starts = cycle(
