@@ -30,13 +30,24 @@ def stored(tmp_path):
     return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
 
 
+def logits_on_both_paths(artifact):
+    return [onnxmill.load(artifact, kernels=path).logits(TOKENS) for path in ("stock", "onnxmill")]
+
+
 @pytest.mark.parametrize("tag", ["latest", "int4"])
 def test_an_artifact_gives_the_logits_that_it_gave(stored, tmp_path, tag):
     run_cli("pull", f"tiny:{tag}", tmp_path / "pulled", "--store", stored / "store")
     expected = [np.load(stored / "logits.npz")[tag]]
     # Another CPU may round some activations to the neighbouring code.
-    assert mean_kl(expected, [onnxmill.load(tmp_path / "pulled").logits(TOKENS)]) < 0.005
+    for logits in logits_on_both_paths(tmp_path / "pulled"):
+        assert mean_kl(expected, [logits]) < 0.005
     assert mean_kl(expected, padded_logits(tmp_path / "pulled", [TOKENS], "left")) < 0.005
+
+
+def test_an_int4_artifact_with_an_int8_cache_runs_on_both_paths():
+    expected = np.load(FIXTURES / "format-2-int4/logits.npz")["prefilled"]
+    for logits in logits_on_both_paths(FIXTURES / "format-2-int4/artifact"):
+        assert mean_kl([expected], [logits]) < 0.005
 
 
 def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did():
@@ -54,7 +65,8 @@ def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did():
 def test_reports_open(stored):
     registry = Registry(str(stored / "store"))
     manifest = registry.latest_published("tiny")
-    assert Report.parse(registry.read_report(manifest, PARITY_JSON)).passed
+    report = Report.parse(registry.read_report(manifest, PARITY_JSON))
+    assert report.passed and report.kernels == {"stock": report.figures}
     assert registry.tags("tiny")["int4"] == manifest.version
 
 
@@ -76,7 +88,8 @@ def test_a_finished_job_stays_as_it_is_and_an_interrupted_one_resumes(stored):
     assert lines_of(str(stored / "finished")) == before
 
     assert job_status(str(stored / "interrupted")).done == 5
-    assert run("interrupted").answered == 7
+    summary = run("interrupted")
+    assert (summary.answered, summary.kernels) == (7, "stock")
     finished, resumed = (outcomes(str(stored / name)) for name in ("finished", "interrupted"))
     assert resumed[:4] == finished[:4]
     assert [id for id, _ in resumed] == [id for id, _ in finished]
@@ -88,7 +101,7 @@ def test_a_job_keeps_format_1_until_it_is_overwritten(stored):
     assert "results.csv" in run_job(changed(order, format="csv")).files
     assert json.loads((output / "job.json").read_text())["format_version"] == 1
     run_job(changed(order, overwrite=True))
-    assert json.loads((output / "job.json").read_text())["format_version"] == 3
+    assert json.loads((output / "job.json").read_text())["format_version"] == 4
 
 
 def test_an_overwrite_keeps_a_copy_of_what_format_1_wrote(stored):
@@ -137,5 +150,14 @@ def test_an_interrupted_replacement_of_format_3_resumes(stored):
     before, store = outcomes(output), str(stored / "store")
     assert (job_status(str(output)).state, job_status(str(output)).done) == ("idle", 5)
     order = order_for(stored / "prompts.jsonl", "tiny", output, store=store, format="csv")
-    assert run_job(order).answered == 7
+    summary = run_job(order)
+    assert (summary.answered, summary.kernels) == (7, "stock")
     assert outcomes(output)[:2] == before and not (output / "kept").exists()
+
+
+def test_an_interrupted_job_of_format_4_resumes_on_our_kernels(stored):
+    output = shutil.copytree(FIXTURES / "format-4/job", stored / "job")
+    assert (job_status(str(output)).kernels, job_status(str(output)).done) == ("onnxmill", 4)
+    order = order_for(stored / "prompts.jsonl", "tiny", output, store=str(stored / "store"))
+    summary = run_job(order)
+    assert (summary.answered, summary.kernels) == (7, "onnxmill")

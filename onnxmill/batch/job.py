@@ -4,11 +4,12 @@ import hashlib
 import json
 from bisect import bisect_right
 from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, JsonValue
 
 from onnxmill.config.job import Format, JobSettings
+from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.request import Request
 from onnxmill.store.registry import Registry
 from onnxmill.system.versioned import Frozen, Versioned
@@ -44,14 +45,14 @@ class PinnedModel(Frozen):
 class JobIdentity(Versioned):
     """All that a job's parts depend on. It is known before the input is read."""
 
-    newest_format = 3
+    newest_format = 4
 
-    format_version: int = 3
+    format_version: int = 4
     input: str
     input_sha256: str
     model: PinnedModel
     settings: JobSettings
-    # The runtime options that can change an answer, where they are set.
+    # The runtime options that can change an answer, where they are set. Format 4 adds `kernels`.
     runtime: dict[str, JsonValue] = Field(default_factory=dict)
     limit: int | None
     format: Format
@@ -70,6 +71,13 @@ class JobIdentity(Versioned):
         later = filter(None, [self.format_version > 1 and self.format_version, self.runtime])
         text = json.dumps([*identity, self.revision, *later], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def kernels(self) -> KernelPath:
+        return "onnxmill" if self.runtime.get("kernels") == "onnxmill" else "stock"
+
+    def with_kernels(self, kernels: KernelPath) -> Self:
+        return self.model_copy(update={"runtime": self.runtime | {"kernels": kernels}})
 
     def unpin_models(self, store: str | None, output: str) -> None:
         for model in (*self.replaced_models, self.model):

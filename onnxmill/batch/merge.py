@@ -103,6 +103,7 @@ def _summary(
         files=outputs.files_of(job),
         model=job.model.name,
         model_version=job.model.version,
+        kernels=job.kernels,
         rows=job.rows,
         answered=tally.answered,
         errors=tally.errors.total(),

@@ -13,6 +13,7 @@ from onnxmill.batch import outputs
 from onnxmill.batch.blocks import write_blocks
 from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.job import Job, JobIdentity, PinnedModel
+from onnxmill.batch.kernels import choose_kernels
 from onnxmill.batch.lines import OutputLine, row_index
 from onnxmill.batch.parts import busy_seconds
 from onnxmill.batch.preflight import find_input_job_and_model
@@ -51,11 +52,15 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
         revision=old.revision + 1 if old else 0,
         replaced_models=tuple({*old.replaced_models, old.model}) if old and not summary else (),
     )
+    if old and params.kernels == "auto":
+        identity = identity.with_kernels(old.kernels)
     # The same command must resume an interrupted job, even if it has --overwrite in it.
     if old and params.overwrite and (summary or _changes(old, identity)):
         old = None
     if old and (changes := _changes(old, identity)):
         raise _conflict(folder, changes)
+    if old is None:
+        identity = identity.with_kernels(choose_kernels(params, model))
     resumes = old is not None and _needs_no_new_plan(params, folder, old, summary)
     if not (params.overwrite or (resumes and summary)):
         outputs.refuse_to_replace_users_files(folder, identity)
@@ -114,9 +119,9 @@ def _plan_anew(
     summary: Summary | None,
     progress: Progress,
 ) -> Job:
-    """Plan from the input. If `old` is given, keep its answers, settings and format."""
+    """Plan from the input. If `old` is given, keep its answers, settings, kernels and format."""
     if old:
-        kept = ("format_version", "settings", "created")
+        kept = ("format_version", "settings", "runtime", "created")
         identity = identity.model_copy(update={name: getattr(old, name) for name in kept})
     if (stray := folder.summary()) and stray.job == identity.key and not folder.job_of_results():
         # A summary with no job.json has our key, and would make this job look complete.
@@ -155,7 +160,9 @@ def _changes(old: Job, new: JobIdentity) -> list[str]:
         changes.append("the input's content or name")
     if old.model.version != new.model.version:
         changes.append(f"the model (was {old.model.label})")
-    earlier, later = (dict(job.settings) | job.runtime for job in (old, new))
+    earlier, later = (
+        dict(job.settings) | job.runtime | {"kernels": job.kernels} for job in (old, new)
+    )
     for name in earlier | later:
         before, now = earlier.get(name), later.get(name)
         if name == "stop" and old.settings.stop and old.format_version == 1:

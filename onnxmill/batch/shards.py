@@ -18,6 +18,7 @@ from onnxmill.batch.supervisor import PendingRow
 from onnxmill.batch.workers import MachineShare, resident
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError
+from onnxmill.kernels.library import KernelsUnavailable
 from onnxmill.progress import Progress, silent
 
 SAVE_SECONDS = float(os.environ.get("ONNXMILL_SAVE_SECONDS") or 10)
@@ -80,6 +81,7 @@ def run_shard(
     if job is None:
         raise OnnxmillError(f"There is no job in {folder.uri}. Can this worker see that storage?")
     parts = folder.parts(job)
+    params = params.model_copy(update={"kernels": job.kernels})
     with resident.engine(job.model, params, share or MachineShare()) as engine:
         ledger = parts.ledger()
         saver = _AnswerSaver(job, parts, ledger, progress)
@@ -95,6 +97,12 @@ def run_shard(
             if not folder.completed_summary(job):
                 saver.salvage()
                 raise
+        except KernelsUnavailable as error:
+            saver.salvage()
+            raise KernelsUnavailable(
+                f"The job in {folder.uri} runs on onnxmill's kernels, and this machine cannot. "
+                f"{error} A job keeps its kernels, so that takes --overwrite once it has answers."
+            ) from None
         except BaseException:  # Ctrl-C and SIGTERM too
             saver.salvage()
             raise

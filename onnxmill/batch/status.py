@@ -7,6 +7,7 @@ from typing import Literal
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.parts import busy_seconds
 from onnxmill.batch.runs import has_live_run
+from onnxmill.config.runtime import KernelPath
 from onnxmill.errors import BadInputError
 
 _RATE_WINDOW_SECONDS = 300
@@ -24,6 +25,7 @@ class Status:
     seconds_left: float | None = None
     seconds_since_save: float | None = None
     reason: str | None = None
+    kernels: KernelPath | None = None
 
 
 def job_status(output: str) -> Status:
@@ -43,7 +45,14 @@ def job_status(output: str) -> Status:
         if summary.status == "completed" or not (attended or ledger.done > done):
             rate = done / summary.seconds if summary.seconds else None
             counts = (*known, done, summary.errors)
-            return Status(folder.uri, summary.status, *counts, rate, reason=summary.reason)
+            return Status(
+                folder.uri,
+                summary.status,
+                *counts,
+                rate,
+                reason=summary.reason,
+                kernels=job.kernels,
+            )
 
     timed = ledger.timed_parts()
     last_save = max((part.until / 1000 for part in timed), default=job.created.timestamp())
@@ -61,4 +70,5 @@ def job_status(output: str) -> Status:
         rows_per_second=rate,
         seconds_left=left / rate if rate else None,
         seconds_since_save=quiet if timed else None,
+        kernels=job.kernels,
     )

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from onnxmill.batch.job import Job
+from onnxmill.config.runtime import KernelPath
 from onnxmill.system.versioned import Versioned
 
 RESULTS = "results.jsonl"
@@ -25,6 +26,7 @@ class Summary(Versioned):
     sha256: dict[str, str] = {}  # noqa: RUF012 - by file; it tells ours from one that was edited
     model: str
     model_version: str
+    kernels: KernelPath = "stock"
     rows: int
     answered: int
     errors: int
@@ -42,7 +44,7 @@ class Summary(Versioned):
         lines = [
             f"Answered {self.answered:,} of {self.rows:,} rows with {self.model}@"
             f"{self.model_version}: {self.completion_tokens:,} tokens in {self.seconds:,.1f} s, "
-            f"{self.tokens_per_second:,.0f} tokens per second."
+            f"{self.tokens_per_second:,.0f} tokens per second on {self.kernels} kernels."
         ]
         if self.cut_off_by_length:
             lines.append(f"Answers cut off by max_tokens: {self.cut_off_by_length:,}.")

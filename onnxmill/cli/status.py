@@ -43,4 +43,5 @@ def _describe(now: "Status") -> str:
     if now.seconds_since_save is not None:
         facts.append(f"last saved {timedelta(seconds=round(now.seconds_since_save))} ago")
     advice = nobody if now.state == "idle" else ""
-    return f"{now.state}: {', '.join(facts)}, with {now.model}. {now.reason or advice}".rstrip()
+    facts.append(f"with {now.model} on {now.kernels} kernels")
+    return f"{now.state}: {', '.join(facts)}. {now.reason or advice}".rstrip()
