@@ -31,7 +31,7 @@ def list_text(found: Sequence[Overview], store: str) -> str:
 
 
 def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Sequence[Move]]) -> str:
-    made = manifest.provenance
+    made, ours = manifest.provenance, manifest.validation.kernels.get("onnxmill", {})
     facts = {
         "Tags": ", ".join(model.tags) or "none",
         "Published": _time(model.published),
@@ -41,6 +41,7 @@ def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Seque
         "Graphs": ", ".join(manifest.graphs),
         "Patches": ", ".join(made.patches) or "none",
         "Parity": ", ".join(_figure(*figure) for figure in manifest.validation.figures.items()),
+        "On onnxmill kernels": ", ".join(_figure(*figure) for figure in ours.items()),
         "Loosened limits": ", ".join(model.loosened),
         "Caution": "" if model.run_on_target else "not run on target",
         "Libraries": ", ".join(f"{name} {version}" for name, version in made.libraries.items()),

@@ -166,12 +166,13 @@ def refusal(
 def publish(
     run: ExportRun, found: Inspection, artifact: Path, report: Report, progress: Progress
 ) -> Manifest:
-    plan = found.plan
+    plan, unlisted = found.plan, {"worst_prompt"}
     validation = Validation(
         gate_fingerprint=plan.gate_fingerprint,
         loosened=tuple(report.loosened),
         run_on_target=report.run_on_target,
-        figures=report.figures.model_dump(exclude={"worst_prompt"}) if report.figures else {},
+        figures=report.figures.model_dump(exclude=unlisted) if report.figures else {},
+        kernels={path: one.model_dump(exclude=unlisted) for path, one in report.kernels.items()},
     )
     report.write(folder := run.scratch / "report")
     if plan.published:

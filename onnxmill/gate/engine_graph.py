@@ -1,7 +1,9 @@
 """Generates through the engine that users will run, and records the logits that it samples from."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.errors import NON_FINITE, BadInputError, OnnxmillError
@@ -11,10 +13,14 @@ from onnxmill.progress import Progress
 _PROGRESS_EVERY = 32
 
 
+def _load(artifact: Path, rows: int, kernels: KernelPath) -> Model:
+    # With fewer slots than rows, some rows start in a cache that another has used.
+    return Model(artifact, max_slots=max(rows * 3 // 4, 1), kernels=kernels)
+
+
 def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress) -> list[Trace]:
     generated = {index: case for index, case in enumerate(cases) if case.kind != TEXT}
-    # With fewer slots than rows, some rows start in a slot that another has used.
-    model = Model(artifact, max_slots=max(len(generated) * 3 // 4, 1))
+    model = _load(artifact, len(generated), "stock")
     requests = {
         index: Request(
             prompts=(tuple(case.prompt),),
@@ -53,7 +59,25 @@ def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress)
     return [traces[index] for index in range(len(cases))]
 
 
-def _explain(error: RequestError, case: Case) -> OnnxmillError:
+def follow_on_our_kernels(
+    artifact: Path, generated: list[Trace], out: Path, progress: Progress
+) -> list[Trace]:
+    """Decodes the tokens that the stock operators chose, so that PyTorch's logits serve both."""
+    model = _load(artifact, len(generated), "onnxmill")
+    traces = [replace(trace, file=out / f"{i}.f32") for i, trace in enumerate(generated)]
+    total = sum(len(trace.positions) for trace in traces)
+    try:
+        steps = model.follow([(trace.tokens, trace.first + 1) for trace in traces])
+        for done, (index, logits) in enumerate(steps, 1):
+            append_logits(traces[index].file, logits)
+            if done % _PROGRESS_EVERY == 0 or done == total:
+                progress("Checking onnxmill's kernels", done, total)
+    except RequestError as error:
+        raise _explain(error, max(traces, key=lambda trace: len(trace.tokens))) from None
+    return traces
+
+
+def _explain(error: RequestError, case: Case | Trace) -> OnnxmillError:
     """A BadInputError counts against the artifact; a lack of memory does not."""
     if error.code == "insufficient_memory":
         return OnnxmillError(

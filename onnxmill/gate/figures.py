@@ -6,6 +6,9 @@ from pydantic import computed_field
 
 from onnxmill.system.versioned import Frozen
 
+# Stands beside the graphs' names. `engine.onnx` is the same engine on the stock operators.
+OUR_KERNELS = "onnxmill kernels"
+
 
 class Figures(Frozen):
     """How far some logits are from PyTorch's."""

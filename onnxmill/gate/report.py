@@ -9,10 +9,12 @@ from typing import Self
 
 from pydantic import computed_field
 
-from onnxmill.artifact import Precision, Provider
+from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, Precision, Provider
 from onnxmill.config.gate import GateLimits
+from onnxmill.config.runtime import KernelPath
 from onnxmill.errors import BadInputError
 from onnxmill.gate.figures import (
+    OUR_KERNELS,
     Endings,
     Figures,
     LayerDeviation,
@@ -82,15 +84,27 @@ class Report(Versioned):
         """The gate runs every graph on the CPU provider."""
         return self.provider == "cpu"
 
+    @property
+    def kernels(self) -> dict[KernelPath, Figures]:
+        """The engine's figures, on each kind of kernels that was checked."""
+        paths: dict[str, KernelPath] = {
+            ENGINE_GRAPH: "stock",
+            OPTIMUM_GRAPH: "stock",
+            OUR_KERNELS: "onnxmill",
+        }
+        return {paths[graph]: figures for graph, figures in self.graphs.items() if graph in paths}
+
     def summary(self) -> str:
         """The verdict in plain text, for a terminal or a flow run's state."""
         if not self.passed or self.figures is None:
             return " ".join(["Refused by the gate.", *self.reasons, *self.advice])
+        ours = self.graphs.get(OUR_KERNELS)
         return (
             f"Passed{' with loosened limits' if self.loosened else ''}: "
             f"mean KL {self.figures.mean_kl:.2g} (limit {self.limits.max_kl:g}), "
             f"same top token at {self.figures.top1_agreement:.1%} "
             f"of {self.figures.positions:,} positions"
+            f"{f'; mean KL {ours.mean_kl:.2g} on {OUR_KERNELS}' if ours else ''}"
             f"{'' if self.run_on_target else '; not run on target'}."
         )
 

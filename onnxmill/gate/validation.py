@@ -25,8 +25,8 @@ from onnxmill.gate.cases import (
     short_cases,
     text_case,
 )
-from onnxmill.gate.engine_graph import run_engine
-from onnxmill.gate.figures import LayerDeviation, Perplexity
+from onnxmill.gate.engine_graph import follow_on_our_kernels, run_engine
+from onnxmill.gate.figures import OUR_KERNELS, LayerDeviation, Perplexity
 from onnxmill.gate.layers import measure_layers
 from onnxmill.gate.metrics import TraceDistances, UnscorableError
 from onnxmill.gate.passes import ReferencePlan
@@ -36,6 +36,8 @@ from onnxmill.gate.reference import runs_remote_code
 from onnxmill.gate.reference.scoring import run_reference
 from onnxmill.gate.report import Report
 from onnxmill.gate.traces import PROBE, TEXT, Case, Trace
+from onnxmill.graph.read_back import UnknownGraphError, read_back
+from onnxmill.kernels.library import KernelsUnavailable, load_library
 from onnxmill.progress import Progress, silent
 from onnxmill.store.manifest import MANIFEST
 from onnxmill.system.isolation import ChildDiedError, ChildFailedError, run_isolated
@@ -91,6 +93,12 @@ def validate(
         scratch = Path(folder)
         _check_room(artifact, scratch, spec, rows)
         traces, failures = _run_graphs(artifact, spec, rows, scratch, progress)
+        unchecked = _why_not_our_kernels(artifact, spec) if ENGINE_GRAPH in traces else []
+        if ENGINE_GRAPH in traces and not unchecked:
+            try:
+                traces[OUR_KERNELS] = _follow(artifact, traces[ENGINE_GRAPH], scratch, progress)
+            except (ChildFailedError, BadInputError) as error:
+                failures.append(f"{OUR_KERNELS} failed: {error}")
         generated = next(iter(traces.values()), None) or _unanswered(cases, spec, scratch)
         short = [case.trace(scratch) for case in short_cases(generated, spec)]
         plan = ReferencePlan([*chain(*traces.values()), *short], spec.rope_switch, scratch)
@@ -108,7 +116,7 @@ def validate(
         scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
         layers, unmeasured = _measure_layers(artifact, spec, short, plan, progress)
 
-    for warning in findings.warnings:
+    for warning in unchecked + findings.warnings:
         logger.warning("%s", warning)
     figures = {graph: metrics.summarize(of_graph) for graph, of_graph in scores.items()}
     breaches = {graph: verdict.breaches(graph, figures[graph], limits) for graph in figures}
@@ -140,7 +148,7 @@ def validate(
         reasons=reasons,
         advice=advice,
         loosened=settings.model_copy(update=scored).loosened(spec.precision),
-        notes=notes + unmeasured + findings.warnings,
+        notes=notes + unmeasured + unchecked + findings.warnings,
         figures=figures.get(generator),
         graphs=figures,
         kinds=metrics.summarize_by_kind(scores.get(generator, [])),
@@ -175,9 +183,10 @@ def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case
     """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
     choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
     positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
-    # Our logits, PyTorch's, and its residual stream: at most 2 × heads × head size wide.
+    # Our logits on both kinds of kernels, PyTorch's, and its residual stream, which is at most
+    # 2 × heads × head size wide.
     stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
-    needed = 4 * (2 * positions * spec.vocab_size + stream)
+    needed = 4 * (3 * positions * spec.vocab_size + stream)
     require_disk("The gate's logits need", needed, scratch.parent, "choose another --work-dir")
 
 
@@ -203,6 +212,21 @@ def _run_graphs(
             if not traces:
                 break
     return traces, failures
+
+
+def _why_not_our_kernels(artifact: Path, spec: ModelSpec) -> list[str]:
+    try:
+        load_library()
+        read_back(artifact, spec)
+    except (KernelsUnavailable, UnknownGraphError) as error:
+        return [f"onnxmill's kernels were not checked, only the stock operators. {error}"]
+    return []
+
+
+def _follow(artifact: Path, stock: list[Trace], scratch: Path, progress: Progress) -> list[Trace]:
+    (out := scratch / OUR_KERNELS).mkdir()
+    rows = [trace for trace in stock if trace.kind != TEXT]
+    return run_isolated(follow_on_our_kernels, artifact, rows, out, progress=progress)
 
 
 def _score_graphs(

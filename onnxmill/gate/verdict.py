@@ -7,7 +7,7 @@ from statistics import median
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.config.gate import GateLimits
-from onnxmill.gate.figures import Figures, LayerDeviation, percent, worst_layers
+from onnxmill.gate.figures import OUR_KERNELS, Figures, LayerDeviation, percent, worst_layers
 
 _FP16_MAX = 65504
 # Rounding to these precisions leaves a layer's own error well below this. docs/gate.md has
@@ -60,6 +60,13 @@ def advice(
     figures = list(too_far.values())
     damaged = [one for one in layers if one.severity > _BEYOND_ROUNDING[spec.precision]]
     sentences = [_blame(layers)] if layers and (figures or damaged) else []
+    if set(too_far) == {OUR_KERNELS}:
+        sentences.append(
+            "The same weights pass on the stock operators. Unless those are near the limit too, "
+            "suspect a fault in onnxmill's kernels, and please send us this report."
+        )
+        if spec.precision == "fp32":
+            return sentences
     if damaged:
         sentences.append(
             f"That is far more than rounding to {spec.precision} usually costs, so suspect a fault "
@@ -71,7 +78,8 @@ def advice(
             )
         )
     # The other graphs have no int8 cache.
-    if set(too_far) == {ENGINE_GRAPH} and not damaged and spec.kv_type == "int8":
+    only_the_engine = too_far and set(too_far) <= {ENGINE_GRAPH, OUR_KERNELS}
+    if only_the_engine and not damaged and spec.kv_type == "int8":
         sentences.append("The KV cache is rounded too: see whether --kv-cache float32 passes.")
     if figures and not (damaged and spec.precision == "fp32"):
         sentences.append(_remedy(spec))

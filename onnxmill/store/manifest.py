@@ -103,6 +103,8 @@ class Validation(Frozen):
     # False for a GPU artifact that was validated on the CPU provider.
     run_on_target: bool = True
     figures: dict[str, JsonValue] = Field(default_factory=dict)
+    # The engine's figures, for each kind of kernels that the gate checked.
+    kernels: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
 
 
 class Manifest(StoredDocument):

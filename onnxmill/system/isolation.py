@@ -30,7 +30,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # A list of what may pass, since no list of the names that hold secrets is ever complete.
-_INHERITED_NAMES = frozenset({"CONDA_PREFIX", "LANG", "PATH", "TMPDIR", "TZ", "VIRTUAL_ENV"})
+_INHERITED_NAMES = frozenset(
+    {"CONDA_PREFIX", "LANG", "ONNXMILL_KERNEL_TARGET", "PATH", "TMPDIR", "TZ", "VIRTUAL_ENV"}
+)
 _INHERITED_PREFIXES = ("DYLD_", "KMP_", "LC_", "LD_", "MALLOC_", "MKL_", "OMP_", "PYTHON")
 _LAST_WORDS = 600  # characters
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,19 +11,21 @@ from safetensors.torch import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, WEIGHTS
 from onnxmill.config.gate import GateSettings
+from onnxmill.engine.runners import fused
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.gate import validation as gate
-from onnxmill.gate.figures import worst_layers
+from onnxmill.gate.figures import OUR_KERNELS, worst_layers
 from onnxmill.gate.prompts import filler
 from onnxmill.gate.reference import reference_logits
 from onnxmill.gate.reference.scoring import run_reference
 from onnxmill.system.isolation import run_isolated
 from tests.support import models
+from tests.support.missing_library import without_library
 from tests.support.models import tiny_model
 from tests.support.remote_model import patched_remote_model
 
-GRAPHS = {ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH}
+GRAPHS = {ENGINE_GRAPH, OUR_KERNELS, GENAI_GRAPH, LOGITS_GRAPH}
 QUICK = {"prompt_count": 4, "positions": 64}
 
 
@@ -97,6 +100,7 @@ def test_a_sound_artifact_passes_the_default_gate(tiny_fp32, tiny_source, tmp_pa
     assert (report.reasons, report.loosened, report.run_on_target) == ([], [], True)
     assert (report.figures.prompts, report.figures.positions) == (32, 2048)
     assert set(report.graphs) == GRAPHS
+    assert [figures.positions for figures in report.kernels.values()] == [2048, 2048]
     assert len(report.kinds) == 5
     assert_every_layer_is_right(report)
     assert report.endings.answers == 32
@@ -219,6 +223,42 @@ def test_a_broken_cache_update_is_refused(judge, artifact, tiny_source, graph):
     assert report.graphs[graph].mean_kl > GateSettings().limits("int8").max_kl
 
 
+def misread_the_logit_scale(monkeypatch):
+    def read_back(*given, honest=fused.read_back):
+        architecture, index = honest(*given)
+        return replace(architecture, logit_scale=1.2), index
+
+    monkeypatch.setattr(fused, "read_back", read_back)
+
+
+def decode_one_place_early(monkeypatch):
+    def run(self, cache, chunks, tables, honest=fused.FusedGraph.run):
+        early = [c if c.is_prompt else c._replace(past=c.past - 1) for c in chunks]
+        return honest(self, cache, early, tables)
+
+    monkeypatch.setattr(fused.FusedGraph, "run", run)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("fault", [misread_the_logit_scale, decode_one_place_early])
+def test_a_fault_in_our_kernels_alone_is_refused(
+    judge, build, tiny_source, monkeypatch, fault, precision
+):
+    fault(monkeypatch)
+    report = judge(build(tiny_source, precision), tiny_source)
+
+    assert blamed(report) == {OUR_KERNELS}
+    assert "suspect a fault in onnxmill's kernels" in report.summary()
+
+
+def test_without_the_library_the_report_says_what_was_not_checked(judge, artifact, tiny_source):
+    with without_library():
+        report = judge(artifact, tiny_source)
+
+    assert report.passed and list(report.kernels) == ["stock"]
+    assert "kernels were not checked" in report.markdown()
+
+
 def ignore_padding(graph):
     for node in graph.node:
         node.input[:] = ["fault" if name == "attention_mask" else name for name in node.input]
@@ -295,7 +335,7 @@ def test_only_the_probe_sees_a_window_that_is_ignored(judge, build, tmp_path):
 
     report = judge(artifact, source)
 
-    assert blamed(report) == {ENGINE_GRAPH}
+    assert blamed(report) == {ENGINE_GRAPH, OUR_KERNELS}
     assert report.figures.worst_prompt == "probe/sliding window"
     assert judge(artifact, source, max_length=256).passed
 
