@@ -59,7 +59,7 @@ class S3Server:
         self.folder = Path(folder)
         self._weed = find_weed()
         self._ports = free_ports(4)
-        self._process = None
+        self._processes = []
         self.endpoint = f"http://127.0.0.1:{self._ports[0]}"
         identities = [_identity(key, ["Admin"]) for key in (ACCESS_KEY, SECOND_ACCESS_KEY)]
         identities += [_identity(role, []) for role in ROLES]
@@ -96,9 +96,10 @@ class S3Server:
 
     def start(self):
         with (self.folder / "server.log").open("ab") as log:
-            self._process = subprocess.Popen(
-                self._command(), stdout=log, stderr=log, cwd=self.folder, env=_without_aws()
-            )
+            self._processes = [
+                subprocess.Popen(each, stdout=log, stderr=log, cwd=self.folder, env=_without_aws())
+                for each in self._commands()
+            ]
         try:
             self._wait_until_writable()
         except BaseException:
@@ -107,8 +108,9 @@ class S3Server:
 
     def stop(self):
         # SeaweedFS takes many seconds to stop politely.
-        self._process.kill()
-        self._process.wait()
+        for process in self._processes:
+            process.kill()
+            process.wait()
         for port in self._ports:
             for number in (port, port + 10_000):
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
@@ -121,33 +123,47 @@ class S3Server:
     def __exit__(self, *error):
         self.stop()
 
-    def _command(self):
+    def _commands(self):
         s3, master, volume, filer = self._ports
         if not self.is_real:
-            return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(s3)]
+            return [[sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(s3)]]
+        # The master runs apart, so that the rest can know it by the name that it gives itself.
+        # Otherwise 4.18 redirects them, and after a race there it may spin on a core for good.
         options = {
-            "dir": self.folder / "data",
-            "ip": "127.0.0.1",
-            "ip.bind": "127.0.0.1",
-            "master.port": master,
-            "master.telemetry": "false",
-            "master.volumeSizeLimitMB": 1024,
-            "volume.port": volume,
-            "volume.max": 64,
-            "volume.minFreeSpace": "100MiB",
-            "volume.preStopSeconds": 0,
-            "filer.port": filer,
-            "s3": "true",
-            "s3.port": s3,
-            "s3.port.iceberg": 0,
-            "s3.config": self.folder / "s3.json",
+            "master": {
+                "mdir": self.folder / "data",
+                "port": master,
+                "telemetry": "false",
+                "volumeSizeLimitMB": 1024,
+            },
+            "server": {
+                "dir": self.folder / "data",
+                "master": "false",
+                "master.peers": f"127.0.0.1:{master}.{master + 10_000}",
+                "volume.port": volume,
+                "volume.max": 64,
+                "volume.minFreeSpace": "100MiB",
+                "volume.preStopSeconds": 0,
+                "filer.port": filer,
+                "s3": "true",
+                "s3.port": s3,
+                "s3.port.iceberg": 0,
+                "s3.config": self.folder / "s3.json",
+            },
         }
-        return [self._weed, "server", *(f"-{name}={value}" for name, value in options.items())]
+        loopback = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+        return [
+            [self._weed, part, *loopback, *(f"-{name}={value}" for name, value in own.items())]
+            for part, own in options.items()
+        ]
+
+    def _is_running(self):
+        return all(process.poll() is None for process in self._processes)
 
     def _wait_until_writable(self):
         client = self.client()
         deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self._is_running() and time.monotonic() < deadline:
             try:
                 if not client.list_buckets()["Buckets"]:
                     client.create_bucket(Bucket=BUCKET)
