@@ -1,10 +1,13 @@
 PYTHON ?= python3
 TORCH_CPU := $(shell grep '^torch==' constraints.txt)+cpu
+C_SOURCES := $(shell find onnxmill/kernels/c -name '*.[ch]')
+# pip builds it first, on the platforms that have one. From then on, make keeps it fresh.
+LIBRARY := $(wildcard onnxmill/kernels/libonnxmill.*)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: install tools demo test test-optimum lint
 
-install: .venv/installed
+install: .venv/installed $(LIBRARY)
 
 demo: install
 	.venv/bin/python examples/demo.py
@@ -13,7 +16,7 @@ test: install tools
 	.venv/bin/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # optimum needs transformers 4.57, so it has an environment of its own.
-test-optimum: .venv-optimum/installed tools
+test-optimum: .venv-optimum/installed $(LIBRARY) tools
 	.venv-optimum/bin/python -m pytest --numprocesses 2 --dist loadfile -m compat $(ARGS)
 
 lint: install
@@ -21,19 +24,26 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports
 	.venv/bin/mypy --strict onnxmill
+	@.venv/bin/clang-format --dry-run -Werror $(C_SOURCES)
+	.venv/bin/python onnxmill/kernels/build.py --check
 
-# The S3 server for the tests.
+# For the tests: an S3 server, and ONNX Runtime's C header. Neither needs its dependencies.
 tools:
-	@if [ -x .tools/bin/weed ]; then :; \
+	@if [ -x .tools/bin/weed ] && [ -d .tools/include/onnxruntime ]; then :; \
 	elif command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs; \
-	else echo "There is no micromamba to install SeaweedFS, so the S3 tests use moto's server."; fi
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge \
+			--no-deps seaweedfs 'onnxruntime-cpp=*=*cpu'; \
+	else echo "There is no micromamba, so the tests use moto's S3 server and skip the C header."; fi
+
+# Every build replaces the file whole, so the two environments may be installed side by side.
+$(LIBRARY): $(C_SOURCES) onnxmill/kernels/build.py | .venv/installed
+	.venv/bin/python onnxmill/kernels/build.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(call environment,constraints.txt,dev)
 
 .venv-optimum/installed: pyproject.toml constraints-optimum.txt
-	$(call environment,constraints-optimum.txt,dev$(comma)optimum)
+	$(call environment,constraints-optimum.txt,test$(comma)optimum)
 
 # On Linux, PyPI's torch brings gigabytes of CUDA libraries. So look for a CPU build first: where
 # pip is set to look, then in PyTorch's own index. Elsewhere PyPI's build has no CUDA.

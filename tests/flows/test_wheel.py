@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import pytest
 
+from onnxmill.kernels.build import LIBRARY_NAME
 from onnxmill.store import open_storage
 from tests.flows.helpers import REPOSITORY, write_recipe
 
 PACKAGES = {"onnxmill": "onnxmill", **{n: f"onnxmill/{n}" for n in ("flows", "tasks", "configs")}}
+BUILT = ("__pycache__", LIBRARY_NAME, "tmp*")  # The last is a library in the making.
 
 
 @pytest.fixture(scope="module")
@@ -23,17 +26,20 @@ def sources(tmp_path_factory):
     """A copy, since building writes beside the sources. It has no symlinks, as on some clones."""
     copy = tmp_path_factory.mktemp("sources")
     for folder in PACKAGES:
-        ignored = shutil.ignore_patterns("__pycache__", ".*", "flows", "tasks", "configs")
+        ignored = shutil.ignore_patterns(*BUILT, ".*", "flows", "tasks", "configs")
         shutil.copytree(REPOSITORY / folder, copy / folder, ignore=ignored)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
+    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / file, copy)
     return copy
 
 
 @pytest.fixture(scope="module")
 def wheel(sources):
-    build = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", "-x"]
-    subprocess.run(build, cwd=sources, check=True, capture_output=True)
+    """Built from the source package, with no compiler on the PATH."""
+    build = [sys.executable, "-P", "-m", "build", "--no-isolation", "-x"]
+    env = os.environ | {"PATH": str(sources)}
+    done = subprocess.run(build, cwd=sources, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     return next((sources / "dist").glob("*.whl"))
 
 
@@ -58,7 +64,17 @@ def test_it_holds_every_module_and_data_file(sources, wheel):
         if path.is_file()
     }
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert held == expected | {f"onnxmill/kernels/{LIBRARY_NAME}"}
+
+
+def test_its_library_loads_and_is_for_any_python_on_this_platform(wheel, environment):
+    *_, python, interface, system = wheel.stem.split("-")
+    assert (python, interface) == ("py3", "none") and system.endswith(platform.machine())
+    load = "from onnxmill.kernels.library import load_library; print(load_library().path)"
+    command = [environment / "bin/python", "-c", load]
+    found = subprocess.check_output(command, cwd=environment, text=True, env={})
+    assert Path(found).is_relative_to(environment)
 
 
 def test_export_and_generate_run_from_it(environment, tiny_source, s3_uri, tmp_path):
