@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.build import our_model
-from benchmarks.speed import read_work
+from benchmarks.entries import read_work
 from onnxmill.engine.model import Model
 
 REQUESTS, SLOTS = 6, 4

@@ -20,11 +20,29 @@ WORK = Path(os.environ.get("ONNXMILL_BENCHMARKS") or paths.cache_dir() / "benchm
 LLAMA_THREADS = ("--threads", choose_threads())
 
 _CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
-_PACKAGES = {
-    "transformers": ["transformers"],
-    "genai": ["onnxruntime-genai", "onnx-ir", "transformers", "tqdm"],
-    "openvino": ["openvino-genai", "optimum-intel", "nncf"],
+# Pinned, since another requirement could draw in a newer build with CUDA.
+_TORCH = next(pin for pin in _CONSTRAINTS.read_text().split() if pin.startswith("torch=="))
+# The source package vendors llama.cpp. Only its library is built, for this CPU, and put where the
+# bindings look for it: its server and tools take several times as long to compile.
+_LLAMA_BUILD = {
+    "cmake.source-dir": "vendor/llama.cpp",
+    "build.targets": "llama",
+    "cmake.define.GGML_NATIVE": "ON",
+    "cmake.define.BUILD_SHARED_LIBS": "ON",
+    "cmake.define.LLAMA_BUILD_COMMON": "OFF",
+    "cmake.define.LLAMA_BUILD_APP": "OFF",
+    "cmake.define.CMAKE_INSTALL_LIBDIR": "llama_cpp/lib",
+    "cmake.define.CMAKE_INSTALL_RPATH": "@loader_path" if sys.platform == "darwin" else "$ORIGIN",
+}
+_PIP_ARGUMENTS = {
+    "transformers": ["transformers", _TORCH],
+    "genai": ["onnxruntime-genai", "onnx-ir", "transformers", "tqdm", _TORCH],
+    "openvino": ["openvino-genai", "optimum-intel", "nncf", _TORCH],
     "gguf": ["gguf", "safetensors", "ml_dtypes"],
+    "llama-cpp-python": [
+        *("llama-cpp-python==0.3.38", "--no-binary=llama-cpp-python"),
+        *(f"--config-settings={name}={value}" for name, value in _LLAMA_BUILD.items()),
+    ],
 }
 
 
@@ -41,10 +59,7 @@ def python_for(peer: str) -> Path:
     python = folder / "bin/python"
     if not (folder / "installed").exists():
         run(sys.executable, "-m", "venv", folder)
-        torch = next(line for line in _CONSTRAINTS.open() if line.startswith("torch==")).strip()
-        # Pinned, since another requirement could draw in a newer build with CUDA.
-        packages = _PACKAGES[peer] + ([] if peer == "gguf" else [torch])
-        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *packages)
+        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *_PIP_ARGUMENTS[peer])
         if peer == "openvino":
             run(folder / "bin/opt_in_out", "--opt_out")
             # Text needs none, and PyPI's build cannot be imported beside a CPU build of torch.
@@ -82,7 +97,7 @@ def genai_model(model: Path, variant: str) -> Path:
 
 
 def llama_program(name: str) -> Path:
-    """From conda-forge, whose build is fair for accuracy but not for speed."""
+    """A tool that quantizes or scores. conda-forge's build is fair for that, but not for speed."""
     folder = WORK / "environments/llama.cpp"
     if not folder.exists():
         if not shutil.which("micromamba"):

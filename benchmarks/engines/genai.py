@@ -1,4 +1,4 @@
-"""onnxruntime-genai on its own builder's model, in fixed batches."""
+"""onnxruntime-genai on its own builder's model, in fixed batches. Its setting is `batch`."""
 
 import json
 
@@ -8,6 +8,7 @@ import onnxruntime_genai as genai
 from benchmarks.engines.timing import in_fixed_batches, read_job, report
 
 PAD = 0  # The model's own also ends each turn, and would be taken for padding there.
+LARGEST_BATCH = 32
 
 job = read_job()
 config = genai.Config(job["model"])
@@ -30,4 +31,4 @@ def answer_batch(prompts, length):
     return len(generator.get_sequence(0)) - width
 
 
-report(in_fixed_batches(answer_batch, job["settings"]["batch"]), job)
+report(in_fixed_batches(answer_batch, job["settings"].get("batch", LARGEST_BATCH)), job)

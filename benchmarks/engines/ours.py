@@ -1,11 +1,36 @@
-"""onnxmill with its defaults. `settings` are request fields."""
+"""onnxmill with its defaults.
 
-import onnxmill
+A setting is an argument of `Model` (max_slots=32, chunk_size=128), a runtime flag
+(kernels="stock"), a request field (temperature=0.8), or schema=true for answers held to a schema.
+"""
+
+from inspect import signature
+
 from benchmarks.engines.timing import read_job, report
+from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.engine.model import Model
+
+# Too long to finish, so that the answers keep their forced lengths.
+_STEP = {
+    "type": "object",
+    "properties": {"step": {"type": "string"}, "value": {"type": "number"}},
+    "required": ["step", "value"],
+    "additionalProperties": False,
+}
+_ENDLESS_JSON = {
+    "type": "json_schema",
+    "json_schema": {"name": "steps", "schema": {"type": "array", "items": _STEP, "minItems": 100}},
+}
 
 job = read_job()
-model = onnxmill.load(job["model"], threads=job["threads"])
 fields = {"temperature": 0, "ignore_eos": True, **job["settings"]}
+if fields.pop("schema", False):
+    fields |= {"response_format": _ENDLESS_JSON, "ignore_eos": False}
+flags, arguments = (
+    {name: fields.pop(name) for name in names if name in fields}
+    for names in (RuntimeSettings.model_fields, signature(Model).parameters)
+)
+model = Model(job["model"], job["threads"], **arguments, runtime=RuntimeSettings(**flags))
 
 
 def answer_all(prompts, lengths):

@@ -1,4 +1,4 @@
-"""transformers' batched `generate`, in fixed batches."""
+"""transformers' batched `generate`, in fixed batches. Its setting is `batch`."""
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -7,7 +7,7 @@ from benchmarks.engines.timing import in_fixed_batches, read_job, report
 
 job = read_job()
 torch.set_num_threads(job["threads"])
-dtype = getattr(torch, job["settings"]["dtype"])
+dtype = getattr(torch, job["variant"])
 model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
 
 
@@ -21,4 +21,4 @@ def answer_batch(prompts, length):
     return tokens.shape[1] - width
 
 
-report(in_fixed_batches(answer_batch, job["settings"]["batch"]), job)
+report(in_fixed_batches(answer_batch, job["settings"].get("batch", 32)), job)
