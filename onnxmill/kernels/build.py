@@ -18,7 +18,7 @@ SOURCES = Path(__file__).with_name("c")
 
 _MACHINES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos.13.0"}
-_AVX2 = "baseline+avx2+fma"
+_AVX2 = "baseline+avx2+fma+prfchw"
 _AVX512 = f"{_AVX2}+avx512f+avx512bw+avx512dq+avx512vl"
 _TARGETS = {
     "x86_64": {
@@ -48,7 +48,7 @@ def host_triple() -> str:
 
 def compile_objects(folder: Path, triple: str, flags: Sequence[str] = ()) -> list[Path]:
     """The micro-kernels once for each target, and the rest for any CPU of the architecture."""
-    jobs = {
+    jobs: dict[Path, list[str | Path]] = {
         folder / f"{name}.o": [f"-mcpu={cpu}", f"-DTARGET={name}", SOURCES / "micro/target.c"]
         for name, cpu in _TARGETS[triple.partition("-")[0]].items()
     }

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.kernels.build import LIBRARY_NAME
@@ -52,13 +53,10 @@ def _open(path: Path) -> tuple[ctypes.CDLL, dict[str, int]]:
             "builds it, on Linux and macOS for x86-64 and arm64."
         ) from None
     number, pointer = ctypes.c_int64, ctypes.c_void_p
-    for function, result, arguments in [
-        (functions.onnxmill_target_name, ctypes.c_char_p, [number]),
-        (functions.onnxmill_target_runs, ctypes.c_bool, [number]),
-        (functions.onnxmill_packed_bytes, number, [number, pointer]),
-        (functions.onnxmill_pack, None, [number, pointer, pointer]),
-    ]:
-        function.restype, function.argtypes = result, arguments
+    _declare(functions.onnxmill_target_name, ctypes.c_char_p, number)
+    _declare(functions.onnxmill_target_runs, ctypes.c_bool, number)
+    _declare(functions.onnxmill_packed_bytes, number, number, pointer)
+    _declare(functions.onnxmill_pack, None, number, pointer, pointer)
     names = itertools.takewhile(bool, map(functions.onnxmill_target_name, itertools.count()))
     targets = {n.decode(): i for i, n in enumerate(names) if functions.onnxmill_target_runs(i)}
     if not targets:
@@ -66,3 +64,7 @@ def _open(path: Path) -> tuple[ctypes.CDLL, dict[str, int]]:
             "onnxmill's kernels need a CPU with AVX2, or an arm64 one with dot products."
         )
     return functions, targets
+
+
+def _declare(function: Any, result: type | None, *arguments: type) -> None:
+    function.restype, function.argtypes = result, arguments

@@ -1,4 +1,4 @@
-"""The size of a page of the cache, and where each layer lies in it. c/micro/cache.h has the rest."""
+"""The size of a cache page, and where each layer lies in it. c/micro/cache.h has the rest."""
 
 from dataclasses import dataclass
 

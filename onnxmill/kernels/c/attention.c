@@ -20,15 +20,14 @@ typedef struct {
     int64_t count;
 } Job;
 
-// A thread keeps to one KV head for as long as it can, which then stays in its cache.
 static void remember_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->remember(&job->attention, job->segments + item % job->count, item / job->count);
+    job->target->remember(&job->attention, job->segments + item / job->attention.kv_heads, item % job->attention.kv_heads);
 }
 
 static void attend_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->attend(&job->attention, job->segments + item % job->count, item / job->count);
+    job->target->attend(&job->attention, job->segments + item / job->attention.kv_heads, item % job->attention.kv_heads);
 }
 
 static Error describe(const Call *call, Attention *a) {

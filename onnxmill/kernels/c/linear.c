@@ -7,12 +7,15 @@ enum { X, WEIGHTS, GAIN, BIAS, BALANCE, UP_BALANCE, RESIDUAL };
 enum { MATRIX, UP_MATRIX, EPSILON, SCALE, ACTIVATION, LIMIT };
 
 // A band of rows stays in the second-level cache while the strips pass by.
-enum { BAND_BYTES = 384 << 10, ITEMS_PER_THREAD = 4 };
+enum { BAND_BYTES = 384 << 10 };
+// With this many rows each, threads had rather read all the weights than each other's rows.
+enum { OWN_ROWS = 40 };
+enum { ITEMS_PER_THREAD = 4 };
 
 typedef struct {
     const Target *target;
     Product product;
-    int64_t rows, strips, band_rows;
+    int64_t rows, tiles, bands, strips;
 } Job;
 
 static void prepare_tile(const void *data, int64_t tile) {
@@ -27,8 +30,10 @@ static void prepare_tile(const void *data, int64_t tile) {
 
 static void multiply_band(const void *data, int64_t item) {
     const Job *job = data;
-    int64_t first = item / job->strips * job->band_rows;
-    job->target->multiply(&job->product, item % job->strips, first, least(first + job->band_rows, job->rows));
+    int64_t band = item / job->strips, tile_rows = job->target->tile_rows;
+    int64_t first = job->tiles * band / job->bands * tile_rows;
+    int64_t end = least(job->tiles * (band + 1) / job->bands * tile_rows, job->rows);
+    job->target->multiply(&job->product, item % job->strips, first, end);
 }
 
 static bool round_alike(const Factor *a, const Factor *b) {
@@ -46,10 +51,11 @@ static Error compute(Call *call, const Target *target, Product p, int64_t rows) 
     p.second.tiles = p.first.tiles + (twice ? first_bytes : 0);
 
     int64_t strips = parts(m->outputs, target->strip_outputs);
-    int64_t bands = most(parts(bytes, BAND_BYTES), parts(ITEMS_PER_THREAD * call->threads, strips));
-    Job job = {target, p, rows, strips, parts(tiles, bands) * target->tile_rows};
+    int64_t bands = padded(parts(bytes, BAND_BYTES), most(least(call->threads, rows / OWN_ROWS), 1));
+    bands = least(most(bands, parts(ITEMS_PER_THREAD * call->threads, strips)), tiles);
+    Job job = {target, p, rows, tiles, bands, strips};
     spread(call, tiles, rows * m->inputs / 2, prepare_tile, &job);
-    spread(call, strips * parts(rows, job.band_rows), m->inputs * m->outputs / 256 * least(rows + 10, 1000), multiply_band, &job);
+    spread(call, bands * strips, m->inputs * m->outputs / 256 * least(rows + 10, 1000), multiply_band, &job);
     free(scratch);
     return NULL;
 }

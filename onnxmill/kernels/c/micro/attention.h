@@ -10,6 +10,8 @@
 #include "cache.h"
 #include "dots.h"
 
+#define EACH_COLUMN(v) UNROLLED for (int v = 0; v < ATTENTION_VECTORS; v++)
+
 enum { SPAN_PAGES = 16, WHOLE_PAGE = (1 << PAGE_TOKENS) - 1 };
 
 typedef struct {
@@ -31,7 +33,7 @@ typedef struct {
 // The pages of a span that some query of the tile sees.
 typedef struct {
     int64_t count;
-    const uint8_t *keys[SPAN_PAGES + 2 * TILE_VECTORS];
+    const uint8_t *keys[SPAN_PAGES + 2 * ATTENTION_VECTORS];
 } Span;
 
 // Bits `from` up to `to` of a page.
@@ -59,18 +61,18 @@ INLINE int64_t vector_bytes(bool int8) { return (int8 ? 2 : 4) * LANES; }
 
 INLINE void score(int rows, bool int8, const Attention *a, const Span *span, bool cold, Query *q) {
     int64_t bytes = key_bytes(a), words = bytes / vector_bytes(int8);
-    for (int64_t page = 0; page < span->count; page += TILE_VECTORS) {
-        Ints sums[TILE_ROWS][TILE_VECTORS] = {};
+    for (int64_t page = 0; page < span->count; page += ATTENTION_VECTORS) {
+        Ints sums[TILE_ROWS][ATTENTION_VECTORS] = {};
         const uint8_t *const *keys = span->keys + page;
         _Pragma("nounroll") for (int64_t word = 0; word < words; word++) {
             int64_t at = word * vector_bytes(int8);
-            if (cold && at % 64 == 0) EACH_VECTOR(v) {
+            if (cold && at % 64 == 0) EACH_COLUMN(v) {
                 prefetch((uintptr_t)(keys[v] + bytes + at));
-                prefetch((uintptr_t)(keys[v + TILE_VECTORS] + at));
+                prefetch((uintptr_t)(keys[v + ATTENTION_VECTORS] + at));
             }
-            EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = add_word(int8, sums[r][v], keys[v] + at, q[r].words, word);
+            EACH_ROW(r) EACH_COLUMN(v) sums[r][v] = add_word(int8, sums[r][v], keys[v] + at, q[r].words, word);
         }
-        EACH_ROW(r) EACH_VECTOR(v) q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
+        EACH_ROW(r) EACH_COLUMN(v) q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
     }
 }
 
@@ -102,20 +104,20 @@ INLINE void weigh(bool int8, const Attention *a, int64_t pages, Query *q) {
 
 INLINE void add_values(int rows, bool int8, int vectors, int64_t first, const Attention *a, const Span *span, Query *q) {
     int64_t bytes = key_bytes(a), words = int8 ? PAGE_TOKENS / 2 : PAGE_TOKENS;
-    Ints sums[TILE_ROWS][TILE_VECTORS] = {};
+    Ints sums[TILE_ROWS][ATTENTION_VECTORS] = {};
     for (int64_t page = 0; page < span->count; page++) {
         const uint8_t *values = span->keys[page] + bytes + first * vector_bytes(int8);
         _Pragma("nounroll") for (int64_t word = page * words; word < (page + 1) * words; word++, values += bytes / words)
-            EACH_ROW(r) EACH_VECTOR(v) if (v < vectors) sums[r][v] = add_word(int8, sums[r][v], values + v * vector_bytes(int8), q[r].weights, word);
+            EACH_ROW(r) EACH_COLUMN(v) if (v < vectors) sums[r][v] = add_word(int8, sums[r][v], values + v * vector_bytes(int8), q[r].weights, word);
     }
-    EACH_ROW(r) EACH_VECTOR(v) if (v < vectors) q[r].result[first + v] = fused(finished(int8, sums[r][v]), q[r].added, q[r].result[first + v] * q[r].kept);
+    EACH_ROW(r) EACH_COLUMN(v) if (v < vectors) q[r].result[first + v] = fused(finished(int8, sums[r][v]), q[r].added, q[r].result[first + v] * q[r].kept);
 }
 
 INLINE void attend_span(int rows, bool int8, const Attention *a, const Span *span, bool cold, Query *q) {
     score(rows, int8, a, span, cold, q);
     _Pragma("nounroll") for (int r = 0; r < rows; r++) weigh(int8, a, span->count, q + r);
     int64_t first = 0, vectors = parts(a->head_size, LANES);
-    for (; first + TILE_VECTORS <= vectors; first += TILE_VECTORS) add_values(rows, int8, TILE_VECTORS, first, a, span, q);
+    for (; first + ATTENTION_VECTORS <= vectors; first += ATTENTION_VECTORS) add_values(rows, int8, ATTENTION_VECTORS, first, a, span, q);
     for (; first < vectors; first++) add_values(rows, int8, 1, first, a, span, q);
 }
 
@@ -132,7 +134,7 @@ static void attend_tile(const Attention *a, const Segment *s, int64_t kv_head, i
             if (seen) span.keys[span.count++] = page_keys(a, s, kv_head, page);
         }
         // The pages to fetch next. They also fill up the last group of scores.
-        for (int64_t i = 0; i < 2 * TILE_VECTORS; i++) span.keys[span.count + i] = page_keys(a, s, kv_head, least(page + i, end - 1));
+        for (int64_t i = 0; i < 2 * ATTENTION_VECTORS; i++) span.keys[span.count + i] = page_keys(a, s, kv_head, least(page + i, end - 1));
         if (a->gains) {
             WITH_ROWS(rows, attend_span, true, a, &span, cold, q);
         } else {
@@ -164,6 +166,7 @@ static void end_query(const Attention *a, const Segment *s, Query *q) {
 
 static void attend(const Attention *a, const Segment *s, int64_t kv_head) {
     int64_t group = a->heads / a->kv_heads, queries = s->count * group;
+    prefetch_heads(a, s, kv_head * group, group);
     for (int64_t first = 0; first < queries; first += TILE_ROWS) {
         Query q[TILE_ROWS];
         int64_t rows = least(TILE_ROWS, queries - first);

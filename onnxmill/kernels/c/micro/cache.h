@@ -21,10 +21,20 @@ INLINE void scale_and_rotate(Head x, const float *factors, int64_t size) {
     }
 }
 
-// Head `head` of Q, K and V side by side, as attention sees it. `index` counts in the segment.
+// `index` counts tokens in the segment, and `head` those of Q, K and V side by side.
+INLINE const float *head_at(const Attention *a, const Segment *s, int64_t index, int64_t head) {
+    return a->qkv + ((s->token + index) * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+}
+
+INLINE void prefetch_heads(const Attention *a, const Segment *s, int64_t first, int64_t count) {
+    for (int64_t index = 0; index < s->count; index++)
+        for (int64_t at = 0; at < count * a->head_size; at += LANES) prefetch((uintptr_t)(head_at(a, s, index, first) + at));
+}
+
+// A head as attention sees it.
 static void read_head(const Attention *a, const Segment *s, int64_t index, int64_t head, Head x) {
     int64_t size = a->head_size, pairs = a->pairs, turning = a->heads + a->kv_heads;
-    const float *from = a->qkv + ((s->token + index) * (turning + a->kv_heads) + head) * size;
+    const float *from = head_at(a, s, index, head);
     Norm norm = head < a->heads ? a->query_norm : head < turning ? a->key_norm : (Norm){};
     Moments measured = moments(&norm, from, size);
     for (int64_t at = 0; at < padded(size, GROUP); at += LANES) x[at / LANES] = normalized(&norm, measured, from, at, size);
@@ -45,6 +55,9 @@ INLINE Bytes cache_codes(Floats x) { return nearest_bytes(at_most(at_least(x, sp
 static void remember(const Attention *a, const Segment *s, int64_t kv_head) {
     int64_t size = padded(a->head_size, LANES), first_slot = s->position % PAGE_TOKENS;
     uint8_t *keys = page_keys(a, s, kv_head, s->position / PAGE_TOKENS), *values = keys + key_bytes(a);
+    prefetch_heads(a, s, a->heads + kv_head, 1);
+    prefetch_heads(a, s, a->heads + a->kv_heads + kv_head, 1);
+    for (int64_t at = 0; at < 2 * key_bytes(a); at += 64) prefetch_to_write((uintptr_t)(keys + at));
     // Unused slots get a weight of 0, which would not silence another row's NaN.
     if (!a->gains && first_slot == 0) memset(values, 0, (size_t)key_bytes(a));
     for (int64_t index = 0; index < s->count; index++) {

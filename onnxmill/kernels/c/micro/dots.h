@@ -19,7 +19,7 @@
 
 #include <arm_neon.h>
 typedef int32x4_t Register;
-enum { TILE_ROWS = 5, TILE_VECTORS = 1, WEIGHT_BIAS = 0 };
+enum { TILE_ROWS = 5, STRIP_VECTORS = 1, ATTENTION_VECTORS = 1, WEIGHT_BIAS = 0 };
 
 INLINE Register bytes(Register sums, Register w, Register x) {
     return vdotq_s32(sums, (int8x16_t)w, (int8x16_t)x);
@@ -43,15 +43,11 @@ INLINE Ints dot_cached(Ints sums, const uint8_t *pairs, const void *word) {
 #if defined(__AVX512F__)
 typedef __m512i Register;
 #define X86(name) _mm512_##name
-#ifndef TR
-#define TR 6
-#define TV 4
-#endif
-enum { TILE_ROWS = TR, TILE_VECTORS = TV };
+enum { TILE_ROWS = 6, STRIP_VECTORS = 2, ATTENTION_VECTORS = 4 };
 #else
 typedef __m256i Register;
 #define X86(name) _mm256_##name
-enum { TILE_ROWS = 4, TILE_VECTORS = 1 };
+enum { TILE_ROWS = 4, STRIP_VECTORS = 1, ATTENTION_VECTORS = 1 };
 #endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
@@ -101,4 +97,3 @@ INLINE Ints dot_nibbles(Ints sums, Ints w, Ints x) { return BY_REGISTER(nibbles,
     UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) \
         if (constant == (rows)) function(constant, __VA_ARGS__)
 #define EACH_ROW(r) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < rows)
-#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)

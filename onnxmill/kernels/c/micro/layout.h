@@ -12,7 +12,7 @@
 #include "../target.h"
 #include "dots.h"
 
-enum { STRIP = TILE_VECTORS * LANES };
+enum { STRIP = STRIP_VECTORS * LANES };
 
 typedef struct {
     float step;

@@ -31,6 +31,7 @@ static void prepare(const Factor *factor, int64_t row) {
         Floats group[GROUP_VECTORS];
         EACH_OF_GROUP(i) {
             group[i] = normalized(&norm, measured, x, at + i * LANES, m.inputs);
+            prefetch((uintptr_t)x + 4 * (uintptr_t)(m.inputs + at + i * LANES));  // the next row
             if (balance) group[i] *= load_at(balance, at + i * LANES, m.inputs);
         }
         if (m.encoding == FLOAT32) {

@@ -5,8 +5,10 @@
 #include "layout.h"
 #include "maths.h"
 
-typedef Floats Totals[TILE_ROWS][TILE_VECTORS];
-typedef Ints Sums[TILE_ROWS][TILE_VECTORS];
+#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
+
+typedef Floats Totals[TILE_ROWS][STRIP_VECTORS];
+typedef Ints Sums[TILE_ROWS][STRIP_VECTORS];
 
 // The tiles of one strip take turns to fetch the next strip from memory.
 typedef struct {
@@ -19,7 +21,7 @@ typedef struct {
 // The next 16 inputs. Returns where the weights go on.
 INLINE const uint8_t *add_piece(int rows, Encoding encoding, const uint8_t *w, const uint8_t *x, Sums sums) {
     UNROLLED for (int step = 0; step < 4; step++) {
-        Ints words[TILE_VECTORS];
+        Ints words[STRIP_VECTORS];
         EACH_VECTOR(v) {
             words[v] = LOAD(Ints, w + 4 * LANES * v);
             if (encoding == BLOCKS4) words[v] = words[v] >> step % 2 * 4 & 0x0f0f0f0f;
@@ -66,21 +68,19 @@ INLINE void add_float_block(int rows, const uint8_t *w, const uint8_t *x, Totals
     EACH_ROW(r) EACH_VECTOR(v) totals[r][v] += sums[r][v];
 }
 
-INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals totals) {
+INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals out) {
     const Matrix *m = cursor->matrix;
     const uint8_t *w = cursor->strip, *x = cursor->tile;
     int64_t block = m->block, w_stride = block_bytes(m), x_stride = tile_block_bytes(m);
     int64_t lines = cursor->lines_per_block;
     uintptr_t ahead = cursor->ahead;
-    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] = splat(0);
+    Totals totals = {};
     for (int64_t left = m->inputs; left > 0; left -= block, w += w_stride, x += x_stride) {
         _Pragma("nounroll") for (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
         if (encoding == FLOAT32) add_float_block(rows, w, x, totals);
         else add_block(rows, encoding, block, w, x, totals);
-        // Totals held in registers would push the sums out.
-        __asm__("" ::: "memory");
     }
-    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v), LOAD(Floats, w + 4 * (STRIP + LANES * v)));
+    EACH_ROW(r) EACH_VECTOR(v) out[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v), LOAD(Floats, w + 4 * (STRIP + LANES * v)));
     cursor->ahead = ahead;
 }
 
@@ -111,6 +111,12 @@ static void multiply(const Product *product, int64_t strip, int64_t first_row, i
     Cursor second = p.second.matrix ? start(&p.second, strip, first_row, end_row) : (Cursor){};
     for (int64_t row = first_row; row < end_row; row += TILE_ROWS) {
         int64_t rows = least(TILE_ROWS, end_row - row);
+        // Their place arrives while the results are computed.
+        for (int64_t r = row; r < row + rows; r++) EACH_VECTOR(v) {
+            int64_t at = r * outputs + strip * STRIP + v * LANES;
+            prefetch_to_write((uintptr_t)p.y + 4 * (uintptr_t)at);
+            if (p.residual) prefetch((uintptr_t)p.residual + 4 * (uintptr_t)at);
+        }
         Totals totals, factors;
         multiply_tile(rows, &first, totals);
         if (second.matrix) multiply_tile(rows, &second, factors);

@@ -93,3 +93,4 @@ INLINE void store_at(float *row, int64_t at, int64_t width, Floats x) {
 
 // Into the second-level cache. The address may lie past an array, as a prefetch never faults.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch_to_write(uintptr_t address) { __builtin_prefetch((const void *)address, 1, 2); }
