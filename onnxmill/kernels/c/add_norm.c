@@ -21,8 +21,10 @@ static void add_row(const void *data, int64_t row) {
 static Error run(Call *call, const Target *target) {
     const Tensor *in = call->inputs;
     int64_t rows = in[X].rows, width = in[X].width;
-    REQUIRE(within(width, 1, LARGEST_SIZE) && has_shape(in[RESIDUAL], rows, width), "the residual is not of x's shape");
-    REQUIRE(has_shape(in[GAIN], 1, width) && absent_or(in[BIAS], 1, width), "the norm is not as wide as x");
+    REQUIRE(within(width, 1, LARGEST_SIZE) && has_shape(in[RESIDUAL], rows, width),
+            "the residual is not of x's shape");
+    REQUIRE(has_shape(in[GAIN], 1, width) && absent_or(in[BIAS], 1, width),
+            "the norm is not as wide as x");
 
     Norm norm = {in[GAIN].data, in[BIAS].data, call->attributes[EPSILON].real};
     Job job = {target, norm, width, in[X].data, in[RESIDUAL].data, call->output(call, rows, width)};
@@ -33,12 +35,13 @@ static Error run(Call *call, const Target *target) {
 
 const Operator ADD_NORM = {
     "AddNorm",
-    .inputs = {
-        [X] = {"x", FLOAT},
-        [RESIDUAL] = {"residual", FLOAT},
-        [GAIN] = {"gain", FLOAT},
-        [BIAS] = {"bias", FLOAT, .optional = true},
-    },
+    .inputs =
+        {
+            [X] = {"x", FLOAT},
+            [RESIDUAL] = {"residual", FLOAT},
+            [GAIN] = {"gain", FLOAT},
+            [BIAS] = {"bias", FLOAT, .optional = true},
+        },
     .attributes = {[EPSILON] = {"epsilon", FLOAT}},
     .run = run,
 };

@@ -6,7 +6,19 @@
 #include "operator.h"
 
 enum { QKV, CACHE, CHUNKS, PAGES, COS, SIN, GAINS, STEPS, QUERY_NORM, KEY_NORM };
-enum { HEADS, KV_HEADS, OFFSET, SCALE, SOFT_CAP, EPSILON, WINDOW, BLOCK_SIZE, LOCAL_BLOCKS, STRIDE, HEAD_STEP };
+enum {
+    HEADS,
+    KV_HEADS,
+    OFFSET,
+    SCALE,
+    SOFT_CAP,
+    EPSILON,
+    WINDOW,
+    BLOCK_SIZE,
+    LOCAL_BLOCKS,
+    STRIDE,
+    HEAD_STEP
+};
 
 // A row of `chunks`. `first_page` is where the row's own begin in `pages`.
 typedef struct {
@@ -22,40 +34,60 @@ typedef struct {
 
 static void remember_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->remember(&job->attention, job->segments + item / job->attention.kv_heads, item % job->attention.kv_heads);
+    job->target->remember(&job->attention, job->segments + item / job->attention.kv_heads,
+                          item % job->attention.kv_heads);
 }
 
 static void attend_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->attend(&job->attention, job->segments + item / job->attention.kv_heads, item % job->attention.kv_heads);
+    job->target->attend(&job->attention, job->segments + item / job->attention.kv_heads,
+                        item % job->attention.kv_heads);
 }
 
 static Error describe(const Call *call, Attention *a) {
     const Tensor *in = call->inputs;
     const Attribute *attributes = call->attributes;
     int64_t heads = attributes[HEADS].whole, kv_heads = attributes[KV_HEADS].whole;
-    REQUIRE(within(heads, 1, LARGEST_SIZE) && within(kv_heads, 1, heads) && heads % kv_heads == 0, "the KV heads do not divide the heads");
+    REQUIRE(within(heads, 1, LARGEST_SIZE) && within(kv_heads, 1, heads) && heads % kv_heads == 0,
+            "the KV heads do not divide the heads");
     int64_t size = in[QKV].width / (heads + 2 * kv_heads), pairs = in[COS].width;
-    REQUIRE(within(size, 1, LARGEST_HEAD) && size * (heads + 2 * kv_heads) == in[QKV].width, "qkv is not made of whole heads of at most 512");
-    REQUIRE(within(pairs, 1, size / 2) && has_shape(in[SIN], in[COS].rows, pairs), "the rotary tables do not fit a head");
-    REQUIRE(absent_or(in[QUERY_NORM], 1, size) && absent_or(in[KEY_NORM], 1, size), "a norm is not as wide as a head");
-    REQUIRE(!in[GAINS].data == !in[STEPS].data && absent_or(in[GAINS], 1, in[QKV].width) && absent_or(in[STEPS], 1, heads * size), "the cache's scales do not fit the heads");
-    for (int i = WINDOW; i <= HEAD_STEP; i++) REQUIRE(within(attributes[i].whole, 0, INT32_MAX), "a window or a sparse pattern is out of range");
-    REQUIRE(!attributes[BLOCK_SIZE].whole || attributes[STRIDE].whole, "the sparse pattern has no stride");
+    REQUIRE(within(size, 1, LARGEST_HEAD) && size * (heads + 2 * kv_heads) == in[QKV].width,
+            "qkv is not made of whole heads of at most 512");
+    REQUIRE(within(pairs, 1, size / 2) && has_shape(in[SIN], in[COS].rows, pairs),
+            "the rotary tables do not fit a head");
+    REQUIRE(absent_or(in[QUERY_NORM], 1, size) && absent_or(in[KEY_NORM], 1, size),
+            "a norm is not as wide as a head");
+    REQUIRE(!in[GAINS].data == !in[STEPS].data && absent_or(in[GAINS], 1, in[QKV].width) &&
+                absent_or(in[STEPS], 1, heads * size),
+            "the cache's scales do not fit the heads");
+    for (int i = WINDOW; i <= HEAD_STEP; i++)
+        REQUIRE(within(attributes[i].whole, 0, INT32_MAX),
+                "a window or a sparse pattern is out of range");
+    REQUIRE(!attributes[BLOCK_SIZE].whole || attributes[STRIDE].whole,
+            "the sparse pattern has no stride");
 
     *a = (Attention){
-        .heads = heads, .kv_heads = kv_heads, .head_size = size, .pairs = pairs,
-        .qkv = in[QKV].data, .cos = in[COS].data, .sin = in[SIN].data,
+        .heads = heads,
+        .kv_heads = kv_heads,
+        .head_size = size,
+        .pairs = pairs,
+        .qkv = in[QKV].data,
+        .cos = in[COS].data,
+        .sin = in[SIN].data,
         .query_norm = {in[QUERY_NORM].data, NULL, attributes[EPSILON].real},
         .key_norm = {in[KEY_NORM].data, NULL, attributes[EPSILON].real},
-        .gains = in[GAINS].data, .steps = in[STEPS].data,
+        .gains = in[GAINS].data,
+        .steps = in[STEPS].data,
         .page_bytes = in[CACHE].width,
-        .scale = attributes[SCALE].real, .softcap = attributes[SOFT_CAP].real,
+        .scale = attributes[SCALE].real,
+        .softcap = attributes[SOFT_CAP].real,
         .window = attributes[WINDOW].whole,
-        .sparsity = {attributes[BLOCK_SIZE].whole, attributes[LOCAL_BLOCKS].whole, attributes[STRIDE].whole, attributes[HEAD_STEP].whole},
+        .sparsity = {attributes[BLOCK_SIZE].whole, attributes[LOCAL_BLOCKS].whole,
+                     attributes[STRIDE].whole, attributes[HEAD_STEP].whole},
     };
     int64_t offset = attributes[OFFSET].whole;
-    REQUIRE(in[CACHE].data && within(offset, 0, a->page_bytes - kv_heads * 2 * key_bytes(a)), "the layer does not fit in a page");
+    REQUIRE(in[CACHE].data && within(offset, 0, a->page_bytes - kv_heads * 2 * key_bytes(a)),
+            "the layer does not fit in a page");
     a->cache = (uint8_t *)in[CACHE].data + offset;
     return NULL;
 }
@@ -65,13 +97,16 @@ static Error check_chunks(const Tensor *in) {
     const Chunk *chunks = in[CHUNKS].data;
     const int32_t *pages = in[PAGES].data;
     int64_t tokens = 0, listed = in[PAGES].rows * in[PAGES].width;
-    for (int64_t i = 0; i < listed; i++) REQUIRE(within(pages[i], 0, in[CACHE].rows - 1), "a page is not in the cache");
+    for (int64_t i = 0; i < listed; i++)
+        REQUIRE(within(pages[i], 0, in[CACHE].rows - 1), "a page is not in the cache");
     for (int64_t i = 0; i < in[CHUNKS].rows; i++) {
         Chunk chunk = chunks[i];
         int64_t length = (int64_t)chunk.past + chunk.tokens;
         REQUIRE(chunk.tokens > 0 && chunk.past >= 0, "a chunk's length is out of range");
-        REQUIRE(within(chunk.first_page, 0, listed - parts(length, PAGE_TOKENS)), "a row has too few pages");
-        REQUIRE(within(chunk.rope_offset, 0, in[COS].rows - length), "a row is longer than the rotary tables");
+        REQUIRE(within(chunk.first_page, 0, listed - parts(length, PAGE_TOKENS)),
+                "a row has too few pages");
+        REQUIRE(within(chunk.rope_offset, 0, in[COS].rows - length),
+                "a row is longer than the rotary tables");
         tokens += chunk.tokens;
     }
     REQUIRE(tokens == in[QKV].rows, "the chunks do not add up to the tokens");
@@ -112,30 +147,32 @@ static Error run(Call *call, const Target *target) {
 
 const Operator ATTENTION = {
     "PagedAttention",
-    .inputs = {
-        [QKV] = {"qkv", FLOAT},
-        [CACHE] = {"cache", UINT8},
-        [CHUNKS] = {"chunks", INT32},
-        [PAGES] = {"pages", INT32},
-        [COS] = {"cos", FLOAT},
-        [SIN] = {"sin", FLOAT},
-        [GAINS] = {"gains", FLOAT, .optional = true},
-        [STEPS] = {"steps", FLOAT, .optional = true},
-        [QUERY_NORM] = {"query_norm", FLOAT, .optional = true},
-        [KEY_NORM] = {"key_norm", FLOAT, .optional = true},
-    },
-    .attributes = {
-        [HEADS] = {"heads", INT64},
-        [KV_HEADS] = {"kv_heads", INT64},
-        [OFFSET] = {"offset", INT64},
-        [SCALE] = {"scale", FLOAT},
-        [SOFT_CAP] = {"softcap", FLOAT},
-        [EPSILON] = {"epsilon", FLOAT},
-        [WINDOW] = {"window", INT64},
-        [BLOCK_SIZE] = {"block_size", INT64},
-        [LOCAL_BLOCKS] = {"local_blocks", INT64},
-        [STRIDE] = {"stride", INT64},
-        [HEAD_STEP] = {"head_step", INT64},
-    },
+    .inputs =
+        {
+            [QKV] = {"qkv", FLOAT},
+            [CACHE] = {"cache", UINT8},
+            [CHUNKS] = {"chunks", INT32},
+            [PAGES] = {"pages", INT32},
+            [COS] = {"cos", FLOAT},
+            [SIN] = {"sin", FLOAT},
+            [GAINS] = {"gains", FLOAT, .optional = true},
+            [STEPS] = {"steps", FLOAT, .optional = true},
+            [QUERY_NORM] = {"query_norm", FLOAT, .optional = true},
+            [KEY_NORM] = {"key_norm", FLOAT, .optional = true},
+        },
+    .attributes =
+        {
+            [HEADS] = {"heads", INT64},
+            [KV_HEADS] = {"kv_heads", INT64},
+            [OFFSET] = {"offset", INT64},
+            [SCALE] = {"scale", FLOAT},
+            [SOFT_CAP] = {"softcap", FLOAT},
+            [EPSILON] = {"epsilon", FLOAT},
+            [WINDOW] = {"window", INT64},
+            [BLOCK_SIZE] = {"block_size", INT64},
+            [LOCAL_BLOCKS] = {"local_blocks", INT64},
+            [STRIDE] = {"stride", INT64},
+            [HEAD_STEP] = {"head_step", INT64},
+        },
     .run = run,
 };

@@ -29,7 +29,8 @@ static unsigned find_features(void) {
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!has(saved, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
     unsigned found = has(b, bit_AVX2) ? AVX2 : 0;
-    if (has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) found |= AVX512;
+    if (has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
+        found |= AVX512;
     if (has(c, bit_AVX512VNNI)) found |= AVX512_VNNI;
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI)) found |= AVX_VNNI;
     return found;
@@ -41,7 +42,7 @@ extern const Target neon_dot;
 static const Candidate CANDIDATES[] = {{"neon_dot", &neon_dot, 1}};
 
 #if defined(__APPLE__)
-static unsigned find_features(void) { return 1; }  // Every arm64 Mac has dot products.
+static unsigned find_features(void) { return 1; } // Every arm64 Mac has dot products.
 #else
 #include <sys/auxv.h>
 static unsigned find_features(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }

@@ -24,7 +24,8 @@ static void prepare_tile(const void *data, int64_t tile) {
     int64_t first = tile * job->target->tile_rows;
     for (int64_t row = first; row < least(first + job->target->tile_rows, job->rows); row++) {
         job->target->prepare(&p->first, row);
-        if (p->second.matrix && p->second.tiles != p->first.tiles) job->target->prepare(&p->second, row);
+        if (p->second.matrix && p->second.tiles != p->first.tiles)
+            job->target->prepare(&p->second, row);
     }
 }
 
@@ -37,7 +38,8 @@ static void multiply_band(const void *data, int64_t item) {
 }
 
 static bool round_alike(const Factor *a, const Factor *b) {
-    return a->matrix->encoding == b->matrix->encoding && a->matrix->block == b->matrix->block && a->balance == b->balance;
+    return a->matrix->encoding == b->matrix->encoding && a->matrix->block == b->matrix->block &&
+           a->balance == b->balance;
 }
 
 static Error compute(Call *call, const Target *target, Product p, int64_t rows) {
@@ -51,11 +53,13 @@ static Error compute(Call *call, const Target *target, Product p, int64_t rows) 
     p.second.tiles = p.first.tiles + (twice ? first_bytes : 0);
 
     int64_t strips = parts(m->outputs, target->strip_outputs);
-    int64_t bands = padded(parts(bytes, BAND_BYTES), most(least(call->threads, rows / OWN_ROWS), 1));
+    int64_t bands =
+        padded(parts(bytes, BAND_BYTES), most(least(call->threads, rows / OWN_ROWS), 1));
     bands = least(most(bands, parts(ITEMS_PER_THREAD * call->threads, strips)), tiles);
     Job job = {target, p, rows, tiles, bands, strips};
     spread(call, tiles, rows * m->inputs / 2, prepare_tile, &job);
-    spread(call, bands * strips, m->inputs * m->outputs / 256 * least(rows + 10, 1000), multiply_band, &job);
+    spread(call, bands * strips, m->inputs * m->outputs / 256 * least(rows + 10, 1000),
+           multiply_band, &job);
     free(scratch);
     return NULL;
 }
@@ -63,14 +67,16 @@ static Error compute(Call *call, const Target *target, Product p, int64_t rows) 
 static Error run(Call *call, const Target *target) {
     const Tensor *in = call->inputs;
     const Attribute *attributes = call->attributes;
-    bool is_gated = attributes[UP_MATRIX].whole;  // It never comes first.
+    bool is_gated = attributes[UP_MATRIX].whole; // It never comes first.
     const Matrix *m = matrix_at(call, in[WEIGHTS], attributes[MATRIX].whole);
     const Matrix *up = is_gated ? matrix_at(call, in[WEIGHTS], attributes[UP_MATRIX].whole) : NULL;
     REQUIRE(m && (up || !is_gated), "there is no whole matrix at that offset");
-    REQUIRE(!up || (up->inputs == m->inputs && up->outputs == m->outputs), "the two matrices differ in shape");
+    REQUIRE(!up || (up->inputs == m->inputs && up->outputs == m->outputs),
+            "the two matrices differ in shape");
     int64_t rows = in[X].rows;
     REQUIRE(in[X].width == m->inputs && rows <= LARGEST_SIZE, "x does not fit the matrix");
-    for (int i = GAIN; i <= UP_BALANCE; i++) REQUIRE(absent_or(in[i], 1, m->inputs), "a norm or a balance is not as wide as x");
+    for (int i = GAIN; i <= UP_BALANCE; i++)
+        REQUIRE(absent_or(in[i], 1, m->inputs), "a norm or a balance is not as wide as x");
     REQUIRE(absent_or(in[RESIDUAL], rows, m->outputs), "the residual is not of the result's shape");
     REQUIRE(within(attributes[ACTIVATION].whole, 0, ACTIVATIONS - 1), "the activation is unknown");
 
@@ -91,22 +97,24 @@ static Error run(Call *call, const Target *target) {
 
 const Operator LINEAR = {
     "Linear",
-    .inputs = {
-        [X] = {"x", FLOAT},
-        [WEIGHTS] = {"weights", UINT8},
-        [GAIN] = {"gain", FLOAT, .optional = true},
-        [BIAS] = {"bias", FLOAT, .optional = true},
-        [BALANCE] = {"balance", FLOAT, .optional = true},
-        [UP_BALANCE] = {"up_balance", FLOAT, .optional = true},
-        [RESIDUAL] = {"residual", FLOAT, .optional = true},
-    },
-    .attributes = {
-        [MATRIX] = {"matrix", INT64},
-        [UP_MATRIX] = {"up_matrix", INT64},
-        [EPSILON] = {"epsilon", FLOAT},
-        [SCALE] = {"scale", FLOAT},
-        [ACTIVATION] = {"activation", INT64},
-        [LIMIT] = {"limit", FLOAT},
-    },
+    .inputs =
+        {
+            [X] = {"x", FLOAT},
+            [WEIGHTS] = {"weights", UINT8},
+            [GAIN] = {"gain", FLOAT, .optional = true},
+            [BIAS] = {"bias", FLOAT, .optional = true},
+            [BALANCE] = {"balance", FLOAT, .optional = true},
+            [UP_BALANCE] = {"up_balance", FLOAT, .optional = true},
+            [RESIDUAL] = {"residual", FLOAT, .optional = true},
+        },
+    .attributes =
+        {
+            [MATRIX] = {"matrix", INT64},
+            [UP_MATRIX] = {"up_matrix", INT64},
+            [EPSILON] = {"epsilon", FLOAT},
+            [SCALE] = {"scale", FLOAT},
+            [ACTIVATION] = {"activation", INT64},
+            [LIMIT] = {"limit", FLOAT},
+        },
     .run = run,
 };

@@ -12,14 +12,18 @@ static bool is_valid(const Matrix *m) {
 }
 
 static Matrix header(int64_t target, const StoredMatrix *stored) {
-    bool is_split = stored->encoding == BLOCKS4 && stored->block == GROUP && stored->inputs % GROUP == 0;
-    return (Matrix){target, stored->encoding, stored->inputs, stored->outputs, is_split ? LARGEST_NIBBLE_BLOCK : stored->block};
+    bool is_split =
+        stored->encoding == BLOCKS4 && stored->block == GROUP && stored->inputs % GROUP == 0;
+    return (Matrix){target, stored->encoding, stored->inputs, stored->outputs,
+                    is_split ? LARGEST_NIBBLE_BLOCK : stored->block};
 }
 
 // 0 for a shape that cannot be packed. Reads none of the pointers.
 EXPORT int64_t onnxmill_packed_bytes(int64_t target, const StoredMatrix *stored) {
     Matrix m = header(target, stored);
-    return runnable_target(target) && is_valid(&m) ? padded(runnable_target(target)->packed_bytes(&m), sizeof m) : 0;
+    return runnable_target(target) && is_valid(&m)
+               ? padded(runnable_target(target)->packed_bytes(&m), sizeof m)
+               : 0;
 }
 
 // Into that many zeroed bytes, aligned to 64.
@@ -34,6 +38,7 @@ const Matrix *matrix_at(const Call *call, Tensor weights, int64_t offset) {
     const uint8_t *start = (const uint8_t *)weights.data + offset;
     if ((uintptr_t)start % _Alignof(Matrix)) return NULL;
     const Matrix *m = (const void *)start;
-    bool whole = m->target == call->target && is_valid(m) && runnable_target(m->target)->packed_bytes(m) <= size - offset;
+    bool whole = m->target == call->target && is_valid(m) &&
+                 runnable_target(m->target)->packed_bytes(m) <= size - offset;
     return whole ? m : NULL;
 }

@@ -8,11 +8,11 @@ enum { MOST_INPUTS = 10, MOST_ATTRIBUTES = 11 };
 // Sizes stay below this, so that their products cannot overflow.
 static const int64_t LARGEST_SIZE = 1 << 24;
 
-typedef enum { FLOAT = 1, UINT8 = 2, INT32 = 6, INT64 = 7 } ElementType;  // as ONNX numbers them
+typedef enum { FLOAT = 1, UINT8 = 2, INT32 = 6, INT64 = 7 } ElementType; // as ONNX numbers them
 
 typedef struct {
-    void *data;  // null if the input is absent or empty
-    int64_t rows, width;  // A vector is one row.
+    void *data;          // null if the input is absent or empty
+    int64_t rows, width; // A vector is one row.
 } Tensor;
 
 typedef union {
@@ -24,14 +24,14 @@ typedef struct Call Call;
 struct Call {
     int64_t target, threads;
     Tensor inputs[MOST_INPUTS];
-    Attribute attributes[MOST_ATTRIBUTES];  // 0 where absent
+    Attribute attributes[MOST_ATTRIBUTES]; // 0 where absent
     // Makes the one output, [rows, width]. Null if that fails.
     float *(*output)(Call *, int64_t rows, int64_t width);
     // Runs `task(data, i)` for each i below `count`, on as many threads, and waits for all.
     void (*parallel)(Call *, void (*task)(void *, size_t), size_t count, void *data);
 };
 
-typedef const char *Error;  // null for success
+typedef const char *Error; // null for success
 
 typedef struct {
     const char *name;
@@ -49,10 +49,15 @@ typedef struct {
 
 extern const Operator LINEAR, LOOK_UP, ADD_NORM, ATTENTION;
 
-#define REQUIRE(condition, error) do { if (!(condition)) return error; } while (0)
+#define REQUIRE(condition, error) \
+    do { \
+        if (!(condition)) return error; \
+    } while (0)
 #define NO_MEMORY "Failed to allocate memory"
 
-static inline bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+static inline bool within(int64_t value, int64_t low, int64_t high) {
+    return low <= value && value <= high;
+}
 
 static inline bool has_shape(Tensor tensor, int64_t rows, int64_t width) {
     return tensor.rows == rows && tensor.width == width;
@@ -63,7 +68,8 @@ static inline bool absent_or(Tensor tensor, int64_t rows, int64_t width) {
 }
 
 // Does `work(job, item)` for each item. `cost` is the nanoseconds that one thread would take.
-void spread(Call *, int64_t items, int64_t cost, void (*work)(const void *job, int64_t item), const void *job);
+void spread(Call *, int64_t items, int64_t cost, void (*work)(const void *job, int64_t item),
+            const void *job);
 
 // The packed matrix at this offset, or null if there is no whole one for the call's target.
 const Matrix *matrix_at(const Call *, Tensor weights, int64_t offset);

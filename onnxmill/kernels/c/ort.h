@@ -30,13 +30,17 @@ enum { INPUT_OUTPUT_REQUIRED = 0, INPUT_OUTPUT_OPTIONAL = 1 };
     X(62, OrtStatus *, GetDimensions, const OrtTensorTypeAndShapeInfo *, int64_t *, size_t) \
     X(65, OrtStatus *, GetTensorTypeAndShape, const OrtValue *, OrtTensorTypeAndShapeInfo **) \
     X(85, OrtStatus *, KernelInfoGetAttribute_float, const OrtKernelInfo *, const char *, float *) \
-    X(86, OrtStatus *, KernelInfoGetAttribute_int64, const OrtKernelInfo *, const char *, int64_t *) \
+    X(86, OrtStatus *, KernelInfoGetAttribute_int64, const OrtKernelInfo *, const char *, \
+      int64_t *) \
     X(88, OrtStatus *, KernelContext_GetInputCount, const OrtKernelContext *, size_t *) \
-    X(90, OrtStatus *, KernelContext_GetInput, const OrtKernelContext *, size_t, const OrtValue **) \
-    X(91, OrtStatus *, KernelContext_GetOutput, OrtKernelContext *, size_t, const int64_t *, size_t, OrtValue **) \
+    X(90, OrtStatus *, KernelContext_GetInput, const OrtKernelContext *, size_t, \
+      const OrtValue **) \
+    X(91, OrtStatus *, KernelContext_GetOutput, OrtKernelContext *, size_t, const int64_t *, \
+      size_t, OrtValue **) \
     X(93, void, ReleaseStatus, OrtStatus *) \
     X(99, void, ReleaseTensorTypeAndShapeInfo, OrtTensorTypeAndShapeInfo *) \
-    X(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t), size_t, size_t, void *)
+    X(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, \
+      void (*)(void *, size_t), size_t, size_t, void *)
 
 typedef void (*OrtFunction)(void);
 
@@ -61,7 +65,8 @@ struct OrtCustomOp {
     int (*GetInputMemoryType)(const OrtCustomOp *, size_t);
     OrtFunction GetVariadicInputMinArity, GetVariadicInputHomogeneity;
     OrtFunction GetVariadicOutputMinArity, GetVariadicOutputHomogeneity;
-    OrtStatus *(*CreateKernelV2)(const OrtCustomOp *, const void *api, const OrtKernelInfo *, void **);
+    OrtStatus *(*CreateKernelV2)(const OrtCustomOp *, const void *api, const OrtKernelInfo *,
+                                 void **);
     OrtStatus *(*KernelComputeV2)(void *, OrtKernelContext *);
     OrtFunction InferOutputShapeFn, GetStartVersion, GetEndVersion;
 };

@@ -27,8 +27,10 @@ static void take_items(void *data, size_t thread) {
     }
 }
 
-void spread(Call *call, int64_t items, int64_t cost, void (*work)(const void *, int64_t), const void *job) {
-    int64_t threads = least(least(call->threads, MOST_THREADS), least(items, cost / NANOSECONDS_PER_THREAD));
+void spread(Call *call, int64_t items, int64_t cost, void (*work)(const void *, int64_t),
+            const void *job) {
+    int64_t threads =
+        least(least(call->threads, MOST_THREADS), least(items, cost / NANOSECONDS_PER_THREAD));
     if (threads <= 1) {
         for (int64_t item = 0; item < items; item++) work(job, item);
         return;

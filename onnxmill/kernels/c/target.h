@@ -9,7 +9,7 @@
 enum {
     PAGE_TOKENS = 16,
     LARGEST_HEAD = 512,
-    GROUP = 64,  // Inputs are rotated and rounded this many at a time, and padded to a multiple.
+    GROUP = 64, // Inputs are rotated and rounded this many at a time, and padded to a multiple.
 };
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -24,15 +24,15 @@ typedef enum { IDENTITY, SILU, GELU, GELU_TANH, GEGELU, SOFTCAP, ACTIVATIONS } A
 typedef struct {
     int64_t encoding, inputs, outputs, block;
     const uint8_t *codes, *zeros, *scales;
-    const float *units;  // [outputs]; an int8 matrix calls them its scales
-    const float *bias;   // [outputs], or null
+    const float *units; // [outputs]; an int8 matrix calls them its scales
+    const float *bias;  // [outputs], or null
 } StoredMatrix;
 
 // The header of a packed matrix. Its strips follow, as `micro/layout.h` describes.
 typedef struct {
     _Alignas(64) int64_t target;
     int64_t encoding, inputs, outputs;
-    int64_t block;  // inputs that share a scale
+    int64_t block; // inputs that share a scale
 } Matrix;
 
 // With a bias this is a layer norm, without one an RMS norm, and without a gain nothing.
@@ -43,9 +43,9 @@ typedef struct {
 
 // The rows of x, to be brought into the form that `matrix` multiplies.
 typedef struct {
-    const float *x;  // [rows, inputs]
+    const float *x; // [rows, inputs]
     Norm norm;
-    const float *balance;  // [inputs], or null
+    const float *balance; // [inputs], or null
     const Matrix *matrix;
     uint8_t *tiles;
 } Factor;
@@ -54,34 +54,34 @@ typedef struct {
 typedef struct {
     Factor first, second;
     Activation activation;
-    float scale;  // before the activation
-    float limit;  // gegelu's clip or the soft cap
+    float scale; // before the activation
+    float limit; // gegelu's clip or the soft cap
     const float *residual;
-    float *y;  // [rows, outputs]
+    float *y; // [rows, outputs]
 } Product;
 
 typedef struct {
-    int64_t block_size, local_blocks, stride, head_step;  // as `families.BlockSparsity`
+    int64_t block_size, local_blocks, stride, head_step; // as `families.BlockSparsity`
 } Sparsity;
 
 typedef struct {
     int64_t heads, kv_heads, head_size, pairs;
-    const float *qkv;        // [tokens, (heads + 2 * kv_heads) * head_size]
-    const float *cos, *sin;  // [table rows, pairs]
+    const float *qkv;       // [tokens, (heads + 2 * kv_heads) * head_size]
+    const float *cos, *sin; // [table rows, pairs]
     Norm query_norm, key_norm;
-    const float *gains, *steps;  // as `quantize.cache.CacheScales`; null for a float cache
-    uint8_t *cache;              // this layer's part of page 0
+    const float *gains, *steps; // as `quantize.cache.CacheScales`; null for a float cache
+    uint8_t *cache;             // this layer's part of page 0
     int64_t page_bytes;
     float scale, softcap;
     int64_t window;
     Sparsity sparsity;
-    float *y;  // [tokens, heads * head_size]
+    float *y; // [tokens, heads * head_size]
 } Attention;
 
 // Some new tokens of one row, which all fall in one page.
 typedef struct {
-    const int32_t *pages;  // the row's
-    int64_t token, count;  // in the call
+    const int32_t *pages; // the row's
+    int64_t token, count; // in the call
     int64_t position, rope_offset;
 } Segment;
 

@@ -7,7 +7,7 @@
 
 #include "maths.h"
 
-typedef Floats Head[LARGEST_HEAD / LANES];  // zeros from the head's end to that of its group
+typedef Floats Head[LARGEST_HEAD / LANES]; // zeros from the head's end to that of its group
 
 INLINE uint8_t *page_keys(const Attention *a, const Segment *s, int64_t kv_head, int64_t page) {
     return a->cache + s->pages[page] * a->page_bytes + kv_head * 2 * key_bytes(a);
@@ -16,7 +16,7 @@ INLINE uint8_t *page_keys(const Attention *a, const Segment *s, int64_t kv_head,
 // Into the int8 cache's basis with its gains, or out of it with its steps.
 INLINE void scale_and_rotate(Head x, const float *factors, int64_t size) {
     for (int64_t at = 0; at < size; at += GROUP) {
-        EACH_OF_GROUP(i) x[at / LANES + i] *= load_at(factors, at + i * LANES, size);
+        EACH_OF_GROUP (i) x[at / LANES + i] *= load_at(factors, at + i * LANES, size);
         rotate(x + at / LANES, size);
     }
 }
@@ -28,7 +28,8 @@ INLINE const float *head_at(const Attention *a, const Segment *s, int64_t index,
 
 INLINE void prefetch_heads(const Attention *a, const Segment *s, int64_t first, int64_t count) {
     for (int64_t index = 0; index < s->count; index++)
-        for (int64_t at = 0; at < count * a->head_size; at += LANES) prefetch((uintptr_t)(head_at(a, s, index, first) + at));
+        for (int64_t at = 0; at < count * a->head_size; at += LANES)
+            prefetch((uintptr_t)(head_at(a, s, index, first) + at));
 }
 
 // A head as attention sees it.
@@ -37,12 +38,14 @@ static void read_head(const Attention *a, const Segment *s, int64_t index, int64
     const float *from = head_at(a, s, index, head);
     Norm norm = head < a->heads ? a->query_norm : head < turning ? a->key_norm : (Norm){};
     Moments measured = moments(&norm, from, size);
-    for (int64_t at = 0; at < padded(size, GROUP); at += LANES) x[at / LANES] = normalized(&norm, measured, from, at, size);
+    for (int64_t at = 0; at < padded(size, GROUP); at += LANES)
+        x[at / LANES] = normalized(&norm, measured, from, at, size);
 
     int64_t table_row = (s->position + index + s->rope_offset) * pairs;
     float *low = (float *)x, *high = low + pairs;
     for (int64_t at = 0; head < turning && at < pairs; at += LANES) {
-        Floats cos = load_at(a->cos + table_row, at, pairs), sin = load_at(a->sin + table_row, at, pairs);
+        Floats cos = load_at(a->cos + table_row, at, pairs),
+               sin = load_at(a->sin + table_row, at, pairs);
         Floats first = load_at(low, at, pairs), second = load_at(high, at, pairs);
         store_at(low, at, pairs, first * cos - second * sin);
         store_at(high, at, pairs, second * cos + first * sin);
@@ -50,11 +53,14 @@ static void read_head(const Attention *a, const Segment *s, int64_t index, int64
     if (a->gains) scale_and_rotate(x, a->gains + head * size, size);
 }
 
-INLINE Bytes cache_codes(Floats x) { return nearest_bytes(at_most(at_least(x, splat(-128)), splat(127))); }
+INLINE Bytes cache_codes(Floats x) {
+    return nearest_bytes(at_most(at_least(x, splat(-128)), splat(127)));
+}
 
 static void remember(const Attention *a, const Segment *s, int64_t kv_head) {
     int64_t size = padded(a->head_size, LANES), first_slot = s->position % PAGE_TOKENS;
-    uint8_t *keys = page_keys(a, s, kv_head, s->position / PAGE_TOKENS), *values = keys + key_bytes(a);
+    uint8_t *keys = page_keys(a, s, kv_head, s->position / PAGE_TOKENS),
+            *values = keys + key_bytes(a);
     prefetch_heads(a, s, a->heads + kv_head, 1);
     prefetch_heads(a, s, a->heads + a->kv_heads + kv_head, 1);
     for (int64_t at = 0; at < 2 * key_bytes(a); at += 64) prefetch_to_write((uintptr_t)(keys + at));
@@ -67,12 +73,14 @@ static void remember(const Attention *a, const Segment *s, int64_t kv_head) {
         int64_t slot = first_slot + index;
         for (int64_t at = 0; at < size; at += LANES) {
             if (!a->gains) {
-                UNROLLED for (int i = 0; i < LANES; i++) STORE(keys + 4 * ((at + i) * PAGE_TOKENS + slot), key[at / LANES][i]);
+                UNROLLED_FOR (int i = 0; i < LANES; i++)
+                    STORE(keys + 4 * ((at + i) * PAGE_TOKENS + slot), key[at / LANES][i]);
                 STORE(values + 4 * (slot * size + at), value[at / LANES]);
                 continue;
             }
             Bytes codes = cache_codes(key[at / LANES]);
-            UNROLLED for (int i = 0; i < LANES; i += 2) memcpy(keys + (at + i) * PAGE_TOKENS + 2 * slot, (int8_t *)&codes + i, 2);
+            UNROLLED_FOR (int i = 0; i < LANES; i += 2)
+                memcpy(keys + (at + i) * PAGE_TOKENS + 2 * slot, (int8_t *)&codes + i, 2);
             uint8_t *pairs = values + 2 * (slot / 2 * size + at);
             Shorts own = CONVERT(cache_codes(value[at / LANES]), Shorts) & 0xff;
             STORE(pairs, slot % 2 ? (Shorts)(own << 8 | (LOAD(Shorts, pairs) & 0xff)) : own);

@@ -10,10 +10,16 @@
 #include "vector.h"
 
 // Applies `function` to each register's worth of three vectors.
-#define BY_REGISTER(function, first, second, third) ({ \
-    union { Ints whole; Register part[sizeof(Ints) / sizeof(Register)]; } a = {first}, b = {second}, c = {third}; \
-    UNROLLED for (size_t i = 0; i < sizeof(Ints) / sizeof(Register); i++) a.part[i] = function(a.part[i], b.part[i], c.part[i]); \
-    a.whole; })
+#define BY_REGISTER(function, first, second, third) \
+    ({ \
+        union { \
+            Ints whole; \
+            Register part[sizeof(Ints) / sizeof(Register)]; \
+        } a = {first}, b = {second}, c = {third}; \
+        UNROLLED_FOR (size_t i = 0; i < sizeof(Ints) / sizeof(Register); i++) \
+            a.part[i] = function(a.part[i], b.part[i], c.part[i]); \
+        a.whole; \
+    })
 
 #if defined(__aarch64__)
 
@@ -53,8 +59,12 @@ enum { TILE_ROWS = 4, STRIP_VECTORS = 1, ATTENTION_VECTORS = 1 };
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
 enum { WEIGHT_BIAS = 128 };
-INLINE Register shorts(Register sums, Register w, Register x) { return X86(dpwssd_epi32)(sums, w, x); }
-INLINE Register bytes(Register sums, Register w, Register x) { return X86(dpbusd_epi32)(sums, w, x); }
+INLINE Register shorts(Register sums, Register w, Register x) {
+    return X86(dpwssd_epi32)(sums, w, x);
+}
+INLINE Register bytes(Register sums, Register w, Register x) {
+    return X86(dpbusd_epi32)(sums, w, x);
+}
 INLINE Register nibbles(Register sums, Register w, Register x) { return bytes(sums, w, x); }
 INLINE Ints nibble_sums(Ints sums) { return sums; }
 
@@ -76,7 +86,9 @@ INLINE Register bytes(Register sums, Register w, Register x) {
 INLINE Register nibbles(Register sums, Register w, Register x) {
     return X86(add_epi16)(sums, X86(maddubs_epi16)(w, x));
 }
-INLINE Ints nibble_sums(Ints sums) { return BY_REGISTER(shorts, (Ints){}, sums, 0x10001 + (Ints){}); }
+INLINE Ints nibble_sums(Ints sums) {
+    return BY_REGISTER(shorts, (Ints){}, sums, 0x10001 + (Ints){});
+}
 
 #endif
 
@@ -94,6 +106,8 @@ INLINE Ints dot_nibbles(Ints sums, Ints w, Ints x) { return BY_REGISTER(nibbles,
 
 // Gives `function` its first argument as a constant, so that its tile lives in registers.
 #define WITH_ROWS(rows, function, ...) \
-    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) \
+    UNROLLED_FOR (int constant = 1; constant <= TILE_ROWS; constant++) \
         if (constant == (rows)) function(constant, __VA_ARGS__)
-#define EACH_ROW(r) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < rows)
+#define EACH_ROW(r) \
+    UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) \
+        if (r < rows)

@@ -21,16 +21,29 @@ typedef struct {
 } BlockFacts;
 
 INLINE bool has_zeros(int64_t encoding) { return encoding == BLOCKS4 || encoding == BLOCKS8; }
-INLINE int64_t word_inputs(int64_t encoding) { return encoding == FLOAT32 ? 1 : encoding == BLOCKS4 ? 8 : 4; }
+INLINE int64_t word_inputs(int64_t encoding) {
+    return encoding == FLOAT32 ? 1 : encoding == BLOCKS4 ? 8 : 4;
+}
 INLINE int64_t block_count(const Matrix *m) { return parts(m->inputs, m->block); }
-INLINE int64_t word_bytes(const Matrix *m) { return m->block / word_inputs(m->encoding) * 4 * STRIP; }
-INLINE int64_t block_bytes(const Matrix *m) { return word_bytes(m) + (has_zeros(m->encoding) ? 2 * STRIP : 0); }
-INLINE int64_t strip_bytes(const Matrix *m) { return block_count(m) * block_bytes(m) + 2 * 4 * STRIP; }
-INLINE int64_t strip_start(const Matrix *m, int64_t strip) { return (int64_t)sizeof *m + strip * strip_bytes(m); }
+INLINE int64_t word_bytes(const Matrix *m) {
+    return m->block / word_inputs(m->encoding) * 4 * STRIP;
+}
+INLINE int64_t block_bytes(const Matrix *m) {
+    return word_bytes(m) + (has_zeros(m->encoding) ? 2 * STRIP : 0);
+}
+INLINE int64_t strip_bytes(const Matrix *m) {
+    return block_count(m) * block_bytes(m) + 2 * 4 * STRIP;
+}
+INLINE int64_t strip_start(const Matrix *m, int64_t strip) {
+    return (int64_t)sizeof *m + strip * strip_bytes(m);
+}
 static int64_t packed_bytes(const Matrix *m) { return strip_start(m, parts(m->outputs, STRIP)); }
 
 INLINE int64_t tile_block_bytes(const Matrix *m) {
-    return TILE_ROWS * (m->encoding == FLOAT32 ? 4 * m->block : m->block + (int64_t)sizeof(BlockFacts));
+    return TILE_ROWS *
+           (m->encoding == FLOAT32 ? 4 * m->block : m->block + (int64_t)sizeof(BlockFacts));
 }
 // Whole cache lines, so that two threads never write to one.
-static int64_t tile_bytes(const Matrix *m) { return padded(padded(m->inputs, GROUP) / m->block * tile_block_bytes(m), 64); }
+static int64_t tile_bytes(const Matrix *m) {
+    return padded(padded(m->inputs, GROUP) / m->block * tile_block_bytes(m), 64);
+}

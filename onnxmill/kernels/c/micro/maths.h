@@ -65,7 +65,8 @@ INLINE Moments moments(const Norm *norm, const float *x, int64_t width) {
         for (int64_t at = 0; at < width; at += LANES) values += load_at(x, at, width);
     float mean = sum(values) / (float)width;
     for (int64_t at = 0; at < width; at += LANES) {
-        Floats centred = choose(LANE < (int32_t)(width - at), load_at(x, at, width) - mean, splat(0));
+        Floats centred =
+            choose(LANE < (int32_t)(width - at), load_at(x, at, width) - mean, splat(0));
         squares = fused(centred, centred, squares);
     }
     return (Moments){mean, 1 / __builtin_sqrtf(sum(squares) / (float)width + norm->epsilon)};
@@ -78,7 +79,8 @@ INLINE Floats normalized(const Norm *norm, Moments m, const float *x, int64_t at
     return norm->bias ? value + load_at(norm->bias, at, width) : value;
 }
 
-static void add_norm(const Norm *norm, const float *x, const float *residual, int64_t width, float *y) {
+static void add_norm(const Norm *norm, const float *x, const float *residual, int64_t width,
+                     float *y) {
     Moments m = moments(norm, x, width);
     for (int64_t at = 0; at < width; at += LANES) {
         Floats value = normalized(norm, m, x, at, width);
@@ -87,7 +89,7 @@ static void add_norm(const Norm *norm, const float *x, const float *residual, in
 }
 
 enum { GROUP_VECTORS = GROUP / LANES };
-#define EACH_OF_GROUP(i) UNROLLED for (int i = 0; i < GROUP_VECTORS; i++)
+#define EACH_OF_GROUP(i) UNROLLED_FOR (int i = 0; i < GROUP_VECTORS; i++)
 
 INLINE void butterfly(Floats *a, Floats *b) {
     Floats difference = *a - *b;
@@ -97,8 +99,10 @@ INLINE void butterfly(Floats *a, Floats *b) {
 // One group of a row of this width, as `quantize.rotation.rotate` turns it.
 INLINE void rotate(Floats x[GROUP_VECTORS], int64_t width) {
     int64_t size = least(width & -width, GROUP);
-#define WITHIN(d) if (size > d) x[i] = fused(x[i], choose((LANE & d) != 0, splat(-1), splat(1)), PARTNERS(x[i], d))
-    EACH_OF_GROUP(i) {
+#define WITHIN(d) \
+    if (size > d) \
+    x[i] = fused(x[i], choose((LANE & d) != 0, splat(-1), splat(1)), PARTNERS(x[i], d))
+    EACH_OF_GROUP (i) {
         WITHIN(1);
         WITHIN(2);
         WITHIN(4);
@@ -107,5 +111,5 @@ INLINE void rotate(Floats x[GROUP_VECTORS], int64_t width) {
 #undef WITHIN
     if (size > 16) butterfly(x, x + 1), butterfly(x + 2, x + 3);
     if (size > 32) butterfly(x, x + 2), butterfly(x + 1, x + 3);
-    EACH_OF_GROUP(i) x[i] *= 1 / __builtin_sqrtf((float)size);
+    EACH_OF_GROUP (i) x[i] *= 1 / __builtin_sqrtf((float)size);
 }

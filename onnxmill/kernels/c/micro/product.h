@@ -5,7 +5,7 @@
 #include "layout.h"
 #include "maths.h"
 
-#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
+#define EACH_VECTOR(v) UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++)
 
 typedef Floats Totals[TILE_ROWS][STRIP_VECTORS];
 typedef Ints Sums[TILE_ROWS][STRIP_VECTORS];
@@ -18,42 +18,54 @@ typedef struct {
     int64_t lines_per_block;
 } Cursor;
 
-// The next 16 inputs. Returns where the weights go on.
-INLINE const uint8_t *add_piece(int rows, Encoding encoding, const uint8_t *w, const uint8_t *x, Sums sums) {
-    UNROLLED for (int step = 0; step < 4; step++) {
-        Ints words[STRIP_VECTORS];
-        EACH_VECTOR(v) {
-            words[v] = LOAD(Ints, w + 4 * LANES * v);
-            if (encoding == BLOCKS4) words[v] = words[v] >> step % 2 * 4 & 0x0f0f0f0f;
-        }
-        EACH_ROW(r) {
-            Ints codes = splat_word(x + r * LANES + 4 * step);
-            EACH_VECTOR(v) sums[r][v] = encoding == BLOCKS4 ? dot_nibbles(sums[r][v], words[v], codes) : dot_bytes(sums[r][v], words[v], codes);
-        }
-        if (encoding != BLOCKS4 || step % 2) w += 4 * STRIP;
-    }
-    return w;
+INLINE Ints unsigned_bytes(const uint8_t *bytes) {
+    return CONVERT(LOAD(UnsignedBytes, bytes), Ints);
 }
 
-INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t *w, const uint8_t *x, Totals totals) {
-    const BlockFacts *facts = (const void *)(x + block * TILE_ROWS);
-    Sums sums;
-    EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = encoding == INT8 && WEIGHT_BIAS ? splat_word(&facts[r].correction) : (Ints){};
-    __builtin_assume(block >= LANES);
-    _Pragma("nounroll") for (int64_t at = 0; at < block; at += LANES) w = add_piece(rows, encoding, w, x + at * TILE_ROWS, sums);
+// In the low half of each lane.
+INLINE Ints zero_points(const uint8_t *bytes) {
+    return WEIGHT_BIAS ? unsigned_bytes(bytes) : CONVERT(LOAD(Bytes, bytes), Ints) & 0xffff;
+}
 
-    EACH_VECTOR(v) {
-        if (encoding == INT8) {
-            EACH_ROW(r) totals[r][v] = fused(floats(sums[r][v]), splat(facts[r].step), totals[r][v]);
-            continue;
+// 16 inputs.
+INLINE void add_piece(int rows, Encoding encoding, const uint8_t *w, const uint8_t *x, Sums sums) {
+    UNROLLED_FOR (int step = 0; step < 4; step++) {
+        Ints words[STRIP_VECTORS];
+        EACH_VECTOR (v) {
+            words[v] = LOAD(Ints, w + 4 * (4 * step / word_inputs(encoding) * STRIP + LANES * v));
+            if (encoding == BLOCKS4) words[v] = words[v] >> step % 2 * 4 & 0x0f0f0f0f;
         }
-        Floats scales = floats(CONVERT(LOAD(UnsignedBytes, w + v * LANES), Ints));
-        const uint8_t *stored = w + STRIP + v * LANES;
-        Ints zeros = encoding == BLOCKS8 && !WEIGHT_BIAS ? CONVERT(LOAD(Bytes, stored), Ints) & 0xffff : CONVERT(LOAD(UnsignedBytes, stored), Ints);
-        EACH_ROW(r) {
+        EACH_ROW (r) {
+            Ints codes = splat_word(x + r * LANES + 4 * step);
+            EACH_VECTOR (v) {
+                sums[r][v] = encoding == BLOCKS4 ? dot_nibbles(sums[r][v], words[v], codes)
+                                                 : dot_bytes(sums[r][v], words[v], codes);
+            }
+        }
+    }
+}
+
+INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t *w,
+                      const uint8_t *x, Totals totals) {
+    const BlockFacts *facts = (const void *)(x + block * TILE_ROWS);
+    const int64_t piece_bytes = LANES / word_inputs(encoding) * 4 * STRIP;
+    const uint8_t *scales = w + block / LANES * piece_bytes, *zeros = scales + STRIP;
+    Sums sums = {};
+    if (WEIGHT_BIAS && !has_zeros(encoding))
+        EACH_ROW (r)
+            EACH_VECTOR (v) sums[r][v] = splat_word(&facts[r].correction);
+    __builtin_assume(w < scales);
+    ROLLED_FOR (; w < scales; w += piece_bytes, x += LANES * TILE_ROWS)
+        add_piece(rows, encoding, w, x, sums);
+
+    EACH_VECTOR (v) {
+        Floats scale = has_zeros(encoding) ? floats(unsigned_bytes(scales + v * LANES)) : splat(1);
+        EACH_ROW (r) {
             Ints whole = encoding == BLOCKS4 ? nibble_sums(sums[r][v]) : sums[r][v];
-            whole = dot_shorts(whole, zeros, splat_word(&facts[r].correction));
-            totals[r][v] = fused(floats(whole), scales * facts[r].step, totals[r][v]);
+            if (has_zeros(encoding))
+                whole = dot_shorts(whole, zero_points(zeros + v * LANES),
+                                   splat_word(&facts[r].correction));
+            totals[r][v] = fused(floats(whole), scale * facts[r].step, totals[r][v]);
         }
     }
 }
@@ -61,11 +73,14 @@ INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t 
 // Summing a block by itself first also loses fewer bits on a long row.
 INLINE void add_float_block(int rows, const uint8_t *w, const uint8_t *x, Totals totals) {
     Totals sums = {};
-    _Pragma("nounroll") for (int64_t at = 0; at < GROUP; at++, w += 4 * STRIP) EACH_ROW(r) {
-        Floats value = (Floats)splat_word(x + 4 * ((at / LANES * TILE_ROWS + r) * LANES + at % LANES));
-        EACH_VECTOR(v) sums[r][v] = fused(LOAD(Floats, w + 4 * LANES * v), value, sums[r][v]);
-    }
-    EACH_ROW(r) EACH_VECTOR(v) totals[r][v] += sums[r][v];
+    ROLLED_FOR (int64_t at = 0; at < GROUP; at++, w += 4 * STRIP)
+        EACH_ROW (r) {
+            Floats value =
+                (Floats)splat_word(x + 4 * ((at / LANES * TILE_ROWS + r) * LANES + at % LANES));
+            EACH_VECTOR (v) sums[r][v] = fused(LOAD(Floats, w + 4 * LANES * v), value, sums[r][v]);
+        }
+    EACH_ROW (r)
+        EACH_VECTOR (v) totals[r][v] += sums[r][v];
 }
 
 INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals out) {
@@ -76,16 +91,21 @@ INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals
     uintptr_t ahead = cursor->ahead;
     Totals totals = {};
     for (int64_t left = m->inputs; left > 0; left -= block, w += w_stride, x += x_stride) {
-        _Pragma("nounroll") for (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
-        if (encoding == FLOAT32) add_float_block(rows, w, x, totals);
-        else add_block(rows, encoding, block, w, x, totals);
+        ROLLED_FOR (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
+        if (encoding == FLOAT32)
+            add_float_block(rows, w, x, totals);
+        else
+            add_block(rows, encoding, block, w, x, totals);
     }
-    EACH_ROW(r) EACH_VECTOR(v) out[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v), LOAD(Floats, w + 4 * (STRIP + LANES * v)));
+    EACH_ROW (r)
+        EACH_VECTOR (v)
+            out[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v),
+                              LOAD(Floats, w + 4 * (STRIP + LANES * v)));
     cursor->ahead = ahead;
 }
 
 __attribute__((noinline)) static void multiply_tile(int64_t rows, Cursor *cursor, Totals totals) {
-    UNROLLED for (int encoding = 0; encoding < ENCODINGS; encoding++)
+    UNROLLED_FOR (int encoding = 0; encoding < ENCODINGS; encoding++)
         if (encoding == cursor->matrix->encoding) {
             WITH_ROWS(rows, multiply_encoded, (Encoding)encoding, cursor, totals);
         }
@@ -112,20 +132,22 @@ static void multiply(const Product *product, int64_t strip, int64_t first_row, i
     for (int64_t row = first_row; row < end_row; row += TILE_ROWS) {
         int64_t rows = least(TILE_ROWS, end_row - row);
         // Their place arrives while the results are computed.
-        for (int64_t r = row; r < row + rows; r++) EACH_VECTOR(v) {
-            int64_t at = r * outputs + strip * STRIP + v * LANES;
-            prefetch_to_write((uintptr_t)p.y + 4 * (uintptr_t)at);
-            if (p.residual) prefetch((uintptr_t)p.residual + 4 * (uintptr_t)at);
-        }
+        for (int64_t r = row; r < row + rows; r++)
+            EACH_VECTOR (v) {
+                int64_t at = r * outputs + strip * STRIP + v * LANES;
+                prefetch_to_write((uintptr_t)p.y + 4 * (uintptr_t)at);
+                if (p.residual) prefetch((uintptr_t)p.residual + 4 * (uintptr_t)at);
+            }
         Totals totals, factors;
         multiply_tile(rows, &first, totals);
         if (second.matrix) multiply_tile(rows, &second, factors);
-        for (int64_t r = 0; r < rows; r++) EACH_VECTOR(v) {
-            int64_t at = strip * STRIP + v * LANES, line = (row + r) * outputs;
-            Floats y = activate(p.activation, p.limit, totals[r][v] * p.scale);
-            if (second.matrix) y *= gate_factor(p.activation, p.limit, factors[r][v]);
-            if (p.residual) y += load_at(p.residual + line, at, outputs);
-            store_at(p.y + line, at, outputs, y);
-        }
+        for (int64_t r = 0; r < rows; r++)
+            EACH_VECTOR (v) {
+                int64_t at = strip * STRIP + v * LANES, line = (row + r) * outputs;
+                Floats y = activate(p.activation, p.limit, totals[r][v] * p.scale);
+                if (second.matrix) y *= gate_factor(p.activation, p.limit, factors[r][v]);
+                if (p.residual) y += load_at(p.residual + line, at, outputs);
+                store_at(p.y + line, at, outputs, y);
+            }
     }
 }

@@ -6,7 +6,8 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("clang loop unroll(full)")
+#define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
+#define ROLLED_FOR _Pragma("nounroll") for
 #define CONVERT __builtin_convertvector
 #define SHUFFLE __builtin_shufflevector
 
@@ -20,8 +21,17 @@ typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef uint8_t UnsignedBytes __attribute__((vector_size(LANES)));
 
 // These two take any alignment.
-#define LOAD(Type, address) ({ Type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
-#define STORE(address, value) ({ __auto_type stored = value; memcpy(address, &stored, sizeof stored); })
+#define LOAD(Type, address) \
+    ({ \
+        Type loaded; \
+        memcpy(&loaded, address, sizeof loaded); \
+        loaded; \
+    })
+#define STORE(address, value) \
+    ({ \
+        __auto_type stored = value; \
+        memcpy(address, &stored, sizeof stored); \
+    })
 
 static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -37,7 +47,9 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no) {
 // A NaN in x stays, so that it reaches the logits.
 INLINE Floats at_least(Floats x, Floats low) { return choose(x < low, low, x); }
 INLINE Floats at_most(Floats x, Floats high) { return choose(x > high, high, x); }
-INLINE Floats clip(Floats x, float limit) { return at_most(at_least(x, splat(-limit)), splat(limit)); }
+INLINE Floats clip(Floats x, float limit) {
+    return at_most(at_least(x, splat(-limit)), splat(limit));
+}
 
 // Adding this rounds to a whole number, which the low bits then hold. A cast of NaN is undefined.
 static const float ROUNDER = 0x1.8p23f;
@@ -57,7 +69,9 @@ INLINE float step_for(Ints magnitudes, float top) {
 }
 
 // Lane i takes lane i ^ distance.
-#define PARTNERS(x, d) SHUFFLE(x, x, 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d)
+#define PARTNERS(x, d) \
+    SHUFFLE(x, x, 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, \
+            11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d)
 
 INLINE float sum(Floats x) {
     x += PARTNERS(x, 8);
@@ -93,4 +107,6 @@ INLINE void store_at(float *row, int64_t at, int64_t width, Floats x) {
 
 // Into the second-level cache. The address may lie past an array, as a prefetch never faults.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
-INLINE void prefetch_to_write(uintptr_t address) { __builtin_prefetch((const void *)address, 1, 2); }
+INLINE void prefetch_to_write(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 1, 2);
+}
