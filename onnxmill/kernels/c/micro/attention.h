@@ -10,8 +10,6 @@
 #include "cache.h"
 #include "dots.h"
 
-#define EACH_COLUMN(v) UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++)
-
 enum { SPAN_PAGES = 16, WHOLE_PAGE = (1 << PAGE_TOKENS) - 1 };
 
 typedef struct {
@@ -73,16 +71,15 @@ INLINE void score(int rows, bool int8, const Attention *a, const Span *span, boo
         ROLLED_FOR (int64_t word = 0; word < words; word++) {
             int64_t at = word * vector_bytes(int8);
             if (cold && at % 64 == 0)
-                EACH_COLUMN (v) {
+                UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) {
                     prefetch((uintptr_t)(keys[v] + bytes + at));
                     prefetch((uintptr_t)(keys[v + ATTENTION_VECTORS] + at));
                 }
-            EACH_ROW (r)
-                EACH_COLUMN (v)
-                    sums[r][v] = add_word(int8, sums[r][v], keys[v] + at, q[r].words, word);
+            EACH_CELL (r, v, ATTENTION_VECTORS)
+                sums[r][v] = add_word(int8, sums[r][v], keys[v] + at, q[r].words, word);
         }
-        EACH_ROW (r)
-            EACH_COLUMN (v) q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
+        EACH_CELL (r, v, ATTENTION_VECTORS)
+            q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
     }
 }
 
@@ -122,17 +119,13 @@ INLINE void add_values(int rows, bool int8, int vectors, int64_t first, const At
         const uint8_t *values = span->keys[page] + bytes + first * vector_bytes(int8);
         ROLLED_FOR (int64_t word = page * words; word < (page + 1) * words;
                     word++, values += bytes / words)
-            EACH_ROW (r)
-                EACH_COLUMN (v)
-                    if (v < vectors)
-                        sums[r][v] = add_word(int8, sums[r][v], values + v * vector_bytes(int8),
-                                              q[r].weights, word);
+            EACH_CELL (r, v, vectors)
+                sums[r][v] =
+                    add_word(int8, sums[r][v], values + v * vector_bytes(int8), q[r].weights, word);
     }
-    EACH_ROW (r)
-        EACH_COLUMN (v)
-            if (v < vectors)
-                q[r].result[first + v] = fused(finished(int8, sums[r][v]), q[r].added,
-                                               q[r].result[first + v] * q[r].kept);
+    EACH_CELL (r, v, vectors)
+        q[r].result[first + v] =
+            fused(finished(int8, sums[r][v]), q[r].added, q[r].result[first + v] * q[r].kept);
 }
 
 INLINE void attend_span(int rows, bool int8, const Attention *a, const Span *span, bool cold,

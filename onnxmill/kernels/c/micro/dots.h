@@ -111,3 +111,7 @@ INLINE Ints dot_nibbles(Ints sums, Ints w, Ints x) { return BY_REGISTER(nibbles,
 #define EACH_ROW(r) \
     UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) \
         if (r < rows)
+#define EACH_CELL(r, v, vectors) \
+    EACH_ROW (r) \
+        UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) \
+            if (v < (vectors))

@@ -24,7 +24,7 @@ INLINE Ints unsigned_bytes(const uint8_t *bytes) {
 
 // In the low half of each lane.
 INLINE Ints zero_points(const uint8_t *bytes) {
-    return WEIGHT_BIAS ? unsigned_bytes(bytes) : CONVERT(LOAD(Bytes, bytes), Ints) & 0xffff;
+    return WEIGHT_BIAS != 0 ? unsigned_bytes(bytes) : CONVERT(LOAD(Bytes, bytes), Ints) & 0xffff;
 }
 
 // 16 inputs.
@@ -51,9 +51,8 @@ INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t 
     const int64_t piece_bytes = LANES / word_inputs(encoding) * 4 * STRIP;
     const uint8_t *scales = w + block / LANES * piece_bytes, *zeros = scales + STRIP;
     Sums sums = {};
-    if (WEIGHT_BIAS && !has_zeros(encoding))
-        EACH_ROW (r)
-            EACH_VECTOR (v) sums[r][v] = splat_word(&facts[r].correction);
+    if (WEIGHT_BIAS != 0 && !has_zeros(encoding))
+        EACH_CELL (r, v, STRIP_VECTORS) sums[r][v] = splat_word(&facts[r].correction);
     __builtin_assume(w < scales);
     ROLLED_FOR (; w < scales; w += piece_bytes, x += LANES * TILE_ROWS)
         add_piece(rows, encoding, w, x, sums);
@@ -79,8 +78,7 @@ INLINE void add_float_block(int rows, const uint8_t *w, const uint8_t *x, Totals
                 (Floats)splat_word(x + 4 * ((at / LANES * TILE_ROWS + r) * LANES + at % LANES));
             EACH_VECTOR (v) sums[r][v] = fused(LOAD(Floats, w + 4 * LANES * v), value, sums[r][v]);
         }
-    EACH_ROW (r)
-        EACH_VECTOR (v) totals[r][v] += sums[r][v];
+    EACH_CELL (r, v, STRIP_VECTORS) totals[r][v] += sums[r][v];
 }
 
 INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals out) {
@@ -97,10 +95,9 @@ INLINE void multiply_encoded(int rows, Encoding encoding, Cursor *cursor, Totals
         else
             add_block(rows, encoding, block, w, x, totals);
     }
-    EACH_ROW (r)
-        EACH_VECTOR (v)
-            out[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v),
-                              LOAD(Floats, w + 4 * (STRIP + LANES * v)));
+    EACH_CELL (r, v, STRIP_VECTORS)
+        out[r][v] = fused(totals[r][v], LOAD(Floats, w + 4 * LANES * v),
+                          LOAD(Floats, w + 4 * (STRIP + LANES * v)));
     cursor->ahead = ahead;
 }
 
