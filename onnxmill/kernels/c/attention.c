@@ -34,14 +34,12 @@ typedef struct {
 
 static void remember_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->remember(&job->attention, job->segments + item / job->attention.kv_heads,
-                          item % job->attention.kv_heads);
+    job->target->remember(&job->attention, job->segments + item);
 }
 
 static void attend_segment(const void *data, int64_t item) {
     const Job *job = data;
-    job->target->attend(&job->attention, job->segments + item / job->attention.kv_heads,
-                        item % job->attention.kv_heads);
+    job->target->attend(&job->attention, job->segments + item);
 }
 
 static Error describe(const Call *call, Attention *a) {
@@ -121,10 +119,13 @@ static int64_t cut(const Tensor *in, Job *job) {
         const int32_t *pages = (const int32_t *)in[PAGES].data + chunk->first_page;
         for (int64_t at = chunk->past, end = at + chunk->tokens; at < end;) {
             int64_t count = least(padded(at + 1, PAGE_TOKENS), end) - at;
-            job->segments[job->count++] = (Segment){pages, token, count, at, chunk->rope_offset};
+            for (int64_t head = 0; head < job->attention.kv_heads; head++)
+                job->segments[job->count++] =
+                    (Segment){pages, head, token, count, at, chunk->rope_offset};
             token += count, at += count, keys += at + count * PAGE_TOKENS;
         }
     }
+    job->segments[job->count] = job->segments[job->count - 1];
     return keys;
 }
 
@@ -136,11 +137,12 @@ static Error run(Call *call, const Target *target) {
     int64_t tokens = call->inputs[QKV].rows;
     a->y = call->output(call, tokens, a->heads * a->head_size);
     if (!tokens) return NULL;
-    REQUIRE(a->y && (job.segments = malloc((size_t)tokens * sizeof(Segment))), NO_MEMORY);
+    REQUIRE(a->y && (job.segments = malloc((size_t)(tokens * a->kv_heads + 1) * sizeof(Segment))),
+            NO_MEMORY);
 
-    int64_t keys = cut(call->inputs, &job), items = job.count * a->kv_heads;
-    spread(call, items, tokens * a->kv_heads * a->head_size * 2, remember_segment, &job);
-    spread(call, items, keys * a->kv_heads * a->head_size / 8, attend_segment, &job);
+    int64_t keys = cut(call->inputs, &job);
+    spread(call, job.count, tokens * a->kv_heads * a->head_size * 2, remember_segment, &job);
+    spread(call, job.count, keys * a->kv_heads * a->head_size / 8, attend_segment, &job);
     free(job.segments);
     return NULL;
 }

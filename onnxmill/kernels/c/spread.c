@@ -20,9 +20,11 @@ static void take_items(void *data, size_t thread) {
     const Shares shares = *(Shares *)data;
     for (size_t turn = 0; turn < shares.threads; turn++) {
         struct Range *range = shares.ranges + (thread + turn) % shares.threads;
-        while (atomic_load_explicit(&range->next, memory_order_relaxed) < range->end) {
-            int64_t item = atomic_fetch_add_explicit(&range->next, 1, memory_order_relaxed);
-            if (item < range->end) shares.work(shares.job, item);
+        // Several at a time while many are left, since taking any waits for all earlier stores.
+        for (int64_t left; (left = range->end - atomic_load(&range->next)) > 0;) {
+            int64_t count = parts(left, 8), item = atomic_fetch_add(&range->next, count);
+            for (int64_t end = least(item + count, range->end); item < end; item++)
+                shares.work(shares.job, item);
         }
     }
 }

@@ -78,9 +78,11 @@ typedef struct {
     float *y; // [tokens, heads * head_size]
 } Attention;
 
-// Some new tokens of one row, which all fall in one page.
+// One KV head of some new tokens of one row, which all fall in one page. Another segment always
+// follows it in memory: the one whose data is worth fetching meanwhile.
 typedef struct {
     const int32_t *pages; // the row's
+    int64_t kv_head;
     int64_t token, count; // in the call
     int64_t position, rope_offset;
 } Segment;
@@ -102,8 +104,8 @@ typedef struct {
     void (*multiply)(const Product *, int64_t strip, int64_t first_row, int64_t end_row);
     void (*add_norm)(const Norm *, const float *x, const float *residual, int64_t width, float *y);
 
-    void (*remember)(const Attention *, const Segment *, int64_t kv_head);
-    void (*attend)(const Attention *, const Segment *, int64_t kv_head);
+    void (*remember)(const Attention *, const Segment *);
+    void (*attend)(const Attention *, const Segment *);
 } Target;
 
 // Null unless this CPU can run the target with that number.

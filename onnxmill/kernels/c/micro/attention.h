@@ -10,7 +10,7 @@
 #include "cache.h"
 #include "dots.h"
 
-enum { SPAN_PAGES = 16, WHOLE_PAGE = (1 << PAGE_TOKENS) - 1 };
+enum { SPAN_PAGES = 16 };
 
 typedef struct {
     int64_t head, position;
@@ -22,7 +22,7 @@ typedef struct {
     Head result;
 
     // In the current span.
-    uint32_t visible[SPAN_PAGES];
+    uint32_t visible[SPAN_PAGES]; // of its partial pages
     Floats scores[SPAN_PAGES];
     Floats weights[SPAN_PAGES]; // as words
     Floats kept, added;         // how the span joins `result`
@@ -31,7 +31,11 @@ typedef struct {
 // The pages of a span that some query of the tile sees.
 typedef struct {
     int64_t count;
-    const uint8_t *keys[SPAN_PAGES + 2 * ATTENTION_VECTORS];
+    uint32_t partial; // a bit for each that not all queries see whole
+    const uint8_t *keys[SPAN_PAGES];
+    // Pages to fetch from memory meanwhile, if `fetching`.
+    bool fetching;
+    uintptr_t ahead[SPAN_PAGES];
 } Span;
 
 // Bits `from` up to `to` of a page.
@@ -43,7 +47,7 @@ INLINE uint32_t slots(int64_t from, int64_t to) {
 INLINE uint32_t visible_slots(const Attention *a, const Query *q, int64_t page) {
     int64_t start = page * PAGE_TOKENS, end = q->position + 1 - start,
             size = a->sparsity.block_size;
-    if (end >= PAGE_TOKENS && !a->window && !size) return WHOLE_PAGE;
+
     uint32_t seen = slots(a->window ? end - a->window : 0, end);
     for (int64_t block = size ? start / size : 0; size && block * size < start + PAGE_TOKENS;
          block++)
@@ -54,42 +58,48 @@ INLINE uint32_t visible_slots(const Attention *a, const Query *q, int64_t page) 
 }
 
 // The sums are floats over a float cache.
-INLINE Ints add_word(bool int8, Ints sums, const uint8_t *cached, const Floats *words,
-                     int64_t word) {
-    const float *own = (const float *)words + word;
-    return int8 ? dot_cached(sums, cached, own)
-                : (Ints)fused(LOAD(Floats, cached), (Floats)splat_word(own), (Floats)sums);
+typedef Ints Cells[TILE_ROWS][ATTENTION_VECTORS];
+
+INLINE Ints load_cached(bool int8, const uint8_t *words) {
+    return int8 ? load_pairs(words) : LOAD(Ints, words);
 }
+
+INLINE Ints add_word(bool int8, Ints sums, Ints cached, const Floats *words, int64_t word) {
+    const float *own = (const float *)words + word;
+    return int8 ? dot_pairs(sums, cached, own)
+                : (Ints)fused((Floats)cached, (Floats)splat_word(own), (Floats)sums);
+}
+
 INLINE Floats finished(bool int8, Ints sums) { return int8 ? floats(sums) : (Floats)sums; }
 INLINE int64_t vector_bytes(bool int8) { return (int8 ? 2 : 4) * LANES; }
 
-INLINE void score(int rows, bool int8, const Attention *a, const Span *span, bool cold, Query *q) {
-    int64_t bytes = key_bytes(a), words = bytes / vector_bytes(int8);
+INLINE void score(int rows, bool int8, const Attention *a, const Span *span, Query *q) {
+    int64_t words = key_bytes(a) / vector_bytes(int8);
     for (int64_t page = 0; page < span->count; page += ATTENTION_VECTORS) {
-        Ints sums[TILE_ROWS][ATTENTION_VECTORS] = {};
-        const uint8_t *const *keys = span->keys + page;
+        Cells sums = {};
         ROLLED_FOR (int64_t word = 0; word < words; word++) {
             int64_t at = word * vector_bytes(int8);
-            if (cold && at % 64 == 0)
-                UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) {
-                    prefetch((uintptr_t)(keys[v] + bytes + at));
-                    prefetch((uintptr_t)(keys[v + ATTENTION_VECTORS] + at));
-                }
+            Ints keys[ATTENTION_VECTORS];
+            UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) {
+                keys[v] = load_cached(int8, span->keys[page + v] + at);
+                if (span->fetching && at % 64 == 0) prefetch(span->ahead[page + v] + (uintptr_t)at);
+            }
             EACH_CELL (r, v, ATTENTION_VECTORS)
-                sums[r][v] = add_word(int8, sums[r][v], keys[v] + at, q[r].words, word);
+                sums[r][v] = add_word(int8, sums[r][v], keys[v], q[r].words, word);
         }
         EACH_CELL (r, v, ATTENTION_VECTORS)
             q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
     }
 }
 
-INLINE void weigh(bool int8, const Attention *a, int64_t pages, Query *q) {
+INLINE void weigh(bool int8, const Attention *a, const Span *span, Query *q) {
+    const int64_t pages = span->count;
     const Floats hidden = splat(-__builtin_inff());
     Floats top = splat(-__FLT_MAX__), weight = {}; // Finite, in case all keys are hidden.
     float cap = a->softcap * LOG2_E;
     for (int64_t page = 0; page < pages; page++) {
         if (cap > 0) q->scores[page] = soft_cap(q->scores[page], cap);
-        if (q->visible[page] != WHOLE_PAGE)
+        if (span->partial >> page & 1)
             q->scores[page] =
                 choose(((int32_t)q->visible[page] & 1 << LANE) != 0, q->scores[page], hidden);
         top = at_least(top, q->scores[page]);
@@ -111,54 +121,93 @@ INLINE void weigh(bool int8, const Attention *a, int64_t pages, Query *q) {
     q->weight = fused(weight, q->added, q->weight * q->kept);
 }
 
+// For `vectors` times 16 dimensions, from vector `first` on.
 INLINE void add_values(int rows, bool int8, int vectors, int64_t first, const Attention *a,
                        const Span *span, Query *q) {
     int64_t bytes = key_bytes(a), words = int8 ? PAGE_TOKENS / 2 : PAGE_TOKENS;
-    Ints sums[TILE_ROWS][ATTENTION_VECTORS] = {};
+    Cells sums = {};
     for (int64_t page = 0; page < span->count; page++) {
-        const uint8_t *values = span->keys[page] + bytes + first * vector_bytes(int8);
+        int64_t at = bytes + first * vector_bytes(int8);
         ROLLED_FOR (int64_t word = page * words; word < (page + 1) * words;
-                    word++, values += bytes / words)
+                    word++, at += bytes / words) {
+            Ints values[ATTENTION_VECTORS];
+            UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) {
+                int64_t own = at + v * vector_bytes(int8);
+                if (v < vectors) values[v] = load_cached(int8, span->keys[page] + own);
+                if (v < vectors && span->fetching && v * vector_bytes(int8) % 64 == 0)
+                    prefetch(span->ahead[page] + (uintptr_t)own);
+            }
             EACH_CELL (r, v, vectors)
-                sums[r][v] =
-                    add_word(int8, sums[r][v], values + v * vector_bytes(int8), q[r].weights, word);
+                sums[r][v] = add_word(int8, sums[r][v], values[v], q[r].weights, word);
+        }
     }
-    EACH_CELL (r, v, vectors)
-        q[r].result[first + v] =
-            fused(finished(int8, sums[r][v]), q[r].added, q[r].result[first + v] * q[r].kept);
+    EACH_CELL (r, v, vectors) {
+        Floats *result = q[r].result + first + v;
+        *result = fused(finished(int8, sums[r][v]), q[r].added, *result * q[r].kept);
+    }
 }
 
-INLINE void attend_span(int rows, bool int8, const Attention *a, const Span *span, bool cold,
-                        Query *q) {
-    score(rows, int8, a, span, cold, q);
-    ROLLED_FOR (int r = 0; r < rows; r++) weigh(int8, a, span->count, q + r);
+INLINE void attend_span(int rows, bool int8, const Attention *a, const Span *span, Query *q) {
+    score(rows, int8, a, span, q);
+    ROLLED_FOR (int r = 0; r < rows; r++) weigh(int8, a, span, q + r);
     int64_t first = 0, vectors = parts(a->head_size, LANES);
     for (; first + ATTENTION_VECTORS <= vectors; first += ATTENTION_VECTORS)
         add_values(rows, int8, ATTENTION_VECTORS, first, a, span, q);
     for (; first < vectors; first++) add_values(rows, int8, 1, first, a, span, q);
 }
 
-// `cold` says that the pages have not been read lately.
-static void attend_tile(const Attention *a, const Segment *s, int64_t kv_head, int64_t rows,
-                        bool cold, Query *q) {
-    int64_t page = a->window ? most(q[0].position + 1 - a->window, 0) / PAGE_TOKENS : 0;
-    int64_t end = s->position / PAGE_TOKENS + 1;
-    while (page < end) {
-        Span span;
-        span.count = 0;
-        for (int64_t stop = least(padded(page + 1, SPAN_PAGES), end); page < stop; page++) {
+INLINE int64_t first_page(const Attention *a, const Segment *s) {
+    return a->window ? most(s->position + 1 - a->window, 0) / PAGE_TOKENS : 0;
+}
+INLINE int64_t last_page(const Segment *s) { return s->position / PAGE_TOKENS; }
+INLINE int64_t span_end(const Segment *s, int64_t page) {
+    return least(padded(page + 1, SPAN_PAGES), last_page(s) + 1);
+}
+
+INLINE void gather_span(const Attention *a, const Segment *s, int64_t first, int64_t rows, Query *q,
+                        Span *span) {
+    int64_t whole_from = a->window ? first_page(a, s) + 2 : 0,
+            whole_to = a->sparsity.block_size ? 0 : last_page(s);
+    span->count = span->partial = 0;
+    for (int64_t page = first; page < span_end(s, first); page++) {
+        if (page < whole_from || page >= whole_to) {
             uint32_t seen = 0;
             for (int64_t r = 0; r < rows; r++)
-                seen |= q[r].visible[span.count] = visible_slots(a, q + r, page);
-            if (seen) span.keys[span.count++] = page_keys(a, s, kv_head, page);
+                seen |= q[r].visible[span->count] = visible_slots(a, q + r, page);
+            if (!seen) continue;
+            span->partial |= 1u << span->count;
         }
-        // The pages to fetch next. They also fill up the last group of scores.
-        for (int64_t i = 0; i < 2 * ATTENTION_VECTORS; i++)
-            span.keys[span.count + i] = page_keys(a, s, kv_head, least(page + i, end - 1));
+        span->keys[span->count++] = page_keys(a, s, page);
+    }
+    // Scores are taken for several pages at once, and the spare ones ignored.
+    for (int64_t i = span->count; i % ATTENTION_VECTORS; i++) span->keys[i] = span->keys[0];
+}
+
+// Plans to fetch the span that begins at this page. What the current one has no time for goes now.
+INLINE void look_ahead(const Attention *a, const Segment *s, int64_t first, Span *span) {
+    int64_t count = span_end(s, first) - first;
+    for (int64_t i = 0; i < SPAN_PAGES; i++)
+        span->ahead[i] = (uintptr_t)page_keys(a, s, first + least(i, count - 1));
+    for (int64_t i = span->count; i < count; i++)
+        for (uintptr_t at = 0; at < 2 * (uintptr_t)key_bytes(a); at += 64)
+            prefetch(span->ahead[i] + at);
+}
+
+// A segment's first tile fetches its own later spans, and its last tile the next segment's first.
+static void attend_tile(const Attention *a, const Segment *s, int64_t rows, bool is_first,
+                        bool is_last, Query *q) {
+    for (int64_t page = first_page(a, s); page <= last_page(s); page = span_end(s, page)) {
+        Span span;
+        gather_span(a, s, page, rows, q, &span);
+        bool goes_on = span_end(s, page) <= last_page(s);
+        span.fetching = !a->sparsity.block_size && (goes_on ? is_first : is_last);
+        if (span.fetching)
+            look_ahead(a, goes_on ? s : s + 1, goes_on ? span_end(s, page) : first_page(a, s + 1),
+                       &span);
         if (a->gains) {
-            WITH_ROWS(rows, attend_span, true, a, &span, cold, q);
+            WITH_ROWS(rows, attend_span, true, a, &span, q);
         } else {
-            WITH_ROWS(rows, attend_span, false, a, &span, cold, q);
+            WITH_ROWS(rows, attend_span, false, a, &span, q);
         }
     }
 }
@@ -170,10 +219,11 @@ static void begin_query(const Attention *a, const Segment *s, int64_t index, int
     for (int64_t i = 0; i < padded(a->head_size, GROUP) / LANES; i++) q->result[i] = splat(0);
     read_head(a, s, index, head, q->words);
     if (!a->gains) return;
-    Ints magnitudes = {};
+    Ints magnitudes = (Ints)splat(LEAST_MAGNITUDE);
     int64_t vectors = parts(a->head_size, LANES);
     for (int64_t i = 0; i < vectors; i++) magnitudes = widest(magnitudes, q->words[i]);
-    float step = step_for(magnitudes, INT16_MAX), inverse = 1 / step;
+    int32_t largest = __builtin_reduce_max(magnitudes);
+    float step = LOAD(float, &largest) * (1.0f / INT16_MAX), inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++)
         STORE((Shorts *)q->words + i, nearest_shorts(q->words[i] * inverse));
     q->step *= step;
@@ -187,15 +237,15 @@ static void end_query(const Attention *a, const Segment *s, Query *q) {
         store_at(y, at, size, q->result[at / LANES] * inverse);
 }
 
-static void attend(const Attention *a, const Segment *s, int64_t kv_head) {
+static void attend(const Attention *a, const Segment *s) {
     int64_t group = a->heads / a->kv_heads, queries = s->count * group;
-    prefetch_heads(a, s, kv_head * group, group);
+    prefetch_heads(a, s + 1, s[1].kv_head * group, group);
     for (int64_t first = 0; first < queries; first += TILE_ROWS) {
         Query q[TILE_ROWS];
         int64_t rows = least(TILE_ROWS, queries - first);
         for (int64_t i = first; i < first + rows; i++)
-            begin_query(a, s, i / group, kv_head * group + i % group, q + i - first);
-        attend_tile(a, s, kv_head, rows, first == 0, q);
+            begin_query(a, s, i / group, s->kv_head * group + i % group, q + i - first);
+        attend_tile(a, s, rows, first == 0, first + rows == queries, q);
         for (int64_t r = 0; r < rows; r++) end_query(a, s, q + r);
     }
 }

@@ -9,8 +9,8 @@
 
 typedef Floats Head[LARGEST_HEAD / LANES]; // zeros from the head's end to that of its group
 
-INLINE uint8_t *page_keys(const Attention *a, const Segment *s, int64_t kv_head, int64_t page) {
-    return a->cache + s->pages[page] * a->page_bytes + kv_head * 2 * key_bytes(a);
+INLINE uint8_t *page_keys(const Attention *a, const Segment *s, int64_t page) {
+    return a->cache + s->pages[page] * a->page_bytes + s->kv_head * 2 * key_bytes(a);
 }
 
 // Into the int8 cache's basis with its gains, or out of it with its steps.
@@ -57,19 +57,23 @@ INLINE Bytes cache_codes(Floats x) {
     return nearest_bytes(at_most(at_least(x, splat(-128)), splat(127)));
 }
 
-static void remember(const Attention *a, const Segment *s, int64_t kv_head) {
+INLINE void prefetch_for_remembering(const Attention *a, const Segment *s) {
+    prefetch_heads(a, s, a->heads + s->kv_head, 1);
+    prefetch_heads(a, s, a->heads + a->kv_heads + s->kv_head, 1);
+    uintptr_t page = (uintptr_t)page_keys(a, s, s->position / PAGE_TOKENS);
+    for (uintptr_t at = 0; at < 2 * (uintptr_t)key_bytes(a); at += 64) prefetch_to_write(page + at);
+}
+
+static void remember(const Attention *a, const Segment *s) {
     int64_t size = padded(a->head_size, LANES), first_slot = s->position % PAGE_TOKENS;
-    uint8_t *keys = page_keys(a, s, kv_head, s->position / PAGE_TOKENS),
-            *values = keys + key_bytes(a);
-    prefetch_heads(a, s, a->heads + kv_head, 1);
-    prefetch_heads(a, s, a->heads + a->kv_heads + kv_head, 1);
-    for (int64_t at = 0; at < 2 * key_bytes(a); at += 64) prefetch_to_write((uintptr_t)(keys + at));
+    uint8_t *keys = page_keys(a, s, s->position / PAGE_TOKENS), *values = keys + key_bytes(a);
+    prefetch_for_remembering(a, s + 1);
     // Unused slots get a weight of 0, which would not silence another row's NaN.
     if (!a->gains && first_slot == 0) memset(values, 0, (size_t)key_bytes(a));
     for (int64_t index = 0; index < s->count; index++) {
         Head key, value;
-        read_head(a, s, index, a->heads + kv_head, key);
-        read_head(a, s, index, a->heads + a->kv_heads + kv_head, value);
+        read_head(a, s, index, a->heads + s->kv_head, key);
+        read_head(a, s, index, a->heads + a->kv_heads + s->kv_head, value);
         int64_t slot = first_slot + index;
         for (int64_t at = 0; at < size; at += LANES) {
             if (!a->gains) {

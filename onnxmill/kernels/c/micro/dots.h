@@ -4,7 +4,8 @@
 //                 value plus WEIGHT_BIAS, since VNNI wants one side unsigned.
 //   dot_nibbles   the same for weights from 0 to 15, at most eight times before `nibble_sums`.
 //   dot_shorts    adds two 16-bit products to each lane.
-//   dot_cached    the same, with int8 pairs from memory on one side.
+//   dot_pairs     the same, for the int8 pairs that `load_pairs` widened and one word for all
+//   lanes.
 #pragma once
 
 #include "vector.h"
@@ -37,10 +38,20 @@ INLINE Ints low_shorts(Ints x) { return CONVERT(CONVERT(x, Shorts), Ints); }
 INLINE Ints dot_shorts(Ints sums, Ints w, Ints x) {
     return sums + low_shorts(w) * low_shorts(x) + (w >> 16) * (x >> 16);
 }
-INLINE Ints dot_cached(Ints sums, const uint8_t *pairs, const void *word) {
+// The even bytes, and then the odd ones, as 16 bits each.
+INLINE Ints load_pairs(const uint8_t *pairs) {
     int8x16x2_t split = vld2q_s8((const int8_t *)pairs);
-    sums += CONVERT(split.val[0], Ints) * (int32_t)LOAD(int16_t, word);
-    return sums + CONVERT(split.val[1], Ints) * (int32_t)LOAD(int16_t, (const char *)word + 2);
+    union {
+        Shorts halves[2];
+        Ints whole;
+    } loaded = {{CONVERT(split.val[0], Shorts), CONVERT(split.val[1], Shorts)}};
+    return loaded.whole;
+}
+INLINE Ints dot_pairs(Ints sums, Ints pairs, const void *word) {
+    UNROLLED_FOR (int i = 0; i < 2; i++)
+        sums += CONVERT(LOAD(Shorts, (Shorts *)&pairs + i), Ints) *
+                (int32_t)LOAD(int16_t, (const int16_t *)word + i);
+    return sums;
 }
 
 #else
@@ -93,10 +104,13 @@ INLINE Ints nibble_sums(Ints sums) {
 #endif
 
 INLINE Ints dot_shorts(Ints sums, Ints w, Ints x) { return BY_REGISTER(shorts, sums, w, x); }
-INLINE Ints dot_cached(Ints sums, const uint8_t *pairs, const void *word) {
+INLINE Ints load_pairs(const uint8_t *pairs) {
     typedef int8_t Narrow __attribute__((vector_size(2 * LANES)));
     typedef int16_t Wide __attribute__((vector_size(4 * LANES)));
-    return dot_shorts(sums, (Ints)CONVERT(LOAD(Narrow, pairs), Wide), splat_word(word));
+    return (Ints)CONVERT(LOAD(Narrow, pairs), Wide);
+}
+INLINE Ints dot_pairs(Ints sums, Ints pairs, const void *word) {
+    return dot_shorts(sums, pairs, splat_word(word));
 }
 
 #endif

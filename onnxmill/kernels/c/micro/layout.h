@@ -45,5 +45,5 @@ INLINE int64_t tile_block_bytes(const Matrix *m) {
 }
 // Whole cache lines, so that two threads never write to one.
 static int64_t tile_bytes(const Matrix *m) {
-    return padded(padded(m->inputs, GROUP) / m->block * tile_block_bytes(m), 64);
+    return padded(block_count(m) * tile_block_bytes(m), 64);
 }

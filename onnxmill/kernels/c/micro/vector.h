@@ -62,11 +62,7 @@ INLINE Ints widest(Ints so_far, Floats x) {
     return __builtin_elementwise_max(so_far, (Ints)x & INT32_MAX);
 }
 
-// What brings the widest magnitude to `top`. It is never 0.
-INLINE float step_for(Ints magnitudes, float top) {
-    int32_t bits = __builtin_reduce_max(widest(magnitudes, splat(1e-30f)));
-    return LOAD(float, &bits) * (1 / top);
-}
+static const float LEAST_MAGNITUDE = 1e-30f; // keeps zeros from being divided by zero
 
 // Lane i takes lane i ^ distance.
 #define PARTNERS(x, d) \
