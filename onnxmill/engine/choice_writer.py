@@ -30,7 +30,8 @@ class ChoiceWriter:
         self._tokenizer = tokenizer
         self._spec = spec
         scores_prompt = request.echo and request.logprobs is not None
-        self.row = Row(prompt.tokens, prompt.max_tokens, 0 if scores_prompt else None)
+        first_scored = 0 if scores_prompt else None
+        self.row = Row(prompt.tokens, prompt.max_tokens, first_scored, takes_drafts=True)
         self.finish_reason: FinishReason | None = None
 
         self._text = GrowingText(request.stop)

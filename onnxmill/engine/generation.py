@@ -86,7 +86,8 @@ class Generation(Generic[Key]):
         for rows, positions, logits in self._scheduler.step():
             bests = logits.argmax(axis=1).tolist()
             for row, position, row_logits, best in zip(rows, positions, logits, bests, strict=True):
-                if row not in self._unfinished:  # Its request failed earlier in this step.
+                # Earlier in this step the row may have ended, or gone another way than its draft.
+                if row not in self._unfinished or not row.confirm(position):
                     continue
                 taker, owner = self._unfinished[row]
                 if self._observe:

@@ -38,6 +38,7 @@ class BatchLimits:
     weight_tokens: float = math.inf
     # A paged cache takes fresh memory to keep up to this many tokens of rows that have finished.
     kept_tokens: int = _KEPT_TOKENS
+    speculates: bool = True  # where the runner allows it, and it is likely to pay
 
     def prompt_room(self, answers: int) -> int:
         """The prompt tokens that fit in a call beside so many answers."""

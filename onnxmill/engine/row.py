@@ -7,9 +7,19 @@ from operator import eq
 
 class Row:
     """The scheduler asks for the logits of positions from `first_scored` on. Whoever samples
-    from the last of them appends to `tokens`, or removes the row, before the next step."""
+    from the last of them appends to `tokens`, or removes the row, before the next step.
 
-    def __init__(self, prompt: list[int], max_tokens: int, first_scored: int | None = None) -> None:
+    A row that `takes_drafts` may also get logits that follow guessed tokens. Whoever samples asks
+    `confirm` about each position in turn.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        first_scored: int | None = None,
+        takes_drafts: bool = False,
+    ) -> None:
         self.tokens = list(prompt)
         self.max_tokens = max_tokens
         self.first_scored = len(prompt) - 1 if first_scored is None else first_scored
@@ -17,6 +27,18 @@ class Row:
         self.size = len(prompt) + max(max_tokens - 1, 0)
         self.cached = 0
         self.long_rope = False
+        self.takes_drafts = takes_drafts
+        self.draft: list[int] = []  # guessed tokens in this step's call, not yet confirmed
+
+    def confirm(self, position: int) -> bool:
+        """Whether the logits at `position` follow the row's own tokens, and no wrong guess."""
+        if position < self.cached:
+            return True
+        if self.draft and self.draft.pop(0) == self.tokens[position]:
+            self.cached += 1
+            return True
+        self.draft.clear()
+        return False
 
 
 def shared_length(first: Iterable[int], second: Iterable[int]) -> int:

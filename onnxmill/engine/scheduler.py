@@ -57,7 +57,7 @@ class Scheduler:
         chunks = self._calls.plan()
         scores = self._runner.forward(chunks) if chunks else []
         for chunk in chunks:
-            chunk.row.cached += len(chunk.tokens)
+            chunk.row.cached += len(chunk.tokens) - len(chunk.row.draft)
         return scores
 
     def _start_empty(self) -> None:

@@ -8,6 +8,7 @@ none starves.
 import math
 from collections import deque
 
+from onnxmill.engine.calls.drafts import Drafts
 from onnxmill.engine.fair_share import FairShare
 from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
@@ -24,6 +25,7 @@ class MixedCalls:
         self._limits = limits
         self._waiting = waiting
         self._shares = shares
+        self._drafts = Drafts(limits)
         self._prefilling: dict[Row, None] = {}  # the oldest first
         self._favoured: Row | None = None  # It has the part that is set aside.
         self._refused: Row | None = None  # It will not fit until a row comes or goes.
@@ -36,10 +38,13 @@ class MixedCalls:
         self._admit()
         answering = [row for row in self._runner.rows if row not in self._prefilling]
         prompts = self._prompt_chunks(self._limits.prompt_room(len(answering)))
+        if self._limits.speculates and self._runner.capabilities.same_bits:
+            self._drafts.write(answering, len(answering) + sum(len(c.tokens) for c in prompts))
         return prompts + [Chunk.of_answer(row) for row in answering]
 
     def forget(self, row: Row) -> None:
         self._prefilling.pop(row, None)
+        self._drafts.forget(row)
         self._refused = None
 
     def _admit(self) -> None:

@@ -40,7 +40,8 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of_answer(cls, row: Row) -> Self:
-        return cls(row, row.tokens[-1:], row.cached, scored=1, is_prompt=False)
+        tokens = row.tokens[-1:] + row.draft
+        return cls(row, tokens, row.cached, scored=len(tokens), is_prompt=False)
 
 
 class Scores(NamedTuple):
@@ -69,8 +70,8 @@ class Runner(Protocol):
         """Those that are admitted and not yet released."""
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Scores]:
-        """Take at most one chunk of each row. The scores come in any order, and in as many parts
-        as spares copying them."""
+        """Take at most one chunk of each row. The rows' scores come in any order, and in as many
+        parts as spares copying them. One row's positions come in their order."""
 
     def group(self, row: Row) -> int:
         """Rows of one group batch well, so they start together: the highest group first."""
