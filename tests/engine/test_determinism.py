@@ -1,6 +1,7 @@
 """A row's logits are the same bits, whatever else the engine is doing."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -44,18 +45,33 @@ def record(model, *batches):
     return logits, answers
 
 
-@pytest.mark.parametrize(
-    ("precision", "kv_cache"),
-    [*product(("int8", "int4"), ("int8", "float32")), ("fp32", "float32")],
+@pytest.fixture(
+    scope="module",
+    params=[*product(("int8", "int4"), ("int8", "float32")), ("fp32", "float32")],
+    ids="-".join,
 )
-def test_batch_order_chunking_and_threads_change_no_bit(tmp_path, precision, kv_cache):
+def artifact(request, tmp_path_factory):
+    (precision, kv_cache), tmp_path = request.param, tmp_path_factory.mktemp("wide")
     # Wide enough that matrix products are split between threads and into blocks.
     source = tiny_model(tmp_path / "source", hidden_size=576, intermediate_size=768, head_dim=64)
-    artifact = build(source, tmp_path / precision, precision, kv_cache=kv_cache)
-    requests = mixed_requests()
-    alone, answers_alone = record(Model(artifact, threads=1), *([pair] for pair in requests))
+    return build(source, tmp_path / precision, precision, kv_cache=kv_cache)
+
+
+@pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
+def test_batch_order_chunking_and_threads_change_no_bit(artifact, kernels):
+    requests, plain = mixed_requests(), Model(artifact, threads=1, kernels=kernels)
+    plain.limits = replace(plain.limits, speculates=False)
+    alone, answers_alone = record(plain, *([pair] for pair in requests))
     for seed, setup in enumerate(SETUPS):
         random.Random(seed).shuffle(requests)
-        logits, answers = record(Model(artifact, **setup), requests)
+        logits, answers = record(Model(artifact, kernels=kernels, **setup), requests)
         assert [place for place in alone if logits[place] != alone[place]] == [], setup
         assert answers == answers_alone
+
+
+def test_our_kernels_give_a_token_the_same_bits_prefilled_or_decoded(artifact):
+    model, prompt = Model(artifact, threads=1, kernels="onnxmill"), [20, 21, 22]
+    request = parse_request({"prompt": prompt, "max_tokens": 70, "seed": 0, "ignore_eos": True})
+    decoded, answers = record(model, [(0, request)])
+    prefilled = model.logits(prompt + answers[0].token_ids[:-1], last=70)
+    assert [logits.tobytes() for logits in prefilled] == list(decoded.values())

@@ -21,11 +21,12 @@ class Batch:
         self.runner = PagedRunner(self.graph, self.limits)
         self.scheduler = Scheduler(self.runner, self.limits)
         self.write = lambda row: 0
+        self.drafts = False
         self.scored = Counter()
         self.ended = {}  # by row: in which call
 
     def add(self, requests, shared=False):
-        rows = [Row(*request) for request in requests]
+        rows = [Row(*request, takes_drafts=self.drafts) for request in requests]
         (self.scheduler.share if shared else self.scheduler.add)(rows)
         return rows
 
@@ -34,6 +35,8 @@ class Batch:
         calls, going = len(self.graph.calls), []
         for part in self.scheduler.step():
             for row, position, seen in zip(*part, strict=True):
+                if row in self.ended or not row.confirm(position):
+                    continue
                 long_rope = self.limits.needs_long_rope(len(row.tokens))
                 assert seen == paged_entries(row.tokens[: position + 1], long_rope)
                 self.scored[row] += 1
@@ -54,6 +57,10 @@ class Batch:
         while self.scheduler.busy:
             self.step()
         return rows
+
+
+def size_of(call):
+    return sum(len(chunk.tokens) for chunk in call)
 
 
 def random_request(chance):
@@ -89,12 +96,13 @@ def test_every_row_is_computed_as_it_would_be_alone_and_gives_its_pages_back():
             kept_tokens=chance.choice([0, 48, 4096]),
         )
         batch.write = lambda row, chance=chance: int(chance.random() < 0.1)
+        batch.drafts = chance.random() < 0.5
         shared, rows, families = chance.random() < 0.5, [], []
         for step in range(10**4):
             if step < 40 and chance.random() < 0.2:
                 request = random_request(chance)
                 family = batch.add([request] * chance.choice([1, 1, 2, 4]), shared)
-                families += [(family, len(request[0]))] * (step < 20)
+                families += [(family, len(request[0]))] * (not batch.drafts)
                 rows += family
             going = batch.step()
             for family, start in families if step < 100 else ():
@@ -104,8 +112,10 @@ def test_every_row_is_computed_as_it_would_be_alone_and_gives_its_pages_back():
             if step >= 40 and not batch.scheduler.busy:
                 break
         assert len(batch.ended) == len(rows), seed
+        slots, chunk_size = batch.limits.max_slots, batch.limits.chunk_size
         for call in batch.graph.calls:
-            assert len(call) <= batch.limits.max_slots
+            assert len(call) <= slots
+            assert size_of(call) <= max(chunk_size, slots + chunk_size // 2)
         if batch.limits.cache_tokens < 1000:  # Only with every page free does this one run.
             batch.run([([2] * batch.limits.cache_tokens, 1)])
 
@@ -231,7 +241,24 @@ def test_large_requests_do_not_starve_a_small_one(crowd, cache_tokens, head_star
 def test_a_job_fills_its_calls_and_has_a_short_tail():
     chance, batch = random.Random(0), Batch()
     batch.run([([i] * chance.randint(30, 120), chance.randint(10, 60)) for i in range(300)])
-    sizes = [sum(len(chunk.tokens) for chunk in call) for call in batch.graph.calls]
+    sizes = list(map(size_of, batch.graph.calls))
     assert max(sizes) == 256
     assert sizes[:30] == [256] * 30
     assert sum(size < 48 for size in sizes) <= 15
+
+
+def test_a_row_that_copies_its_prompt_takes_few_calls():
+    batch, passage = Batch(), list(range(200))
+    batch.drafts, batch.write = True, lambda row: len(row.tokens) % 200
+    batch.run([(passage, 200)])
+    assert len(batch.graph.calls) < 200 / 6
+
+
+def test_a_row_whose_guesses_fail_soon_gets_none():
+    batch = Batch()
+    # Every other token is one that came before, and what follows it never did.
+    batch.drafts, batch.write = True, lambda row: len(row.tokens) % 2 * len(row.tokens)
+    batch.run([([0, 1], 100)])
+    sizes = list(map(size_of, batch.graph.calls))
+    assert max(sizes[1:20]) > 1
+    assert set(sizes[30:]) == {1}
