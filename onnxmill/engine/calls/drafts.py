@@ -26,7 +26,7 @@ class Drafts:
 
     def write(self, rows: Sequence[Row], call_tokens: int) -> None:
         """Give the rows the drafts that pay, in a call that has `call_tokens` without them."""
-        if call_tokens > _LARGEST_CALL:
+        if not rows or call_tokens > _LARGEST_CALL:
             return
         # A guess costs one token. If right, it saves that token, and its row's part in reading the
         # weights. But a batch lasts as long as its slowest row, and this may not be the one.
