@@ -7,6 +7,7 @@ fits beside what the others may, but it takes memory only as it grows.
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -148,10 +149,14 @@ class PagedRunner:
                 del self._common[page]
 
     def close(self) -> None:
+        vars(self).pop("_cache", None)
         self._start_empty()
 
+    @cached_property
+    def _cache(self) -> NDArray[np.uint8]:
+        return self._graph.allocate(self._total)
+
     def _start_empty(self) -> None:
-        self._cache = self._graph.allocate(self._total)
         self._pages = Pages(self._total, kept=self._limits.kept_tokens // PAGE_TOKENS)
         self._seats: dict[Row, _Seat] = {}
         self._common: Counter[Page] = Counter()
