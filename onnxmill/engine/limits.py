@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
@@ -73,6 +74,8 @@ def choose_limits(
     """`memory` is for the weights, the working arrays and the cache together. `page_bytes` is the
     size of a page, if the cache is paged."""
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
+    if page_bytes:  # Pages are mapped all at once, and the system maps no more than it has.
+        budget = min(budget, psutil.virtual_memory().total)
     room, slots_are_stated = budget - weight_bytes, max_slots is not None
     # Stated slots may need all of the cache that larger calls would take.
     scale = 1 if slots_are_stated else _call_scale(spec, room, threads, page_bytes)

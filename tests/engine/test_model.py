@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -222,18 +223,21 @@ def test_nan_logits_are_an_error_and_never_an_answer(tiny_fp32, tmp_path):
         Model(weights.parent, threads=1).generate("Hi")
 
 
-def test_the_memory_budget_bounds_the_cache(tiny_fp32, model):
+@pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
+def test_the_memory_budget_bounds_the_cache(tiny_fp32, model, kernels):
     spec, roomy = model.spec, 10**9
     keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_size
-    token_bytes = 4 * (keys_and_values + spec.heads * model.limits.chunk_size)
-    fixed = roomy - Model(tiny_fp32, 1, roomy).limits.cache_tokens * token_bytes
-    tight = Model(tiny_fp32, 1, fixed + 150 * token_bytes)
+    scores = spec.heads * model.limits.chunk_size if kernels == "stock" else 0
+    token_bytes = 4 * (keys_and_values + scores)
+    load = partial(Model, tiny_fp32, 1, kernels=kernels)
+    fixed = roomy - load(roomy).limits.cache_tokens * token_bytes
+    tight = load(fixed + 160 * token_bytes)
     requests = [{"prompt": [7 + i] * 40, "seed": i} for i in range(6)]
-    assert tight.generate(requests) == model.generate(requests)
-    with pytest.raises(RequestError, match="room for 150"):
-        tight.generate([{"prompt": [7] * 150}])
+    assert tight.generate(requests) == load("9TB").generate(requests)
+    with pytest.raises(RequestError, match="room for 160"):
+        tight.generate([{"prompt": [7] * 160}])
     with pytest.raises(BadInputError, match="needs over"):
-        Model(tiny_fp32, memory="1kB")
+        load("1kB")
 
 
 def test_calls_grow_with_the_threads_while_every_request_still_fits(model):
