@@ -154,6 +154,19 @@ def test_a_chats_next_turn_finds_the_last_answer():
     assert batch.graph.prefilled == 20 + 1 + 10  # An answer's last token is never fed back.
 
 
+def test_a_beam_that_goes_back_leaves_a_finished_ones_pages_as_they_are():
+    batch = Batch()
+    finished, other = batch.add([([7] * 4, 40)] * 2)
+    for _ in range(20):
+        batch.step()
+    batch.scheduler.fork(finished, other, other.cached)
+    batch.end(finished)
+    batch.scheduler.fork(other, other, 10)
+    other.tokens[10:] = [1]
+    batch.run([(finished.tokens, 1)])
+    assert batch.graph.prefilled == 2 * 4 + len(finished.tokens) - PAGE_TOKENS
+
+
 def test_a_prefix_is_not_shared_across_the_rope_switch():
     batch = Batch(rope_switch=100)
     batch.run([([7] * 90, 1), ([7] * 110, 1)])
