@@ -21,15 +21,16 @@ QUESTIONS = [
     ("Count from one to five.", 1),
 ]
 SWITCH = 32
+on_both_kernels = pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
 
 
 def reference_model(source):
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
 
 
-def check_greedy_answers(source, artifact, **penalty):
+def check_greedy_answers(source, artifact, kernels, **penalty):
     reference, tokenizer = reference_model(source), AutoTokenizer.from_pretrained(source)
-    model = Model(artifact, threads=1, max_slots=2, chunk_size=16)
+    model = Model(artifact, threads=1, max_slots=2, chunk_size=16, kernels=kernels)
     requests, expected = [], []
     for question, limit in QUESTIONS:
         messages = [{"role": "user", "content": question}]
@@ -47,9 +48,10 @@ def check_greedy_answers(source, artifact, **penalty):
     return alone
 
 
+@on_both_kernels
 @pytest.mark.parametrize("penalty", [{}, {"repetition_penalty": 1.5}], ids=str)
-def test_a_tiny_models_greedy_answers(tiny_source, tiny_fp32, penalty):
-    check_greedy_answers(tiny_source, tiny_fp32, **penalty)
+def test_a_tiny_models_greedy_answers(tiny_source, tiny_fp32, kernels, penalty):
+    check_greedy_answers(tiny_source, tiny_fp32, kernels, **penalty)
 
 
 @pytest.mark.hub
@@ -57,17 +59,19 @@ def test_smollm2s_greedy_answers(tmp_path):
     wanted = ["*config.json", "tokenizer.json", "model.safetensors"]
     source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
     build(source, tmp_path / "fp32", "fp32")
-    paris, *_ = check_greedy_answers(source, tmp_path / "fp32")
+    paris, *_ = check_greedy_answers(source, tmp_path / "fp32", "onnxmill")
     assert "Paris" in paris.text
     assert paris.finish_reason == "stop"
 
 
-def test_each_step_across_the_longrope_switch_matches_an_uncached_pass(tmp_path):
+@on_both_kernels
+def test_each_step_across_the_longrope_switch_matches_an_uncached_pass(tmp_path, kernels):
     source = tiny_model(
         tmp_path / "source", "Phi-3-mini-128k-instruct", original_max_position_embeddings=SWITCH
     )
     build(source, tmp_path / "fp32", "fp32")
-    model, reference = Model(tmp_path / "fp32", threads=1, max_slots=3), reference_model(source)
+    model = Model(tmp_path / "fp32", threads=1, max_slots=3, kernels=kernels)
+    reference = reference_model(source)
     assert model.spec.rope_switch == SWITCH
 
     # One text at several lengths, so that rows on both sides of the switch offer prefixes.

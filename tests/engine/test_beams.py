@@ -1,6 +1,8 @@
 """Beam search writes what transformers writes, however many slots its beams get."""
 
 import random
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -84,15 +86,17 @@ def test_every_beam_is_transformers(tiny_source, model, num_beams, ours, theirs)
         assert choice.finish_reason == ("stop" if choice.token_ids[-1] == EOS else "length")
 
 
-@pytest.mark.parametrize("max_slots", [1, 3, 4, 7])
-def test_slots_and_neighbours_change_no_answer(tiny_int8, max_slots):
+@pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
+def test_slots_memory_and_neighbours_change_no_answer(tiny_int8, kernels):
     """At int8 a cache entry that was computed another way soon changes the text."""
     beams = {"num_beams": 4, "n": 4, "max_tokens": 24, "ignore_eos": True}
     others = [{"temperature": 0, "max_tokens": 5}, {"seed": 1, "max_tokens": 30}]
     bodies = [{"prompt": prompt} | kind for prompt in PROMPTS for kind in (beams, *others)]
-    roomy = Model(tiny_int8, threads=1)
-    alone = [roomy.generate(body)[0] for body in bodies]
-    assert Model(tiny_int8, threads=1, max_slots=max_slots, chunk_size=8).generate(bodies) == alone
+    model = Model(tiny_int8, threads=1, kernels=kernels)
+    alone, roomy = [model.generate(body)[0] for body in bodies], model.limits
+    for short in ({"max_slots": 1}, {"max_slots": 3}, {"max_slots": 7}, {"cache_tokens": 192}):
+        model.limits = replace(roomy, chunk_size=8, **short)
+        assert model.generate(bodies) == alone, short
 
 
 def test_beams_use_the_cache_and_share_steps_with_other_requests(model):
@@ -118,9 +122,9 @@ def test_beams_cross_the_longrope_switch(tmp_path):
         for one in prompts
     ]
     artifact = build(source, tmp_path / "fp32", "fp32")
-    for max_slots in (1, 2, 5, 12):
-        answers = Model(artifact, threads=1, max_slots=max_slots).generate(bodies)
-        assert [beams_of(answer) for answer in answers] == expected, f"{max_slots=}"
+    for kernels, max_slots in product(("onnxmill", "stock"), (1, 2, 5, 12)):
+        answers = Model(artifact, threads=1, max_slots=max_slots, kernels=kernels).generate(bodies)
+        assert [beams_of(answer) for answer in answers] == expected, (kernels, max_slots)
 
 
 def test_a_stop_string_finishes_a_beam_as_an_end_token_would(tiny_source, model):

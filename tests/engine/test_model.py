@@ -16,11 +16,12 @@ from openai.types.chat import ChatCompletion
 
 import onnxmill
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.limits import choose_limits
+from onnxmill.engine.limits import PAGE_TOKENS, choose_limits
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.errors import BadInputError
-from tests.support.models import BOS
+from onnxmill.kernels.pages import PageLayout
+from tests.support.models import BOS, build, tiny_model
 
 CHAT = {"messages": [{"role": "user", "content": "Héllo"}], "max_tokens": 12}
 SCHEMA = {
@@ -197,8 +198,9 @@ def changed_copy(artifact, folder, **changes):
     return folder
 
 
-def test_a_default_length_gives_way_to_the_context(tiny_fp32, tmp_path):
-    model = Model(changed_copy(tiny_fp32, tmp_path / "short", context_length=12), threads=1)
+def test_a_default_length_gives_way_to_the_context(tmp_path):
+    source = tiny_model(tmp_path / "source", max_position_embeddings=12)
+    model = Model(build(source, tmp_path / "short", "fp32"), threads=1)
     [answer] = model.generate([{"prompt": [5] * 9, "ignore_eos": True}])
     assert (len(answer.token_ids), answer.finish_reason) == (3, "length")
 
@@ -227,8 +229,10 @@ def test_nan_logits_are_an_error_and_never_an_answer(tiny_fp32, tmp_path):
 def test_the_memory_budget_bounds_the_cache(tiny_fp32, model, kernels):
     spec, roomy = model.spec, 10**9
     keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_size
-    scores = spec.heads * model.limits.chunk_size if kernels == "stock" else 0
-    token_bytes = 4 * (keys_and_values + scores)
+    token_bytes = 4 * (keys_and_values + spec.heads * model.limits.chunk_size)
+    if kernels == "onnxmill":
+        page = PageLayout(spec.layers, spec.kv_heads, spec.head_size, int8=False)
+        token_bytes = page.page_bytes // PAGE_TOKENS
     load = partial(Model, tiny_fp32, 1, kernels=kernels)
     fixed = roomy - load(roomy).limits.cache_tokens * token_bytes
     tight = load(fixed + 160 * token_bytes)
@@ -254,24 +258,24 @@ def test_calls_grow_with_the_threads_while_every_request_still_fits(model):
 
 
 def test_an_endless_input_is_read_lazily_and_the_hook_can_stop_it(model):
-    numbers, steps = itertools.count(), itertools.count()
+    numbers, done = itertools.count(), []
     request = parse_request({"prompt": [5, 6], "max_tokens": 1})
 
     def stop_in_time():
-        if next(steps) == 1500:
+        if len(done) >= 1500:
             raise InterruptedError
 
-    done = []
     with pytest.raises(InterruptedError):
         done += model.run(((key, request) for key in numbers), on_step=stop_in_time)
-    assert 1400 < len(done) < next(numbers) <= 2048
+    assert 1500 <= len(done) < next(numbers) <= 2048
 
 
-def test_a_lack_of_memory_is_not_blamed_on_the_artifact(tiny_int8, monkeypatch):
+@pytest.mark.parametrize(("kernels", "graph"), [("auto", "FusedGraph"), ("stock", "StockGraph")])
+def test_a_lack_of_memory_is_not_blamed_on_the_artifact(tiny_int8, monkeypatch, kernels, graph):
     def exhausted(*arguments):
         raise RuntimeError("Exception during initialization: std::bad_alloc")
 
-    monkeypatch.setattr("onnxmill.engine.model.StockGraph", exhausted)
+    monkeypatch.setattr(f"onnxmill.engine.model.{graph}", exhausted)
     with pytest.raises(onnxmill.OnnxmillError, match="Memory ran out") as raised:
-        Model(tiny_int8)
+        Model(tiny_int8, kernels=kernels)
     assert not isinstance(raised.value, BadInputError)
