@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 
-# How often a guess is right, by how many tokens before it match: 1, 2, and so on. A row starts from
-# these, and moves each by `_LEARNING_RATE` toward what it has just seen.
+# How often a guess is right, by how many tokens before it match: 1, 2, and so on. They are rounded
+# from SmolLM2-360M's answers to the calibration prompts. A row starts from these, and moves each by
+# `_LEARNING_RATE` toward what it has just seen.
 _USUAL_CHANCES = (0.2, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.9)
 _LEARNING_RATE = 0.05
 _LONGEST_DRAFT = 8
-# Reading the weights takes about as long as computing this many tokens.
+# Reading the weights takes as long as computing this many tokens. It is low, to suit slow CPUs too.
 _WEIGHTS_AS_TOKENS = 6
-_LARGEST_CALL = 4  # tokens, before any drafts
+_LARGEST_CALL = 4  # tokens, before any drafts. In larger calls, drafts lose more than they gain.
 
 
 class Drafts:
