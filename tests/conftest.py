@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -12,6 +13,16 @@ pytest_plugins = [
     "tests.support.prefect_server",
     "tests.support.s3",
 ]
+# These start first, so that no worker is left alone with one at the end.
+SLOWEST = (
+    "tests/optimum_route/test_route.py",
+    "tests/flows/test_up.py",
+    "tests/flows/test_work_pool.py",
+    "tests/flows/test_export.py",
+    "tests/test_docs.py",
+    "tests/store/test_policies.py",
+    "tests/flows/test_shortcuts.py",
+)
 
 
 def pytest_configure(config):
@@ -24,6 +35,22 @@ def pytest_configure(config):
     modules = tempfile.TemporaryDirectory(prefix="onnxmill-test-modules-")
     config.add_cleanup(modules.cleanup)
     os.environ["HF_MODULES_CACHE"] = modules.name
+    config.option.loadscopereorder = False  # xdist would start the files with the most tests first.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make stays alive, so searching it for garbage is wasted, then and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 def pytest_report_header():
