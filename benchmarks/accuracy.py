@@ -2,15 +2,20 @@
 
 python -m benchmarks.accuracy MODEL_FOLDER wikitext2.txt [ENTRY ...] [--chart FILE]
 
-An entry is onnxmill:VARIANT (see benchmarks.build), or that with +decoded, which feeds the scored
-tokens as answers do; genai:int4 or genai:k_quant_mixed; llama.cpp:Q4_K_M, or that with +imatrix,
-which needs --importance-text.
+An entry is one of:
+
+    onnxmill:VARIANT   see benchmarks.build. Add +stock for ONNX Runtime's own operators, and
+                       +decoded to feed the scored tokens as answers do.
+    genai:int4         or genai:k_quant_mixed
+    llama.cpp:Q4_K_M   or another type. Add +imatrix, with --importance-text.
 """
 
 import argparse
 import hashlib
 import json
 import re
+import sys
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +35,8 @@ from onnxmill.gate.reference import reference_logits
 ROWS, LENGTH = 8, 512
 SCORED = slice(256, 511)
 ENTRIES = [
-    *(f"onnxmill:{variant}" for variant in ("int8", "int8+decoded", "int4", "int4-rtn")),
+    *(f"onnxmill:{variant}" for variant in ("int8", "int8+stock", "int8+stock+decoded")),
+    *(f"onnxmill:{variant}" for variant in ("int4", "int4+stock", "int4-rtn")),
     *(f"genai:{variant}" for variant in ("int4", "k_quant_mixed")),
     *(f"llama.cpp:{kind}" for kind in ("Q4_0", "IQ4_NL", "Q4_K_M")),
 ]
@@ -64,11 +70,13 @@ class Scorer:
         return Result(*json.loads(kept.read_text()))
 
     def _ours(self, variant: str) -> Result:
-        variant, _, decoded = variant.partition("+")
+        variant, *options = variant.split("+")
+        if unknown := {*options} - {"stock", "decoded"}:
+            sys.exit(f"There is no option +{unknown.pop()}. Choose from +stock and +decoded.")
         folder = our_model(self._model, variant)
-        model = onnxmill.load(folder)
+        model = onnxmill.load(folder, kernels="stock" if "stock" in options else "onnxmill")
         prefilled = (model.logits(row)[SCORED] for row in self._rows)
-        logits = _decoded(model, self._rows.tolist()) if decoded else prefilled
+        logits = _decoded(model, self._rows.tolist()) if "decoded" in options else prefilled
         return self._compare(_size(folder, WEIGHTS, "*.onnx"), logits)
 
     def _genai(self, variant: str) -> Result:
@@ -115,6 +123,7 @@ class Scorer:
 
 def _decoded(model: Model, rows: list[list[int]]) -> list[list[np.ndarray]]:
     """All rows in one batch, with the text's next token in place of each that the model chose."""
+    model.limits = replace(model.limits, speculates=False)  # A step must add one token at most.
     logits = [[] for _ in rows]
     settings = {"max_tokens": SCORED.stop - SCORED.start, "temperature": 0, "ignore_eos": True}
     with model.generation(lambda key, _, seen: logits[key].append(seen.copy())) as generation:

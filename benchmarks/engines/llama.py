@@ -1,7 +1,7 @@
 """llama.cpp's library, batched continuously as its server does it, with the shared prefix run once.
 
 A setting is `slots`, or a field of `llama_context_params` such as kv_unified=true,
-flash_attn_type=0 or n_ubatch=256.
+flash_attn_type=1 or n_ubatch=256.
 """
 
 import os
@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.engines.timing import read_job, report
 
-BEST = {"slots": 32, "kv_unified": False, "flash_attn_type": 1, "n_ubatch": 512}
+BEST = {"slots": 64, "kv_unified": False, "flash_attn_type": 0, "n_ubatch": 512}
 
 
 class Row(NamedTuple):

@@ -1,9 +1,11 @@
 """onnxmill with its defaults.
 
 A setting is an argument of `Model` (max_slots=32, chunk_size=128), a runtime flag
-(kernels="stock"), a request field (temperature=0.8), or schema=true for answers held to a schema.
+(kernels="stock"), a batch limit (speculates=false), a request field (temperature=0.8), or
+schema=true for answers held to a schema.
 """
 
+from dataclasses import replace
 from inspect import signature
 
 from benchmarks.engines.timing import read_job, report
@@ -23,19 +25,24 @@ _ENDLESS_JSON = {
 }
 
 job = read_job()
-fields = {"temperature": 0, "ignore_eos": True, **job["settings"]}
-if fields.pop("schema", False):
-    fields |= {"response_format": _ENDLESS_JSON, "ignore_eos": False}
-flags, arguments = (
-    {name: fields.pop(name) for name in names if name in fields}
-    for names in (RuntimeSettings.model_fields, signature(Model).parameters)
-)
-model = Model(job["model"], job["threads"], **arguments, runtime=RuntimeSettings(**flags))
+# Not `auto`, so that a missing library cannot pass for a slow one.
+settings = {"kernels": "onnxmill", "temperature": 0, "ignore_eos": True, **job["settings"]}
+if settings.pop("schema", False):
+    settings |= {"response_format": _ENDLESS_JSON, "ignore_eos": False}
+
+
+def take(names):
+    return {name: settings.pop(name) for name in names if name in settings}
+
+
+runtime = RuntimeSettings(**take(RuntimeSettings.model_fields))
+model = Model(job["model"], job["threads"], **take(signature(Model).parameters), runtime=runtime)
+model.limits = replace(model.limits, **take(vars(model.limits)))
 
 
 def answer_all(prompts, lengths):
     bodies = [{"prompt": p, "max_tokens": n} for p, n in zip(prompts, lengths, strict=True)]
-    return [len(answer.token_ids) for answer in model.generate(bodies, **fields)]
+    return [len(answer.token_ids) for answer in model.generate(bodies, **settings)]
 
 
 report(answer_all, job)
