@@ -11,11 +11,11 @@ from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.row import Row
 from onnxmill.errors import BadInputError
+from onnxmill.kernels.pages import PAGE_TOKENS
 from onnxmill.system.resources import available_memory, format_size, parse_size
 from onnxmill.system.topology import physical_cores
 
 MIN_CHUNK = 2  # ONNX Runtime rounds a one-token call differently from a many-token call.
-PAGE_TOKENS = 16
 # A step has hundreds of small operators, and all threads wait for each. This many share a call of
 # the sizes below.
 THREADS_PER_BATCH = 8

@@ -36,6 +36,8 @@ def misplaced(tensors: Iterable[StoredTensor], file_size: int) -> Iterator[str]:
 
 def misshapen(architecture: Architecture, weights: WeightIndex) -> Iterator[str]:
     shapes = _shapes(architecture)
+    if weights.tensors[COS].shape[1:] == shapes[COS][1:]:  # Rotary tables may have rows to spare.
+        shapes |= dict.fromkeys((COS, SIN), max(shapes[COS], weights.tensors[COS].shape))
     expected: list[_Expected] = [(t, _FLOAT, shapes[name]) for name, t in weights.tensors.items()]
     for name, matrix in weights.matrices.items():
         expected += _parts(matrix, *shapes[name])

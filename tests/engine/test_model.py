@@ -16,11 +16,11 @@ from openai.types.chat import ChatCompletion
 
 import onnxmill
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.limits import PAGE_TOKENS, choose_limits
+from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.errors import BadInputError
-from onnxmill.kernels.pages import PageLayout
+from onnxmill.kernels.pages import PAGE_TOKENS, PageLayout
 from tests.support.models import BOS, build, tiny_model
 
 CHAT = {"messages": [{"role": "user", "content": "Héllo"}], "max_tokens": 12}

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
-from onnxmill.engine.limits import PAGE_TOKENS, BatchLimits
+from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.paged import PagedRunner
 from onnxmill.engine.scheduler import Scheduler
+from onnxmill.kernels.pages import PAGE_TOKENS
 from tests.support.fake_runner import FakePagedGraph, paged_entries
 
 

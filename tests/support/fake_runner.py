@@ -8,9 +8,9 @@ from weakref import WeakSet
 
 import numpy as np
 
-from onnxmill.engine.limits import PAGE_TOKENS
 from onnxmill.engine.row import shared_length
 from onnxmill.engine.runners.interface import Scores
+from onnxmill.kernels.pages import PAGE_TOKENS
 
 
 def compute(entries, chunk, least_chunk):

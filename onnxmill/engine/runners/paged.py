@@ -13,12 +13,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxmill.engine.limits import PAGE_TOKENS, BatchLimits
+from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Scores
 from onnxmill.engine.runners.pages import Page, Pages
-
-__all__ = ["PAGE_TOKENS", "PagedGraph", "PagedRunner"]
+from onnxmill.kernels.pages import PAGE_TOKENS
 
 
 class PagedGraph(Protocol):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
-from onnxmill.engine.limits import PAGE_TOKENS
 from onnxmill.engine.row import shared_length
+from onnxmill.kernels.pages import PAGE_TOKENS
 
 # The serial of the page before, and then the page's own tokens.
 _Key: TypeAlias = tuple[int, ...]

@@ -69,7 +69,8 @@ static void remember(const Attention *a, const Segment *s) {
     uint8_t *keys = page_keys(a, s, s->position / PAGE_TOKENS), *values = keys + key_bytes(a);
     prefetch_for_remembering(a, s + 1);
     // Unused slots get a weight of 0, which would not silence another row's NaN.
-    if (!a->gains && first_slot == 0) memset(values, 0, (size_t)key_bytes(a));
+    if (!a->gains)
+        memset(values + 4 * first_slot * size, 0, (size_t)(4 * (PAGE_TOKENS - first_slot) * size));
     for (int64_t index = 0; index < s->count; index++) {
         Head key, value;
         read_head(a, s, index, a->heads + s->kv_head, key);
