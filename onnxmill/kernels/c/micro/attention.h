@@ -244,7 +244,7 @@ static void attend(const Attention *a, const Segment *s) {
         Query q[TILE_ROWS];
         int64_t rows = least(TILE_ROWS, queries - first);
         for (int64_t i = first; i < first + rows; i++)
-            begin_query(a, s, i / group, s->kv_head * group + i % group, q + i - first);
+            begin_query(a, s, i / group, s->kv_head * group + i % group, &q[i - first]);
         attend_tile(a, s, rows, first == 0, first + rows == queries, q);
         for (int64_t r = 0; r < rows; r++) end_query(a, s, q + r);
     }
