@@ -1,0 +1,113 @@
+"""What each operator should give: the stock graphs' mathematics, plainly and in float64."""
+
+import math
+
+import numpy as np
+
+from onnxmill.kernels.decoder import Activation
+from onnxmill.quantize.rotation import hadamard
+
+
+def rotate(x):
+    signs = np.sign(hadamard(x.shape[-1])).astype(np.float64)
+    return (x.reshape(-1, len(signs)) @ signs).reshape(x.shape) / math.sqrt(len(signs))
+
+
+def norm(x, gain, bias, epsilon):
+    x = x.astype(np.float64)
+    if gain is None:
+        return x
+    if bias is not None:
+        x = x - x.mean(axis=-1, keepdims=True)
+    x = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon) * gain
+    return x if bias is None else x + bias
+
+
+def look_up(tokens, matrix, scale):
+    return matrix.weights[tokens] * scale
+
+
+def add_norm(x, residual, gain, epsilon, bias=None):
+    return residual + norm(x, gain, bias, epsilon)
+
+
+def linear(x, matrix, scale, activation=Activation.IDENTITY, limit=0, **given):
+    x = norm(x, given.get("gain"), given.get("bias"), given.get("epsilon"))
+    y = _activate(scale * _product(x * given.get("balance", 1), matrix), activation, limit)
+    if "up_matrix" in given:
+        up = _product(x * given.get("up_balance", 1), given["up_matrix"])
+        if activation == Activation.GEGELU:
+            up = (np.clip(up, -limit, limit) if limit else up) + 1
+        y *= up
+    return y + given.get("residual", 0)
+
+
+def _product(x, matrix):
+    return x @ matrix.weights.T + matrix.parts.get("bias", 0)
+
+
+def _activate(x, activation, limit):
+    match activation:
+        case Activation.IDENTITY:
+            return x
+        case Activation.SILU:
+            return x * _sigmoid(x)
+        case Activation.GELU:
+            return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+        case Activation.GELU_TANH:
+            return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+        case Activation.GEGELU:
+            x = np.minimum(x, limit) if limit else x
+            return x * _sigmoid(1.702 * x)
+        case Activation.SOFTCAP:
+            return limit * np.tanh(x / limit)
+
+
+def _sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def split_heads(qkv, rope_offset, heads, kv_heads, cos, sin, **given):
+    """One row's queries, keys and values, each [heads, tokens, size], before any rounding."""
+    x = qkv.reshape(len(qkv), heads + 2 * kv_heads, -1).swapaxes(0, 1)
+    query, key, value = np.split(x, [heads, heads + kv_heads])
+    cos, sin = (table[rope_offset : rope_offset + len(qkv)] for table in (cos, sin))
+
+    def turn(x, gain):
+        x, pairs = norm(x, gain, None, given.get("epsilon")), cos.shape[1]
+        first, second, rest = np.split(x, [pairs, 2 * pairs], axis=2)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], 2)
+
+    x = np.concatenate(
+        [turn(query, given.get("query_norm")), turn(key, given.get("key_norm")), value]
+    )
+    if "gains" in given:
+        x = rotate(x * given["gains"].reshape(len(x), 1, -1))
+    return np.split(x, [heads, heads + kv_heads])
+
+
+def attention(qkv, rope_offset, **given):
+    """Of one whole row, with no cache and no pages."""
+    query, *cached = split_heads(qkv, rope_offset, **given)
+    if "gains" in given:
+        cached = [np.clip(np.rint(x), -128, 127) for x in cached]
+    key, value = (x.repeat(len(query) // len(x), axis=0) for x in cached)
+    scores = query @ key.swapaxes(1, 2) * given["scale"]
+    if cap := given.get("softcap"):
+        scores = cap * np.tanh(scores / cap)
+    scores = np.where(_visible(len(qkv), **given), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    y = weights @ value / weights.sum(axis=2, keepdims=True)
+    if "steps" in given:
+        y = rotate(y * given["steps"].reshape(len(y), 1, -1))
+    return y.swapaxes(0, 1).reshape(len(qkv), -1)
+
+
+def _visible(length, heads, window=math.inf, block_size=None, **given):
+    head, query, key = np.ogrid[:heads, :length, :length]
+    visible = (key <= query) & (query - key < window)
+    if not block_size:
+        return visible
+    local = query // block_size - key // block_size < given["local_blocks"]
+    vertical = (key // block_size + head * given["head_step"] + 1) % given["stride"] == 0
+    return visible & (local | vertical)
