@@ -173,7 +173,7 @@ def fullest_sums(random):
 
 for encoding, (bits, block) in ENCODINGS.items():
     # The rotation's size is the largest power of two, up to 64, that divides the width.
-    widths = [3 * block, 5 * 64] if block else [1, 7, 22, 36, 72, 80, 96, 320]
+    widths = [3 * block, 1088] if block else [1, 7, 22, 36, 72, 80, 96, 1088]
     for width in widths:
         add(f"{encoding}, {width} wide", product, encoding, 7, width, 37)
         if bits >= 8:

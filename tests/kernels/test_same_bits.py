@@ -30,7 +30,7 @@ def test_a_product_alone_or_in_any_batch(random, encoding):
 
 @pytest.mark.parametrize("threads", [2, 5, 16, 300])
 def test_any_number_of_threads(threads):
-    large = ["more rows than a cache holds", "RMS norm, 2560 wide", "look-up in int8, 320 wide"]
+    large = ["more rows than a cache holds", "RMS norm, 2560 wide", "look-up in int8, 1088 wide"]
     for name in (*large, "int8 cache, heads of 64", "float cache, three spans"):
         case = CASES[name]()
         assert_same_bits(case.run(Runtime(threads=threads)), case.run(Runtime()), name)
