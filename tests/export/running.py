@@ -3,12 +3,19 @@
 import numpy as np
 import onnxruntime as ort
 
+import onnxmill
 from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
 from tests.support.models import tiny_model
 from tests.support.patching import apply_patches
 from tests.support.remote_model import patched_remote_model
 
 PADDED_LENGTH = 256
+
+
+def engine_logits(artifact, rows):
+    """The rows' logits on the stock operators, and then on our kernels."""
+    for kernels in ("stock", "onnxmill"):
+        yield list(map(onnxmill.load(artifact, threads=1, kernels=kernels).logits, rows))
 
 
 def source_model(folder, name, **overrides):

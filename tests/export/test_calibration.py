@@ -28,7 +28,15 @@ from onnxmill.exporting.plan import read_prompts
 from onnxmill.gate.prompts import shipped_prompts
 from onnxmill.progress import silent
 from onnxmill.system.resources import parse_size
-from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows, source_model
+from tests.export.running import (
+    cached_logits,
+    engine_logits,
+    mean_kl,
+    padded_logits,
+    random_rows,
+    source_model,
+)
+from tests.support.missing_library import without_library
 from tests.support.models import build, tiny_model
 
 ROWS = random_rows(40, 150, 200, 250)
@@ -75,10 +83,9 @@ def test_calibration_beats_plain_rounding_and_all_graphs_agree(tmp_path, name):
 
     loss = mean_kl(exact, calibrated)
     assert loss < 0.85 * mean_kl(exact, plain)
-    model = onnxmill.load(artifact, threads=1)
-    # These two also round their activations, to 16 times as many levels as the weights have.
-    assert mean_kl(calibrated, [model.logits(row) for row in ROWS]) < loss / 10
-    assert mean_kl(calibrated, cached_logits(artifact, ROWS)) < loss / 10
+    # These also round their activations, to 16 times as many levels as the weights have.
+    for logits in (*engine_logits(artifact, ROWS), cached_logits(artifact, ROWS)):
+        assert mean_kl(calibrated, logits) < loss / 10
     for graph in ModelSpec.read(artifact).graphs:
         onnx.checker.check_model(artifact / graph, full_check=True)
 
@@ -106,6 +113,14 @@ def test_an_interrupted_run_resumes_and_only_the_seed_changes_the_weights(tiny_s
     resumed = (held.artifact / WEIGHTS).read_bytes()
     assert resumed == (made(chosen, tmp_path / "whole") / WEIGHTS).read_bytes()
     assert resumed != (made(plan(tiny_source, seed=1), tmp_path / "other") / WEIGHTS).read_bytes()
+
+
+def test_calibration_text_owes_nothing_to_the_kernel_library(tiny_int8, caplog):
+    prompts = starting_prompts(CalibrationSettings(), [])
+    text = write_text(tiny_int8, prompts, 512, 0, silent)
+    with without_library():
+        assert write_text(tiny_int8, prompts, 512, 0, silent) == text
+    assert "stock operators" not in caplog.text
 
 
 def smallest_size(chosen, folder):

@@ -9,7 +9,6 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, LOGITS_GRAPH, ModelSpec
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.schemes import choose_scheme
@@ -18,7 +17,14 @@ from onnxmill.gate.reference import reference_logits
 from onnxmill.quantize.blocks import quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.rotation import rotate
-from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows, source_model
+from tests.export.running import (
+    cached_logits,
+    engine_logits,
+    mean_kl,
+    padded_logits,
+    random_rows,
+    source_model,
+)
 from tests.support.models import CONFIGS, build
 
 pytestmark = pytest.mark.compat
@@ -98,8 +104,8 @@ def test_every_graph_matches_pytorch(reference, tmp_path, name, provider, precis
         assert mean_kl(expected, padded_logits(artifact, ROWS, side)) < float_limit
     assert mean_kl(expected, cached_logits(artifact, ROWS)) < fused_limit
     if on_cpu:
-        model = onnxmill.load(artifact, threads=1)
-        assert mean_kl(expected, [model.logits(row) for row in ROWS]) < fused_limit
+        for logits in engine_logits(artifact, ROWS):
+            assert mean_kl(expected, logits) < fused_limit
 
 
 def changed(**changes):
@@ -233,7 +239,7 @@ def test_phi3_small_masks_exactly_its_dummy_tokens(tmp_path):
     source = source_model(tmp_path, "Phi-3-small-8k-instruct", vocab_size=100352)
     (row,) = random_rows(5)
     (expected,) = reference_logits(source, [row], trust_remote_code=True)
-    actual = onnxmill.load(build(source, tmp_path / "out", "fp32"), threads=1).logits(row)
     lowest = np.finfo(np.float32).min
     assert (expected == lowest).sum(axis=1).tolist() == [91] * 5
-    np.testing.assert_array_equal(actual == lowest, expected == lowest)
+    for [actual] in engine_logits(build(source, tmp_path / "out", "fp32"), [row]):
+        np.testing.assert_array_equal(actual == lowest, expected == lowest)

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-import onnxmill
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.families import llama
 from onnxmill.families.architecture import BlockSparsity, DenseMlp
@@ -14,7 +13,7 @@ from onnxmill.families.catalog import FAMILIES, describe
 from onnxmill.families.config import Config
 from onnxmill.families.rope import as_rope, frequencies
 from onnxmill.graph.providers import check_provider
-from tests.export.running import cached_logits, mean_kl, padded_logits, random_rows
+from tests.export.running import cached_logits, engine_logits, mean_kl, padded_logits, random_rows
 from tests.support.models import build, real_config, tiny_model
 
 MLP_SIZE, SCALE = 32, 0.4
@@ -44,16 +43,15 @@ def test_each_layer_is_built_from_its_own_mixer_and_mlp(tmp_path, monkeypatch):
         )
         return architecture, llama.read_layout(architecture)
 
-    def engine_logits(artifact):
-        return list(map(onnxmill.load(artifact, threads=1).logits, rows))
-
     monkeypatch.setitem(FAMILIES, "llama", unlike)
     exact = build(source, tmp_path / "exact", "fp32")
     assert mean_kl(expected, padded_logits(exact, rows, "right")) < 1e-8
     assert mean_kl(expected, cached_logits(exact, rows)) < 1e-8
-    assert mean_kl(expected, engine_logits(exact)) < 1e-8
+    for logits in engine_logits(exact, rows):
+        assert mean_kl(expected, logits) < 1e-8
     fitted = build(source, tmp_path / "fitted", "fp32", kv_cache="int8")
-    assert 0 < mean_kl(expected, engine_logits(fitted)) < 0.01
+    for logits in engine_logits(fitted, rows):
+        assert 0 < mean_kl(expected, logits) < 0.01
 
 
 @pytest.mark.parametrize(

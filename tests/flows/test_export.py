@@ -90,6 +90,8 @@ def test_the_stages_run_in_order_and_publish(first, prefect_api):
     manifest = team.registry.resolve("bot")
     assert (result.ref, result.work) == (manifest.ref, "build")
     assert result.parity.mean_kl == manifest.validation.figures["mean_kl"] < 1e-5
+    stock, ours = (manifest.validation.kernels[path] for path in ("stock", "onnxmill"))
+    assert stock == manifest.validation.figures != ours and ours["mean_kl"] < 1e-5
     assert manifest.validation.loosened
     assert "<title>bot at fp32: passed</title>" in Path(result.report).read_text()
     shown = Api(prefect_api).get("artifacts/parity-bot/latest")
