@@ -111,11 +111,11 @@ def test_answers_across_the_long_rope_switch(tmp_path, name, switch):
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_quantized_logits_equal_the_engines(tiny_source, tmp_path, precision):
+def test_quantized_logits_equal_the_stock_engines(tiny_source, tmp_path, precision):
     """On a CPU without VNNI this fails unless the config's session entry takes effect."""
     artifact, (prompt,) = build(tiny_source, tmp_path, precision), random_rows(20)
     model = genai.Model(str(artifact))
     generator = genai.Generator(model, genai.GeneratorParams(model))
     generator.append_tokens(prompt)
-    expected = onnxmill.load(artifact, threads=1).logits(prompt)
+    expected = onnxmill.load(artifact, threads=1, kernels="stock").logits(prompt)
     np.testing.assert_allclose(generator.get_output("logits")[0], expected, atol=1e-4)
