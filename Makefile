@@ -24,7 +24,7 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports
 	.venv/bin/mypy --strict onnxmill
-	@.venv/bin/clang-format --dry-run -Werror $(C_SOURCES)
+	@.venv/bin/clang-format --dry-run -Werror $(C_SOURCES) tests/kernels/*.c
 	.venv/bin/python onnxmill/kernels/build.py --check
 
 # For the tests: an S3 server, and ONNX Runtime's C header. Neither needs its dependencies.

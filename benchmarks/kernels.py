@@ -161,7 +161,7 @@ def attention(graph: Graph, int8: bool, rows: int, tokens: int) -> None:
         return
     layout, own = PageLayout(copies, KV_HEADS, HEAD_SIZE, int8), CONTEXT // PAGE_TOKENS
     cache = zeroed_bytes(rows * own * layout.page_bytes).reshape(rows * own, -1)
-    cache.view(dtype).reshape(-1, HEAD_SIZE)[:] = content
+    cache[:] = 0x3C  # an ordinary number, as a code, a step or a float
     chunks = np.int32([(tokens, CONTEXT - tokens, row * own, 0) for row in range(rows)])
     gains = np.repeat(np.float32([1 / 30, 30]), [HIDDEN, QKV - HIDDEN])
     inputs = (graph.input(_normal(rows * tokens, QKV)), graph.input(cache), chunks)

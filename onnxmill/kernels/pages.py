@@ -24,4 +24,4 @@ class PageLayout:
     @property
     def _head_bytes(self) -> int:
         padded_size = self.head_size + -self.head_size % _LANES
-        return 2 * PAGE_TOKENS * padded_size * (1 if self.int8 else 4)
+        return 2 * PAGE_TOKENS * (padded_size + 4 if self.int8 else 4 * padded_size)  # 4: a step

@@ -67,7 +67,9 @@ def read_tensor(file: Path, tensor: StoredTensor) -> NDArray[Any]:
 
 def pack_weights(library: Library, file: Path, index: WeightIndex, threads: int) -> PackedWeights:
     functions, target = library.functions, library.target_number
-    described = {name: _describe(index, name) for name in index.matrices}
+    # The embedding goes first, so that an offset of 0 can mean that a product has no gate.
+    names = sorted(index.matrices, key=lambda name: name != "embedding")
+    described = {name: _describe(index, name) for name in names}
     sizes = {
         name: functions.onnxmill_packed_bytes(target, ctypes.byref(_CStoredMatrix(*shape)))
         for name, (shape, _) in described.items()

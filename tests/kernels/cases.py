@@ -166,7 +166,7 @@ def fullest_sums(random):
     layer = random_layer(random, True, 512, 20, heads=1, kv_heads=1, scale=1e-5)
     layer |= {"cos": np.ones_like(layer["cos"]), "sin": np.zeros_like(layer["sin"])}
     layer |= {"gains": np.ones(3 * 512, np.float32)}
-    turned = random.choice([-1.0, 1.0], (20, 3)) * [1, 200, 200]
+    turned = random.choice([-1.0, 1.0], (20, 3)) * [1, 200, 200] + [0, 0, 73]  # no sum of 0
     qkv = reference.rotate(turned.repeat(512, axis=1)).astype(np.float32)
     return _attended(layer, [Row(qkv)])
 

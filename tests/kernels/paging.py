@@ -28,7 +28,7 @@ def random_layer(random, int8, size, longest, heads=4, kv_heads=2, pairs=0, norm
         layer |= {f"{part}_norm": near_one(random, size) for part in ("query", "key")}
         layer["epsilon"] = 0.1
     if int8:
-        keys, values = 40 * near_one(random, 2, kv_heads, size)  # which clips a few
+        keys, values = 40 * near_one(random, 2, kv_heads, size)  # A few pass 127.
         queries, steps = near_one(random, 2, heads, size) / 45
         layer |= {"gains": np.concatenate([queries, keys, values]).ravel(), "steps": steps.ravel()}
     return layer | more
@@ -43,7 +43,7 @@ def off_ties(random, layer, row):
     """Moves each token with a key or value that float32 might round to the other code."""
     while "gains" in layer:
         cached = np.concatenate(reference.split_heads(row.qkv, row.rope_offset, **layer)[1:])
-        tied = (abs(cached % 1 - 0.5) < 1e-4).any(axis=(0, 2))
+        tied = (abs(cached / reference.cache_steps(cached) % 1 - 0.5) < 1e-4).any(axis=(0, 2))
         if not tied.any():
             break
         row.qkv[tied] += normal(random, *row.qkv[tied].shape) / 100

@@ -86,11 +86,16 @@ def split_heads(qkv, rope_offset, heads, kv_heads, cos, sin, **given):
     return np.split(x, [heads, heads + kv_heads])
 
 
+def cache_steps(x):
+    """Each head of each token has its own."""
+    return np.maximum(abs(x).max(axis=-1, keepdims=True), 1e-30) / 127
+
+
 def attention(qkv, rope_offset, **given):
     """Of one whole row, with no cache and no pages."""
     query, *cached = split_heads(qkv, rope_offset, **given)
     if "gains" in given:
-        cached = [np.clip(np.rint(x), -128, 127) for x in cached]
+        cached = [np.rint(x / cache_steps(x)) * cache_steps(x) for x in cached]
     key, value = (x.repeat(len(query) // len(x), axis=0) for x in cached)
     scores = query @ key.swapaxes(1, 2) * given["scale"]
     if cap := given.get("softcap"):

@@ -84,7 +84,7 @@ static Error describe(const Call *call, Attention *a) {
                      attributes[STRIDE].whole, attributes[HEAD_STEP].whole},
     };
     int64_t offset = attributes[OFFSET].whole;
-    REQUIRE(in[CACHE].data && within(offset, 0, a->page_bytes - kv_heads * 2 * key_bytes(a)),
+    REQUIRE(in[CACHE].data && within(offset, 0, a->page_bytes - kv_heads * head_bytes(a)),
             "the layer does not fit in a page");
     a->cache = (uint8_t *)in[CACHE].data + offset;
     return NULL;

@@ -67,7 +67,7 @@ static Error compute(Call *call, const Target *target, Product p, int64_t rows) 
 static Error run(Call *call, const Target *target) {
     const Tensor *in = call->inputs;
     const Attribute *attributes = call->attributes;
-    bool is_gated = attributes[UP_MATRIX].whole; // It never comes first.
+    bool is_gated = attributes[UP_MATRIX].whole; // The token table has offset 0.
     const Matrix *m = matrix_at(call, in[WEIGHTS], attributes[MATRIX].whole);
     const Matrix *up = is_gated ? matrix_at(call, in[WEIGHTS], attributes[UP_MATRIX].whole) : NULL;
     REQUIRE(m && (up || !is_gated), "there is no whole matrix at that offset");

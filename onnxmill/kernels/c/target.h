@@ -87,9 +87,12 @@ typedef struct {
     int64_t position, rope_offset;
 } Segment;
 
-// One head's keys in one page. Its values follow, and take as much.
+// One head's keys in one page. Its values take as much. `micro/cache.h` has the layout.
 static inline int64_t key_bytes(const Attention *a) {
     return PAGE_TOKENS * padded(a->head_size, 16) * (a->gains ? 1 : 4);
+}
+static inline int64_t head_bytes(const Attention *a) {
+    return 2 * (key_bytes(a) + (a->gains ? 4 * PAGE_TOKENS : 0));
 }
 
 typedef struct {

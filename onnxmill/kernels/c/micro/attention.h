@@ -23,9 +23,9 @@ typedef struct {
 
     // In the current span.
     uint32_t visible[SPAN_PAGES]; // of its partial pages
-    Floats scores[SPAN_PAGES];
-    Floats weights[SPAN_PAGES]; // as words
-    Floats kept, added;         // how the span joins `result`
+    Floats scores[SPAN_PAGES];    // and then the words that multiply the values
+
+    Floats kept, added; // how the span joins `result`
 } Query;
 
 // The pages of a span that some query of the tile sees.
@@ -55,6 +55,13 @@ INLINE uint32_t visible_slots(const Attention *a, const Query *q, int64_t page) 
             (block + q->head * a->sparsity.head_step + 1) % a->sparsity.stride)
             seen &= ~slots(block * size - start, (block + 1) * size - start);
     return seen;
+}
+
+// Rounds x to int16, in place. Returns their step.
+INLINE float narrow(Floats *x, int64_t vectors) {
+    float step = step_to_fill(INT16_MAX, x, vectors), inverse = 1 / step;
+    for (int64_t i = 0; i < vectors; i++) STORE((Shorts *)x + i, nearest_shorts(x[i] * inverse));
+    return step;
 }
 
 // The sums are floats over a float cache.
@@ -87,8 +94,13 @@ INLINE void score(int rows, bool int8, const Attention *a, const Span *span, Que
             EACH_CELL (r, v, ATTENTION_VECTORS)
                 sums[r][v] = add_word(int8, sums[r][v], keys[v], q[r].words, word);
         }
-        EACH_CELL (r, v, ATTENTION_VECTORS)
-            q[r].scores[page + v] = finished(int8, sums[r][v]) * q[r].step;
+        UNROLLED_FOR (int v = 0; v < ATTENTION_VECTORS; v++) {
+            Floats steps = int8 ? LOAD(Floats, span->keys[page + v] + key_steps_at(a)) : splat(1);
+            EACH_ROW (r) q[r].scores[page + v] = finished(int8, sums[r][v]) * (steps * q[r].step);
+            if (!int8 || !span->fetching) continue;
+            prefetch(span->ahead[page + v] + (uintptr_t)key_steps_at(a));
+            prefetch(span->ahead[page + v] + (uintptr_t)value_steps_at(a));
+        }
     }
 }
 
@@ -106,19 +118,13 @@ INLINE void weigh(bool int8, const Attention *a, const Span *span, Query *q) {
     }
     top = highest(top);
     for (int64_t page = 0; page < pages; page++) {
-        Floats weights = two_to(q->scores[page] - top);
-        if (int8) {
-            weights = fused(weights, splat(INT16_MAX), splat(ROUNDER));
-            STORE((Shorts *)q->weights + page, CONVERT((Ints)weights, Shorts));
-            weights -= ROUNDER;
-        } else {
-            q->weights[page] = weights;
-        }
-        weight += weights;
+        weight += q->scores[page] = two_to(q->scores[page] - top);
+        if (int8) q->scores[page] *= LOAD(Floats, span->keys[page] + value_steps_at(a));
     }
     Floats new_top = at_least(q->top, top);
     q->kept = two_to(q->top - new_top), q->added = two_to(top - new_top), q->top = new_top;
     q->weight = fused(weight, q->added, q->weight * q->kept);
+    if (int8) q->added *= narrow(q->scores, pages);
 }
 
 // For `vectors` times 16 dimensions, from vector `first` on.
@@ -138,7 +144,7 @@ INLINE void add_values(int rows, bool int8, int vectors, int64_t first, const At
                     prefetch(span->ahead[page] + (uintptr_t)own);
             }
             EACH_CELL (r, v, vectors)
-                sums[r][v] = add_word(int8, sums[r][v], values[v], q[r].weights, word);
+                sums[r][v] = add_word(int8, sums[r][v], values[v], q[r].scores, word);
         }
     }
     EACH_CELL (r, v, vectors) {
@@ -189,7 +195,7 @@ INLINE void look_ahead(const Attention *a, const Segment *s, int64_t first, Span
     for (int64_t i = 0; i < SPAN_PAGES; i++)
         span->ahead[i] = (uintptr_t)page_keys(a, s, first + least(i, count - 1));
     for (int64_t i = span->count; i < count; i++)
-        for (uintptr_t at = 0; at < 2 * (uintptr_t)key_bytes(a); at += 64)
+        for (uintptr_t at = 0; at < (uintptr_t)head_bytes(a); at += 64)
             prefetch(span->ahead[i] + at);
 }
 
@@ -218,15 +224,7 @@ static void begin_query(const Attention *a, const Segment *s, int64_t index, int
     q->top = splat(-__FLT_MAX__), q->weight = splat(0);
     for (int64_t i = 0; i < padded(a->head_size, GROUP) / LANES; i++) q->result[i] = splat(0);
     read_head(a, s, index, head, q->words);
-    if (!a->gains) return;
-    Ints magnitudes = (Ints)splat(LEAST_MAGNITUDE);
-    int64_t vectors = parts(a->head_size, LANES);
-    for (int64_t i = 0; i < vectors; i++) magnitudes = widest(magnitudes, q->words[i]);
-    int32_t largest = __builtin_reduce_max(magnitudes);
-    float step = LOAD(float, &largest) * (1.0f / INT16_MAX), inverse = 1 / step;
-    for (int64_t i = 0; i < vectors; i++)
-        STORE((Shorts *)q->words + i, nearest_shorts(q->words[i] * inverse));
-    q->step *= step;
+    if (a->gains) q->step *= narrow(q->words, parts(a->head_size, LANES));
 }
 
 static void end_query(const Attention *a, const Segment *s, Query *q) {

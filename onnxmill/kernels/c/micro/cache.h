@@ -2,7 +2,8 @@
 //
 // A word is two int8 values, which meet two int16 ones, or else one float. One head of a page has
 //     keys[words in a head][PAGE_TOKENS] and values[words in PAGE_TOKENS][head size],
-// so that a vector of scores spans a page, and a vector of results spans 16 dimensions.
+// so that a vector of scores spans a page, and a vector of results spans 16 dimensions. An int8
+// page ends with a float step for each key, and one for each value: so no token is ever clipped.
 #pragma once
 
 #include "maths.h"
@@ -10,8 +11,12 @@
 typedef Floats Head[LARGEST_HEAD / LANES]; // zeros from the head's end to that of its group
 
 INLINE uint8_t *page_keys(const Attention *a, const Segment *s, int64_t page) {
-    return a->cache + s->pages[page] * a->page_bytes + s->kv_head * 2 * key_bytes(a);
+    return a->cache + s->pages[page] * a->page_bytes + s->kv_head * head_bytes(a);
 }
+
+// These two count from a page's keys.
+INLINE int64_t key_steps_at(const Attention *a) { return 2 * key_bytes(a); }
+INLINE int64_t value_steps_at(const Attention *a) { return key_steps_at(a) + 4 * PAGE_TOKENS; }
 
 // Into the int8 cache's basis with its gains, or out of it with its steps.
 INLINE void scale_and_rotate(Head x, const float *factors, int64_t size) {
@@ -53,42 +58,61 @@ static void read_head(const Attention *a, const Segment *s, int64_t index, int64
     if (a->gains) scale_and_rotate(x, a->gains + head * size, size);
 }
 
-INLINE Bytes cache_codes(Floats x) {
-    return nearest_bytes(at_most(at_least(x, splat(-128)), splat(127)));
+// The step at which x's largest magnitude is `top`.
+INLINE float step_to_fill(float top, const Floats *x, int64_t vectors) {
+    Ints magnitudes = (Ints)splat(LEAST_MAGNITUDE);
+    for (int64_t i = 0; i < vectors; i++) magnitudes = widest(magnitudes, x[i]);
+    int32_t largest = __builtin_reduce_max(magnitudes);
+    return LOAD(float, &largest) * (1 / top);
 }
 
 INLINE void prefetch_for_remembering(const Attention *a, const Segment *s) {
     prefetch_heads(a, s, a->heads + s->kv_head, 1);
     prefetch_heads(a, s, a->heads + a->kv_heads + s->kv_head, 1);
     uintptr_t page = (uintptr_t)page_keys(a, s, s->position / PAGE_TOKENS);
-    for (uintptr_t at = 0; at < 2 * (uintptr_t)key_bytes(a); at += 64) prefetch_to_write(page + at);
+    for (uintptr_t at = 0; at < (uintptr_t)head_bytes(a); at += 64) prefetch_to_write(page + at);
+}
+
+INLINE void write_floats(const Attention *a, Head key, Head value, uint8_t *page, int64_t slot) {
+    int64_t size = padded(a->head_size, LANES);
+    for (int64_t at = 0; at < size; at += LANES) {
+        UNROLLED_FOR (int i = 0; i < LANES; i++)
+            STORE(page + 4 * ((at + i) * PAGE_TOKENS + slot), key[at / LANES][i]);
+        STORE(page + key_bytes(a) + 4 * (slot * size + at), value[at / LANES]);
+    }
+}
+
+INLINE void write_codes(const Attention *a, Head key, Head value, uint8_t *page, int64_t slot) {
+    int64_t size = padded(a->head_size, LANES);
+    float key_step = step_to_fill(INT8_MAX, key, size / LANES),
+          value_step = step_to_fill(INT8_MAX, value, size / LANES);
+    STORE(page + key_steps_at(a) + 4 * slot, key_step);
+    STORE(page + value_steps_at(a) + 4 * slot, value_step);
+    for (int64_t at = 0; at < size; at += LANES) {
+        Bytes codes = nearest_bytes(key[at / LANES] * (1 / key_step));
+        UNROLLED_FOR (int i = 0; i < LANES; i += 2)
+            memcpy(page + (at + i) * PAGE_TOKENS + 2 * slot, (int8_t *)&codes + i, 2);
+        uint8_t *pairs = page + key_bytes(a) + 2 * (slot / 2 * size + at);
+        Shorts own = nearest_shorts(value[at / LANES] * (1 / value_step)) & 0xff;
+        STORE(pairs, slot % 2 ? (Shorts)(own << 8 | (LOAD(Shorts, pairs) & 0xff)) : own);
+    }
 }
 
 static void remember(const Attention *a, const Segment *s) {
-    int64_t size = padded(a->head_size, LANES), first_slot = s->position % PAGE_TOKENS;
-    uint8_t *keys = page_keys(a, s, s->position / PAGE_TOKENS), *values = keys + key_bytes(a);
     prefetch_for_remembering(a, s + 1);
-    // Unused slots get a weight of 0, which would not silence another row's NaN.
-    if (!a->gains)
-        memset(values + 4 * first_slot * size, 0, (size_t)(4 * (PAGE_TOKENS - first_slot) * size));
+    uint8_t *page = page_keys(a, s, s->position / PAGE_TOKENS);
+    int64_t slot = s->position % PAGE_TOKENS;
+    // Unused slots get a weight of 0, which would not silence another row's NaN in their floats.
+    int64_t slot_bytes = a->gains ? 4 : key_bytes(a) / PAGE_TOKENS,
+            unused = (PAGE_TOKENS - slot) * slot_bytes;
+    memset(page + head_bytes(a) - unused, 0, (size_t)unused);
     for (int64_t index = 0; index < s->count; index++) {
         Head key, value;
         read_head(a, s, index, a->heads + s->kv_head, key);
         read_head(a, s, index, a->heads + a->kv_heads + s->kv_head, value);
-        int64_t slot = first_slot + index;
-        for (int64_t at = 0; at < size; at += LANES) {
-            if (!a->gains) {
-                UNROLLED_FOR (int i = 0; i < LANES; i++)
-                    STORE(keys + 4 * ((at + i) * PAGE_TOKENS + slot), key[at / LANES][i]);
-                STORE(values + 4 * (slot * size + at), value[at / LANES]);
-                continue;
-            }
-            Bytes codes = cache_codes(key[at / LANES]);
-            UNROLLED_FOR (int i = 0; i < LANES; i += 2)
-                memcpy(keys + (at + i) * PAGE_TOKENS + 2 * slot, (int8_t *)&codes + i, 2);
-            uint8_t *pairs = values + 2 * (slot / 2 * size + at);
-            Shorts own = CONVERT(cache_codes(value[at / LANES]), Shorts) & 0xff;
-            STORE(pairs, slot % 2 ? (Shorts)(own << 8 | (LOAD(Shorts, pairs) & 0xff)) : own);
-        }
+        if (a->gains)
+            write_codes(a, key, value, page, slot + index);
+        else
+            write_floats(a, key, value, page, slot + index);
     }
 }

@@ -4,8 +4,7 @@
 //                 value plus WEIGHT_BIAS, since VNNI wants one side unsigned.
 //   dot_nibbles   the same for weights from 0 to 15, at most eight times before `nibble_sums`.
 //   dot_shorts    adds two 16-bit products to each lane.
-//   dot_pairs     the same, for the int8 pairs that `load_pairs` widened and one word for all
-//   lanes.
+//   dot_pairs     the same, for the int8 pairs of `load_pairs`, with one word for all lanes.
 #pragma once
 
 #include "vector.h"
