@@ -50,8 +50,9 @@ def test_an_int4_artifact_with_an_int8_cache_runs_on_both_paths():
         assert mean_kl([expected], [logits]) < 0.005
 
 
-def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did():
-    model = onnxmill.load(FIXTURES / "format-2/artifact")
+@pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
+def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did(kernels):
+    model = onnxmill.load(FIXTURES / "format-2/artifact", kernels=kernels)
     expected, decoded = np.load(FIXTURES / "format-2/logits.npz"), []
     assert mean_kl([expected["prefilled"]], [model.logits(TOKENS)]) < 0.005
 

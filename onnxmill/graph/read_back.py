@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, WEIGHTS, ModelSpec
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.families.architecture import (
     Architecture,
@@ -32,7 +32,7 @@ from onnxmill.graph.index import (
     WeightIndex,
 )
 from onnxmill.graph.index_checks import misplaced, misshapen
-from onnxmill.graph.interfaces import record_engine
+from onnxmill.graph.interfaces import genai_graph, record_engine
 from onnxmill.graph.rotary import COS, SIN
 from onnxmill.graph.stored_graph import StoredGraph, attributes
 
@@ -62,8 +62,13 @@ def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]
         architecture = _architecture(graph, weights, spec, folder / WEIGHTS)
         for name in misshapen(architecture, weights):
             raise _damaged(folder, f"the shape of {name} does not fit the model")
-        known = any(_builds(graph, architecture, weights, first) for first in (False, True))
-    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        if weights.has_int8_cache and "chunks" not in (value.name for value in proto.input):
+            # The builder cannot replay format 2's first graph. Its neighbour has the same model.
+            neighbour = ir.to_proto(genai_graph(architecture, weights, "cpu")).SerializeToString()
+            known = neighbour == (folder / GENAI_GRAPH).read_bytes()
+        else:
+            known = any(_builds(graph, architecture, weights, first) for first in (False, True))
+    except (OSError, LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise _unknown(folder) from error
     if not known or weights.has_int8_cache != (spec.kv_type == "int8"):
         raise _unknown(folder)
