@@ -62,8 +62,8 @@ def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]
         architecture = _architecture(graph, weights, spec, folder / WEIGHTS)
         for name in misshapen(architecture, weights):
             raise _damaged(folder, f"the shape of {name} does not fit the model")
-        if weights.has_int8_cache and "chunks" not in (value.name for value in proto.input):
-            # The builder cannot replay format 2's first graph. Its neighbour has the same model.
+        if _is_early_format_2(graph, weights):
+            # The builder cannot replay this graph, but its neighbour holds the same model.
             neighbour = ir.to_proto(genai_graph(architecture, weights, "cpu")).SerializeToString()
             known = neighbour == (folder / GENAI_GRAPH).read_bytes()
         else:
@@ -84,6 +84,11 @@ def _unknown(folder: Path) -> UnknownGraphError:
 
 def _damaged(folder: Path, problem: str) -> BadInputError:
     return BadInputError(f"{folder} is damaged: {problem}. Pull the model again.")
+
+
+def _is_early_format_2(graph: StoredGraph, weights: WeightIndex) -> bool:
+    """Its last layer attends for every token, so it never looks for a chunk's first wanted one."""
+    return weights.has_int8_cache and all(n.op_type != "ReduceMin" for n in graph.nodes.values())
 
 
 def _builds(graph: StoredGraph, model: Architecture, weights: WeightIndex, first: bool) -> bool:
