@@ -37,6 +37,7 @@ from onnxmill.graph.rotary import COS, SIN
 from onnxmill.graph.stored_graph import StoredGraph, attributes
 
 _BIAS_INPUT = 10  # of GroupQueryAttention
+_EARLY_FORMAT_2 = "layers.0.attention/ReduceMin_1"  # Only its first engine graph has this node.
 _MATRIX_PARTS = (".scales", ".zeros", ".units", ".balance")
 
 
@@ -62,7 +63,7 @@ def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]
         architecture = _architecture(graph, weights, spec, folder / WEIGHTS)
         for name in misshapen(architecture, weights):
             raise _damaged(folder, f"the shape of {name} does not fit the model")
-        if _is_early_format_2(graph, weights):
+        if _EARLY_FORMAT_2 in graph.nodes:
             # The builder cannot replay this graph, but its neighbour holds the same model.
             neighbour = ir.to_proto(genai_graph(architecture, weights, "cpu")).SerializeToString()
             known = neighbour == (folder / GENAI_GRAPH).read_bytes()
@@ -84,11 +85,6 @@ def _unknown(folder: Path) -> UnknownGraphError:
 
 def _damaged(folder: Path, problem: str) -> BadInputError:
     return BadInputError(f"{folder} is damaged: {problem}. Pull the model again.")
-
-
-def _is_early_format_2(graph: StoredGraph, weights: WeightIndex) -> bool:
-    """Its last layer attends for every token, so it never looks for a chunk's first wanted one."""
-    return weights.has_int8_cache and all(n.op_type != "ReduceMin" for n in graph.nodes.values())
 
 
 def _builds(graph: StoredGraph, model: Architecture, weights: WeightIndex, first: bool) -> bool:
