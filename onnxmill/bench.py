@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from itertools import pairwise
 from typing import Self
 
@@ -87,6 +88,8 @@ def run_bench(
         model = Model(local.folder, max_slots=rows, runtime=runtime)
         load_seconds = time.perf_counter() - started
         _check_room(model, workload)
+        # Answers to random prompts fall into loops, which drafts guess far better than real text.
+        model.limits = replace(model.limits, speculates=False)
 
         random, runs = np.random.default_rng(0), []
         for run in range(total := workload.warmup + workload.iterations):

@@ -12,6 +12,7 @@ from onnxmill import bench
 from onnxmill.bench import Latency, run_bench
 from onnxmill.config.bench import Workload
 from onnxmill.config.runtime import RuntimeSettings
+from onnxmill.engine.runners.fused import FusedGraph
 from onnxmill.errors import BadInputError
 from tests.support.prefect_server import ONNXMILL, run_cli, run_json
 
@@ -58,6 +59,20 @@ def test_figures_follow_from_the_clock(tiny_int8, monkeypatch):
     assert (result.seconds, result.generated_tokens) == (2 * (5 + 1), 2 * 5)
     ramp = Latency.in_milliseconds([n / 1000 for n in range(101)])
     assert ramp.model_dump() == pytest.approx({"mean": 50, "p50": 50, "p90": 90, "p99": 99})
+
+
+def test_each_token_is_timed_in_a_call_of_its_own(tiny_int8, monkeypatch):
+    """A guessed token would arrive in no time."""
+    scored, run = [], FusedGraph.run
+
+    def counting(graph, cache, chunks, tables):
+        scored.extend(chunk.scored for chunk in chunks)
+        return run(graph, cache, chunks, tables)
+
+    monkeypatch.setattr(FusedGraph, "run", counting)
+    workload = Workload(input_tokens=200, new_tokens=200, warmup=0, iterations=1)
+    run_bench(str(tiny_int8), workload, ONE_THREAD)
+    assert scored == [1] * 200
 
 
 @pytest.mark.parametrize("new_tokens", [1, 5])
