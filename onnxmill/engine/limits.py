@@ -74,7 +74,7 @@ def choose_limits(
     """`memory` is for the weights, the working arrays and the cache together. `page_bytes` is the
     size of a page, if the cache is paged."""
     budget = int(available_memory() * (1 - _HEADROOM)) if memory is None else parse_size(memory)
-    if page_bytes:  # Pages are mapped all at once, and the system maps no more than it has.
+    if page_bytes:  # Pages are one mapping, and the system maps no more than it has.
         budget = min(budget, psutil.virtual_memory().total)
     room, slots_are_stated = budget - weight_bytes, max_slots is not None
     # Stated slots may need all of the cache that larger calls would take.

@@ -94,7 +94,7 @@ def artifact(request, tiny_source, tmp_path_factory):
 def logits_of(folder):
     graph = FusedGraph(folder, ModelSpec.read(folder), with_threads(None, 2))
     chunk = Chunk(SimpleNamespace(long_rope=False), range(20), past=0, scored=20, is_prompt=True)
-    return graph.run(graph.allocate(2), [chunk], [[1, 0]])
+    return graph.run(np.zeros((2, graph.page_bytes), np.uint8), [chunk], [[1, 0]])
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.999])

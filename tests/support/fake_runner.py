@@ -135,9 +135,6 @@ class FakePagedGraph:
     def prefilled(self):
         return sum(len(c.tokens) for call in self.calls for c in call if c.is_prompt)
 
-    def allocate(self, pages):
-        return np.zeros((pages, self.page_bytes), np.uint8)
-
     def run(self, cache, chunks, tables):
         self.calls.append(chunks)
         self.touched = max(self.touched, *(max(table) + 1 for table in tables))

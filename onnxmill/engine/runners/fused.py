@@ -16,7 +16,6 @@ from onnxmill.graph.read_back import read_back
 from onnxmill.graph.rotary import COS, SIN
 from onnxmill.kernels.decoder import FusedDecoder
 from onnxmill.kernels.library import load_library
-from onnxmill.kernels.memory import zeroed_bytes
 from onnxmill.kernels.pages import PageLayout
 from onnxmill.kernels.weights import pack_weights, read_tensor
 
@@ -44,9 +43,6 @@ class FusedGraph:
         }
         self._rope_switch = spec.rope_switch or 0
         self.page_bytes = layout.page_bytes
-
-    def allocate(self, pages: int) -> NDArray[np.uint8]:
-        return zeroed_bytes(pages * self.page_bytes).reshape(pages, self.page_bytes)
 
     def run(
         self, cache: NDArray[np.uint8], chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]

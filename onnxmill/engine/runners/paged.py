@@ -7,7 +7,6 @@ fits beside what the others may, but it takes memory only as it grows.
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +16,7 @@ from onnxmill.engine.limits import BatchLimits
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Scores
 from onnxmill.engine.runners.pages import Page, Pages
+from onnxmill.kernels.memory import GrowingCache
 from onnxmill.kernels.pages import PAGE_TOKENS
 
 
@@ -27,13 +27,11 @@ class PagedGraph(Protocol):
     def page_bytes(self) -> int:
         """A page holds `PAGE_TOKENS` tokens of every layer."""
 
-    def allocate(self, pages: int) -> NDArray[np.uint8]:
-        """[pages, page_bytes]. A page takes no memory until it is written."""
-
     def run(
         self, cache: NDArray[np.uint8], chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]
     ) -> Logits:
-        """A table lists the pages of its chunk's row. Returns [all scored positions, vocab]."""
+        """The cache is [pages, page_bytes], and a table lists the pages of its chunk's row.
+        Returns [all scored positions, vocab]."""
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +72,7 @@ class PagedRunner:
             if len(seat.table) * PAGE_TOKENS < past + len(tokens):
                 self._reach(seat, past + len(tokens))
             tables.append(seat.table)
-        logits = self._graph.run(self._cache, chunks, tables)
+        logits = self._graph.run(self._cache.pages, chunks, tables)
         for row, tokens, past, _, is_prompt in chunks:
             if is_prompt:
                 self._mark_filled(self._seats[row], past, past + len(tokens))
@@ -121,7 +119,7 @@ class PagedRunner:
         alike, source = self._pages.most_alike(before, rest, seat.long_rope)
         self._reach(seat, max(cached, start + alike))
         if start + alike > cached:
-            self._cache[seat.table[index]] = self._cache[source]
+            self._copy(source, seat.table[index])
             self._pages.mark_filled(pages[index], alike)
         return max(cached, start + alike)
 
@@ -136,7 +134,7 @@ class PagedRunner:
         new.long_rope = old.long_rope
         self._replace(new, old.pages[:whole], length)
         if last:
-            self._cache[new.table[whole]] = self._cache[self._pages.place(last)]
+            self._copy(self._pages.place(last), new.table[whole])
 
     def release(self, row: Row) -> None:
         seat = self._seats.pop(row)
@@ -148,14 +146,10 @@ class PagedRunner:
                 del self._common[page]
 
     def close(self) -> None:
-        vars(self).pop("_cache", None)
         self._start_empty()
 
-    @cached_property
-    def _cache(self) -> NDArray[np.uint8]:
-        return self._graph.allocate(self._total)
-
     def _start_empty(self) -> None:
+        self._cache = GrowingCache(self._graph.page_bytes)
         self._pages = Pages(self._total, kept=self._limits.kept_tokens // PAGE_TOKENS)
         self._seats: dict[Row, _Seat] = {}
         self._common: Counter[Page] = Counter()
@@ -166,7 +160,13 @@ class PagedRunner:
         for index in range(len(seat.table), _pages_for(length)):
             if index == len(seat.pages):
                 seat.pages.append(Page(holders=1))
-            seat.table.append(self._pages.place(seat.pages[index]))
+            seat.table.append(number := self._pages.place(seat.pages[index]))
+            if number >= len(self._cache.pages):  # With room to spare, so that it seldom moves.
+                needed = max(number, len(self._common) + self._reserved)
+                self._cache.grow(min(2 * needed, self._total))
+
+    def _copy(self, source: int, target: int) -> None:
+        self._cache.pages[target] = self._cache.pages[source]
 
     def _replace(self, seat: _Seat, pages: list[Page], length: int) -> None:
         """Hold these pages instead, and reach `length`."""
