@@ -45,18 +45,18 @@ def load_library(target: str | None = None) -> Library:
 
 @cache
 def _open(path: Path) -> tuple[ctypes.CDLL, dict[str, int]]:
+    number, pointer = ctypes.c_int64, ctypes.c_void_p
     try:
         functions = ctypes.CDLL(str(path))
-    except OSError as error:
+        _declare(functions.onnxmill_target_name, ctypes.c_char_p, number)
+        _declare(functions.onnxmill_target_runs, ctypes.c_bool, number)
+        _declare(functions.onnxmill_packed_bytes, number, number, pointer)
+        _declare(functions.onnxmill_pack, None, number, pointer, pointer)
+    except (OSError, AttributeError) as error:  # A library from other sources may lack a function.
         raise KernelsUnavailable(
             f"onnxmill's kernel library cannot be loaded ({error}). Installing onnxmill with pip "
             "builds it, on Linux and macOS for x86-64 and arm64."
         ) from None
-    number, pointer = ctypes.c_int64, ctypes.c_void_p
-    _declare(functions.onnxmill_target_name, ctypes.c_char_p, number)
-    _declare(functions.onnxmill_target_runs, ctypes.c_bool, number)
-    _declare(functions.onnxmill_packed_bytes, number, number, pointer)
-    _declare(functions.onnxmill_pack, None, number, pointer, pointer)
     names = itertools.takewhile(bool, map(functions.onnxmill_target_name, itertools.count()))
     targets = {n.decode(): i for i, n in enumerate(names) if functions.onnxmill_target_runs(i)}
     if not targets:

@@ -8,6 +8,7 @@ import onnxmill
 from onnxmill.engine.kernel_choice import with_our_kernels
 from onnxmill.engine.model import Model
 from onnxmill.errors import BadInputError, OnnxmillError
+from onnxmill.kernels import library
 from tests.export.test_read_back import edited
 from tests.support.missing_library import without_library
 from tests.support.models import ROPE_SWITCH, build, tiny_model
@@ -35,6 +36,17 @@ def test_without_the_library_auto_says_once_that_it_uses_stock(tiny_int8, caplog
         with pytest.raises(OnnxmillError, match=r"cannot be loaded.*set `kernels` to stock"):
             Model(tiny_int8, kernels="onnxmill")
     assert caplog.text.count("stock operators") == 1
+
+
+def test_a_library_that_lacks_a_function_is_not_blamed_on_the_model(
+    tiny_int8, tmp_path, monkeypatch
+):
+    stale = tmp_path / library.LIBRARY.name
+    stale.write_bytes(library.LIBRARY.read_bytes().replace(b"onnxmill_pack", b"onnxmill_fold"))
+    monkeypatch.setattr(library, "LIBRARY", stale)
+    assert Model(tiny_int8).kernels == "stock"
+    with pytest.raises(OnnxmillError, match="kernel library cannot be loaded"):
+        Model(tiny_int8, kernels="onnxmill")
 
 
 def test_an_edited_graph_runs_as_it_is_written(tiny_fp32, tmp_path, caplog):
