@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field, PositiveInt
 
 from onnxmill.errors import BadInputError
-from onnxmill.system.versioned import Versioned
+from onnxmill.system.versioned import Frozen, Versioned
 
 Precision: TypeAlias = Literal["int8", "int4", "fp32", "fp16"]
 Provider: TypeAlias = Literal["cpu", "cuda", "dml"]
@@ -25,12 +25,21 @@ SPEC = "onnxmill.json"
 EXACT_INT8 = "session.x64quantprecision"
 
 
+class LayerMemory(Frozen):
+    """What one layer keeps of a row. A layer that reads another's keys and values keeps nothing."""
+
+    kv: tuple[PositiveInt, PositiveInt] | None = None  # heads, and their size
+    # Float32 shapes that do not grow with the row: "convolution" is [channels, taps - 1], and
+    # "recurrent" is [value heads, value size, key size].
+    states: dict[str, tuple[PositiveInt, ...]] = {}
+
+
 class ModelSpec(Versioned):
     """The contents of `onnxmill.json`. It is hashed into the version, so it holds no times."""
 
     model_config = ConfigDict(extra="forbid")
     # An artifact states the oldest format that can hold it, so older releases run what they can.
-    newest_format = 2
+    newest_format = 3
 
     exporter: Exporter = "native"
     model_type: str
@@ -51,6 +60,8 @@ class ModelSpec(Versioned):
     head_size: int
     # Of the engine's cache, where there is an engine. Format 2 adds int8.
     kv_type: Literal["float32", "float16", "int8"] = "float32"
+    # Format 3 has one for each layer. The three sizes above are then the greatest of any layer.
+    memories: tuple[LayerMemory, ...] = Field((), exclude_if=lambda memories: not memories)
 
     # Each is the greatest length at which the feature has no effect yet.
     sliding_window: int | None = None
@@ -65,8 +76,25 @@ class ModelSpec(Versioned):
         """Of the activations, and of the cache in every graph but the engine's."""
         return "float16" if self.kv_type == "float16" else "float32"
 
+    @property
+    def kv_shapes(self) -> dict[int, tuple[int, int]]:
+        """Heads and their size, for each layer that has keys and values of its own."""
+        if not self.memories:
+            return dict.fromkeys(range(self.layers), (self.kv_heads, self.head_size))
+        return {layer: memory.kv for layer, memory in enumerate(self.memories) if memory.kv}
+
+    @property
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By "layer.kind". A graph takes `past_state.NAME` and gives `present_state.NAME`."""
+        return {
+            f"{layer}.{kind}": shape
+            for layer, memory in enumerate(self.memories)
+            for kind, shape in memory.states.items()
+        }
+
     def with_int8_cache(self) -> Self:
-        return self.model_copy(update={"format_version": 2, "kv_type": "int8"})
+        version = max(self.format_version, 2)
+        return self.model_copy(update={"format_version": version, "kv_type": "int8"})
 
     def write(self, folder: Path) -> None:
         (folder / SPEC).write_bytes(self.encode())

@@ -35,13 +35,21 @@ class BlockSparsity:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """A query is multiplied by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
 class HeadLayout:
-    """The part of attention that an artifact states once: the cache's shape and the RoPE table."""
+    """The part of attention that shapes a layer's cache and its RoPE table."""
 
     heads: int
     kv_heads: int
     head_size: int
-    rope: Rope
+    rope: Rope | None
     long_rope: LongRope | None = None
 
     @property
@@ -57,6 +65,55 @@ class Attention(HeadLayout):
     sparsity: BlockSparsity | None = None
     softcap: float | None = None
     head_norms: bool = False  # on each query and key head, before RoPE
+    joint_norms: bool = False  # the same, but over all of a token's queries, and all of its keys
+    value_norm: bool = False  # on each value head, with no gain
+    query_growth: QueryGrowth | None = None
+    sinks: bool = False  # one more unscaled logit in each head's softmax, with no value
+    gated: bool = False  # The attended values are multiplied by sigmoid(`mixer_gate`).
+    # An earlier layer whose keys and values this one reads. It then makes only queries.
+    reads_layer: int | None = None
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        query, key, value = super().qkv_sizes
+        return (query, key, value) if self.reads_layer is None else (query, 0, 0)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Linear attention. Q, K and V pass a causal convolution and SiLU; q and k are then scaled to
+    length 1, and q by key_size^-0.5. With a state S [key_size, value_size] for each value head:
+
+        S *= exp(-exp(decay_log) * softplus(decay + its bias))
+        S += sigmoid(strength) * k (v - Sᵀk)ᵀ
+        output = norm(Sᵀq) * SiLU(mixer_gate)
+    """
+
+    key_heads: int
+    value_heads: int  # Neighbours share a key head.
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Splits its input into B, C and x, and gives C * convolution(B * x): causal, by channel."""
+
+    channels: int
+    taps: int
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.channels, self.channels, self.channels
+
+
+Mixer: TypeAlias = Attention | DeltaRule | Convolution
 
 
 @dataclass(frozen=True)
@@ -67,9 +124,37 @@ class DenseMlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Each token takes the `active` with the highest router logits, weighted by their softmax."""
+
+    count: int
+    active: int
+    each: DenseMlp
+    softmax_over_all: bool = False  # The weights then add up to less than 1.
+    shared: DenseMlp | None = None  # for every token, added to the others
+    shared_gated: bool = False  # by sigmoid(`shared_gate`)
+    # The router and the experts each normalize the residual for themselves, and the experts' sum
+    # and the shared MLP's output are each normalized before they are added.
+    own_norms: bool = False
+
+
+@dataclass(frozen=True)
+class TokenInput:
+    """A third branch, through which each layer sees the token again. With e its embedding:
+
+    p = (token_table[token] + token_norm(token_projection(e))) / √2
+    hidden += token_out_norm(token_out(activation(token_gate(hidden)) * p))
+    """
+
+    size: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class Layer:
-    mixer: Attention
-    mlp: DenseMlp
+    mixer: Mixer
+    mlp: DenseMlp | Experts
+    token_input: TokenInput | None = None
 
     def with_mixer(self, **changes: Any) -> Self:
         return replace(self, mixer=replace(self.mixer, **changes))
@@ -86,7 +171,9 @@ class Architecture:
     norm_epsilon: float
 
     norm: Literal["rms", "layer"] = "rms"
-    branch_norms: bool = False  # on what the mixer and the MLP add to the residual
+    input_norms: bool = True  # on what the mixer and the MLP read
+    branch_norms: bool = False  # on what they add to the residual
+    layer_scales: bool = False  # Each layer ends by multiplying the whole residual by a number.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
@@ -94,7 +181,13 @@ class Architecture:
 
     @property
     def mixers(self) -> list[Attention]:
-        return [layer.mixer for layer in self.layers]
+        return list(self.attentions.values())
+
+    @property
+    def attentions(self) -> dict[int, Attention]:
+        """By layer. The other layers have a state in place of keys and values."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {number: mixer for number, mixer in mixers if isinstance(mixer, Attention)}
 
     @property
     def sliding_window(self) -> int | None:
@@ -113,5 +206,9 @@ class Architecture:
         return first
 
     def with_mixers(self, **changes: Any) -> Self:
-        """The same change in every layer."""
-        return replace(self, layers=tuple(layer.with_mixer(**changes) for layer in self.layers))
+        """The same change in every layer that attends."""
+        layers = (
+            layer.with_mixer(**changes) if isinstance(layer.mixer, Attention) else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))

@@ -4,8 +4,23 @@ Matrices are [outputs, inputs]. With L for `layers.N`, the names are:
 
     embedding, head (absent when tied), final_norm
     L.attention_norm, L.qkv (all Q, all K, all V), L.attention_out, L.mlp_norm, L.gate, L.up, L.down
-    L.query_norm, L.key_norm                  with `head_norms`
-    L.attention_out_norm, L.mlp_out_norm      with `branch_norms`
+    L.query_norm, L.key_norm                with `head_norms` or `joint_norms`
+    L.attention_out_norm, L.mlp_out_norm    with `branch_norms`
+    L.scale [1]                             with `layer_scales`
+    L.sinks [heads]                         with `sinks`
+    L.mixer_gate                            with `gated`, and in a `DeltaRule`
+    L.convolution [channels, 1, taps]       in a `Convolution` or a `DeltaRule`
+    L.strength, L.decay, L.decay.bias, L.decay_log, L.value_norm    in a `DeltaRule`
+    L.token_table, L.token_projection, L.token_norm, L.token_gate, L.token_out, L.token_out_norm
+
+Every mixer begins with `qkv` and ends with `attention_out`. In a layer of `Experts`, `gate`, `up`
+and `down` are the shared MLP's, and there are
+
+    L.router [experts, hidden]
+    L.experts.gate, L.experts.up, L.experts.down    every expert's rows, one after another
+    L.shared_gate [1, hidden]                       with `shared_gated`
+    L.router_norm, L.experts_norm, L.experts_out_norm, L.shared_out_norm    with `own_norms`
+    L.router_scales [experts]                       if each expert's weight has a factor
 
 A matrix or a norm may have a `NAME.bias` beside it.
 """
@@ -14,8 +29,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,14 +50,30 @@ _IGNORABLE = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 _BLOCK_ELEMENTS = 1 << 20
 
 
+class Place(NamedTuple):
+    """Where an expert lies along the first axis of a tensor that holds them all."""
+
+    expert: int
+    of: int
+
+
 @dataclass(frozen=True)
 class Rows:
-    """Some rows of a checkpoint tensor, which must have the given shape."""
+    """Some rows of a checkpoint tensor, or of one expert in it, which must have the given shape."""
 
     tensor: str
     shape: tuple[int, ...]
     selection: range | None = None
     plus: float = 0.0
+    times: float = 1.0
+    columns: range | None = None
+    place: Place | None = None
+    transposed: bool = False  # The expert is stored as [inputs, outputs].
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return (self.place.of, *shape) if self.place else shape
 
     @property
     def indices(self) -> range:
@@ -66,23 +97,46 @@ class Weight:
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         """All rows in order, a few megabytes at a time."""
         for piece in self.pieces:
-            step = max(1, _BLOCK_ELEMENTS // int(np.prod(piece.shape[1:])))
-            for start in range(0, len(piece.indices), step):
-                rows = piece.indices[start : start + step]
-                block = self.checkpoint.read(piece.tensor, slice(rows.start, rows.stop, rows.step))
+            for block in self._stored_blocks(piece):
                 if not np.isfinite(block).all():
                     raise BadInputError(
                         f"{piece.tensor} holds NaN or infinity, so its training diverged or the "
                         "file is damaged. Export another checkpoint."
                     )
-                yield block + np.float32(piece.plus) if piece.plus else block
+                if piece.plus:
+                    block = block + np.float32(piece.plus)
+                yield block if piece.times == 1 else block * np.float32(piece.times)
 
     def read(self) -> NDArray[np.float32]:
         return np.concatenate(list(self.blocks()))
 
+    def split(self, experts: int) -> list[Weight]:
+        """One for each expert. Each has as many pieces as the others."""
+        size = len(self.pieces) // experts
+        starts = range(0, len(self.pieces), size)
+        return [replace(self, pieces=self.pieces[start : start + size]) for start in starts]
+
+    def _stored_blocks(self, piece: Rows) -> Iterator[NDArray[np.float32]]:
+        if piece.place:
+            expert = piece.place.expert
+            [whole] = self.checkpoint.read(piece.tensor, slice(expert, expert + 1))
+            whole = whole.T if piece.transposed else whole
+        step = max(1, _BLOCK_ELEMENTS // int(np.prod(piece.shape[1:])))
+        for start in range(0, len(piece.indices), step):
+            rows = _as_slice(piece.indices[start : start + step])
+            block = whole[rows] if piece.place else self.checkpoint.read(piece.tensor, rows)
+            yield np.ascontiguousarray(
+                block[:, _as_slice(piece.columns)] if piece.columns else block
+            )
+
+
+def _as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
+
 
 def stacked_shape(pieces: tuple[Rows, ...]) -> tuple[int, ...]:
-    return (sum(len(piece.indices) for piece in pieces), *pieces[0].shape[1:])
+    rows, columns = sum(len(piece.indices) for piece in pieces), pieces[0].columns
+    return (rows, len(columns)) if columns else (rows, *pieces[0].shape[1:])
 
 
 def weight_shapes(architecture: Architecture, layout: Layout) -> Shapes:
@@ -108,7 +162,7 @@ def linear(name: str, *pieces: Rows, bias: bool = False) -> Layout:
 def bind(layout: Layout, architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Weight]:
     """Add the token tables, and check that the layout and the checkpoint match exactly."""
     layout = _token_tables(architecture, checkpoint) | layout
-    wanted = {piece.tensor: piece.shape for pieces in layout.values() for piece in pieces}
+    wanted = {piece.tensor: piece.stored_shape for pieces in layout.values() for piece in pieces}
     _check_nothing_unused(wanted, checkpoint)
     _check_shapes(wanted, checkpoint)
     warn_of_value_heads(checkpoint.names)

@@ -1,6 +1,6 @@
 """The index of `weights.data`: where each tensor lies, and how each matrix is encoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -50,13 +50,44 @@ StoredMatrix: TypeAlias = FloatMatrix | Int8Matrix | BlockMatrix
 
 
 @dataclass(frozen=True)
+class ExpertMatrices:
+    """Matrices of one shape and encoding, which share any balance.
+
+    Every other tensor of `stacked` holds theirs one after another, along its first axis.
+    """
+
+    count: int
+    stacked: StoredMatrix
+
+    def __getitem__(self, expert: int) -> StoredMatrix:
+        parts = {one.name: getattr(self.stacked, one.name) for one in fields(self.stacked)}
+        own = {
+            name: self._share(part, expert)
+            for name, part in parts.items()
+            if isinstance(part, StoredTensor) and name != "balance"
+        }
+        return type(self.stacked)(**parts | own)
+
+    def _share(self, whole: StoredTensor, expert: int) -> StoredTensor:
+        rows, length = whole.shape[0] // self.count, whole.length // self.count
+        return replace(
+            whole,
+            name=f"{whole.name}.{expert}",
+            shape=(rows, *whole.shape[1:]),
+            offset=whole.offset + expert * length,
+            length=length,
+        )
+
+
+@dataclass(frozen=True)
 class WeightIndex:
     matrices: dict[str, StoredMatrix]
     tensors: dict[str, StoredTensor]  # norms, biases, the rotary tables and any cache scales
+    experts: dict[str, ExpertMatrices] = field(default_factory=dict)
 
     @property
     def has_int8_cache(self) -> bool:
-        return cache_scale_names(0)[0] in self.tensors
+        return any(name.endswith(".cache_gains") for name in self.tensors)
 
 
 def cache_scale_names(layer: int) -> tuple[str, str]:
