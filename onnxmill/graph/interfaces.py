@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnxmill.artifact import Provider
+from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
@@ -21,6 +21,18 @@ from onnxmill.graph.tape import Tape
 
 _INT64 = ir.DataType.INT64
 _ROWS = ("batch_size", "sequence_length")
+
+
+def build_graphs(
+    architecture: Architecture, index: WeightIndex, provider: Provider
+) -> dict[str, ir.Model]:
+    graphs = {
+        GENAI_GRAPH: genai_graph(architecture, index, provider),
+        LOGITS_GRAPH: logits_graph(architecture, index),
+    }
+    if provider == "cpu":
+        return {ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
+    return graphs
 
 
 def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:

@@ -14,19 +14,20 @@ from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.config.recipe import check_target
 from onnxmill.exporting.native.genai_config import genai_config
 from onnxmill.exporting.native.schemes import Scheme, choose_scheme
+from onnxmill.exporting.native.spec import model_spec
 from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import Shapes, Weight, bind
 from onnxmill.graph.index import StoredTensor, WeightIndex
-from onnxmill.graph.interfaces import engine_graph, genai_graph, logits_graph
+from onnxmill.graph.interfaces import build_graphs
 from onnxmill.graph.providers import check_provider
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.rotation import Floats
 from onnxmill.source.checkpoint import Checkpoint
-from onnxmill.source.tokenizer_files import SpecialTokens, write_tokenizer
+from onnxmill.source.tokenizer_files import write_tokenizer
 
 # A matrix's name -> how to round it, or the matrix as calibration rounded it
 Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
@@ -83,25 +84,14 @@ def write_artifact(
     for name, graph in graphs.items():
         ir.save(graph, out / name)
 
-    spec = _spec(architecture, precision, provider, tuple(graphs), special_tokens)
+    spec = model_spec(architecture, precision, provider, tuple(graphs), special_tokens)
     if index.has_int8_cache:
         spec = spec.with_int8_cache()
-    config = genai_config(spec, architecture.hidden_size, special_tokens.pad_token_id)
-    (out / artifact.GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    if artifact.GENAI_GRAPH in graphs:
+        config = genai_config(spec, architecture.hidden_size, special_tokens.pad_token_id)
+        (out / artifact.GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     spec.write(out)
     return spec
-
-
-def build_graphs(
-    architecture: Architecture, index: WeightIndex, provider: Provider
-) -> dict[str, ir.Model]:
-    graphs = {
-        artifact.GENAI_GRAPH: genai_graph(architecture, index, provider),
-        artifact.LOGITS_GRAPH: logits_graph(architecture, index),
-    }
-    if provider == "cpu":
-        return {artifact.ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
-    return graphs
 
 
 def _write_weights(
@@ -124,33 +114,3 @@ def write_small_tensors(
     tensors = {name: [table] for name, table in rotary_tables(exported.architecture).items()}
     tensors |= {name: [w.read()] for name, w in exported.weights.items() if len(w.shape) == 1}
     return {name: writer.floats(name, blocks, half) for name, blocks in tensors.items()}
-
-
-def _spec(
-    architecture: Architecture,
-    precision: Precision,
-    provider: Provider,
-    graphs: tuple[str, ...],
-    special_tokens: SpecialTokens,
-) -> ModelSpec:
-    layout = architecture.head_layout
-    patterns = [mixer.sparsity for mixer in architecture.mixers if mixer.sparsity]
-    return ModelSpec(
-        model_type=architecture.model_type,
-        precision=precision,
-        provider=provider,
-        graphs=graphs,
-        vocab_size=architecture.vocab_size,
-        context_length=architecture.context_length,
-        bos_token_id=special_tokens.bos_token_id,
-        eos_token_ids=tuple(special_tokens.eos_token_ids),
-        masked_token_ids=architecture.masked_token_ids,
-        layers=len(architecture.layers),
-        heads=layout.heads,
-        kv_heads=layout.kv_heads,
-        head_size=layout.head_size,
-        kv_type="float32" if provider == "cpu" else "float16",
-        sliding_window=architecture.sliding_window,
-        sparse_window=min((one.block_size * one.local_blocks for one in patterns), default=None),
-        rope_switch=layout.long_rope.switch if layout.long_rope else None,
-    )

@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from onnxmill.artifact import Provider
 from onnxmill.errors import BadInputError
-from onnxmill.exporting.native.exporter import Exported, build_graphs
+from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.schemes import BLOCK_SIZES, TOKEN_TABLES, block_scheme, stored_bytes
 from onnxmill.exporting.native.weights_file import ALIGNMENT
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.weights import Shapes
 from onnxmill.graph.decoder import layer_steps
 from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex, cache_scale_names
+from onnxmill.graph.interfaces import build_graphs
 from onnxmill.graph.rotary import rotary_tables
 from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme
