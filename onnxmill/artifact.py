@@ -31,7 +31,7 @@ class LayerMemory(Frozen):
     kv: tuple[PositiveInt, PositiveInt] | None = None  # heads, and their size
     # Float32 shapes that do not grow with the row: "convolution" is [channels, taps - 1], and
     # "recurrent" is [value heads, value size, key size].
-    states: dict[str, tuple[PositiveInt, ...]] = {}
+    states: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
 
 
 class ModelSpec(Versioned):
