@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Test workers share the cores, and idle threads that spin would take them from each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("support") / "start_up")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # transformers reads this one as it is imported, which is before any fixture runs.
     modules = tempfile.TemporaryDirectory(prefix="onnxmill-test-modules-")

@@ -19,6 +19,7 @@ from onnxmill.cli.status import status
 from onnxmill.cli.up import up
 from onnxmill.errors import OnnxmillError
 from onnxmill.system.debug import debugging
+from onnxmill.system.garbage import collect_seldom
 
 _INTERRUPTED = 130  # what Typer exits with after Ctrl-C
 
@@ -58,6 +59,7 @@ def onnxmill(
 
 
 def main() -> None:
+    collect_seldom()
     show_logs()
     try:
         app()

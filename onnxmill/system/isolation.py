@@ -25,6 +25,7 @@ from onnxmill import errors
 from onnxmill.errors import OnnxmillError
 from onnxmill.progress import Progress, silent
 from onnxmill.system.children import Child, exit_with_parent
+from onnxmill.system.garbage import collect_seldom
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,6 +130,7 @@ def _serve() -> None:
 
     sys.path[:], call = pickle.load(sys.stdin.buffer)
     exit_with_parent()
+    collect_seldom()
     sys.addaudithook(_refuse_network)
     try:
         function, args, kwargs = pickle.loads(call)
