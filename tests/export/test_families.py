@@ -25,11 +25,14 @@ from tests.export.running import (
     random_rows,
     source_model,
 )
-from tests.support.models import CONFIGS, build
+from tests.support.models import CONFIGS, NEWER, build
 
 pytestmark = pytest.mark.compat
 
-MODELS = [*sorted(path.stem for path in CONFIGS.iterdir()), "Phi-3-small-128k-instruct"]
+MODELS = [
+    *sorted({path.stem for path in CONFIGS.iterdir()} - {*NEWER}),
+    "Phi-3-small-128k-instruct",
+]
 NOT_ON_DML = {"Mistral-7B-v0.1", "Phi-3-mini-4k-instruct", "gemma-2-2b-it"} | {
     name for name in MODELS if "small" in name
 }
