@@ -1,9 +1,16 @@
 """The size of a cache page, and where each layer lies in it. c/micro/cache.h has the rest."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from onnxmill.artifact import ModelSpec
 
 PAGE_TOKENS = 16
 _LANES = 16
+
+
+def whole_vectors(count: int) -> int:
+    return count + -count % _LANES
 
 
 @dataclass(frozen=True)
@@ -12,6 +19,10 @@ class PageLayout:
     kv_heads: int
     head_size: int
     int8: bool
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        return cls(spec.layers, spec.kv_heads, spec.head_size, spec.kv_type == "int8")
 
     @property
     def page_bytes(self) -> int:
@@ -23,5 +34,5 @@ class PageLayout:
 
     @property
     def _head_bytes(self) -> int:
-        padded_size = self.head_size + -self.head_size % _LANES
+        padded_size = whole_vectors(self.head_size)
         return 2 * PAGE_TOKENS * (padded_size + 4 if self.int8 else 4 * padded_size)  # 4: a step

@@ -17,6 +17,7 @@ from onnxmill.graph.rotary import COS, SIN
 from onnxmill.kernels.decoder import FusedDecoder
 from onnxmill.kernels.library import load_library
 from onnxmill.kernels.pages import PageLayout
+from onnxmill.kernels.states import StateLayout
 from onnxmill.kernels.weights import pack_weights, read_tensor
 
 _shared = ort.OrtValue.ortvalue_from_numpy  # It copies nothing, and keeps the array alive.
@@ -43,9 +44,15 @@ class FusedGraph:
         }
         self._rope_switch = spec.rope_switch or 0
         self.page_bytes = layout.page_bytes
+        self.state_floats = StateLayout(spec.state_shapes).floats
 
     def run(
-        self, cache: NDArray[np.uint8], chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]
+        self,
+        cache: NDArray[np.uint8],
+        chunks: Sequence[Chunk],
+        tables: Sequence[Sequence[int]],
+        states: NDArray[np.float32] | None = None,
+        slots: Sequence[int] = (),
     ) -> Logits:
         tokens, pages, wanted, described = list[int](), list[int](), list[int](), []
         for (row, own, past, scored, _), table in zip(chunks, tables, strict=True):
