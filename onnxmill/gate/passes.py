@@ -9,6 +9,19 @@ from numpy.typing import NDArray
 
 from onnxmill.gate.traces import Logits, Trace, read_logits
 
+# Router logits that are closer than this may change places through float32 rounding alone.
+NEAR_TIE = 1e-3
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A token whose last expert won by `margin`, and the `experts` that it would have otherwise."""
+
+    layer: int
+    position: int
+    margin: float
+    experts: tuple[int, ...]
+
 
 @dataclass
 class Pass:
@@ -19,6 +32,7 @@ class Pass:
     file: Path
     # For this many leading tokens, the residual stream goes to `stream_file` as well.
     stream_tokens: int = 0
+    overruled: tuple[Tie, ...] = ()  # to be broken the other way
 
     @property
     def stream_file(self) -> Path:

@@ -1,24 +1,39 @@
 """Stand-ins that compute what a part of the model does, a block at a time."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from onnxmill.gate.reference.weights import WeightFiles
+from onnxmill.gate.reference.parameters import StoredParameters
 
 BLOCKWISE_ATTENTION = "onnxmill_blocks"
 # No temporary tensor that we can split holds more floats than this (64 MB).
 BLOCK_FLOATS = 1 << 24
 _MLP_POSITIONS = 1024
+# Reading past this many floats of a table costs about as much as opening its file again.
+_GAP_FLOATS = 1 << 18
 
 
 def spans(length: int, step: int) -> Iterator[slice]:
     step = max(step, 1)
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+@contextmanager
+def standing_in(modules: Collection[Any], forward: Callable[..., Any]) -> Iterator[None]:
+    for module in modules:
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
 
 
 def _attend_in_blocks(
@@ -29,7 +44,7 @@ def _attend_in_blocks(
     attention_mask: torch.Tensor,  # [1, 1, S, S], made by transformers
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The family's own eager attention, which alone has softcap, on some queries at a time."""
+    """The family's own eager attention, with its softcap or sinks, on some queries at a time."""
     eager = sys.modules[type(module).__module__].eager_attention_forward
     _, heads, length, _ = query.shape
     outputs = [
@@ -49,23 +64,29 @@ def split_positions(mlp: Any) -> None:
     mlp.forward = lambda x: torch.cat([whole(part) for part in x.split(_MLP_POSITIONS, 1)], 1)
 
 
-def stream_head(head: Any, files: WeightFiles, name: str) -> None:
+def stream_head(head: Any, stored: StoredParameters, name: str) -> None:
     """Make the output layer read its weight from the files, some rows at a time."""
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         logits = hidden.new_empty(*hidden.shape[:-1], head.out_features)
         for span in spans(head.out_features, BLOCK_FLOATS // head.in_features):
-            logits[..., span] = hidden @ files.read(name, span).T
+            logits[..., span] = hidden @ stored.read(name, span).T
         return logits if head.bias is None else logits + head.bias
 
     head.forward = forward
 
 
-def read_table_rows(files: WeightFiles, name: str, table: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Rows `ids` (sorted) of an embedding table, without ever holding the whole table."""
-    parts = []
-    for span in spans(table.num_embeddings, BLOCK_FLOATS // table.embedding_dim):
-        inside = ids[(ids >= span.start) & (ids < span.stop)]
-        if len(inside):
-            parts.append(files.read(name, span)[inside - span.start])
-    return torch.cat(parts)
+def read_table_rows(
+    stored: StoredParameters, name: str, width: int, ids: list[int]
+) -> torch.Tensor:
+    """Rows `ids` (sorted) of an embedding table, read in runs of near neighbours."""
+    runs = [ids[:1]]
+    for previous, token in pairwise(ids):
+        is_near = (token - previous) * width <= _GAP_FLOATS
+        if is_near and (token - runs[-1][0]) * width < BLOCK_FLOATS:
+            runs[-1].append(token)
+        else:
+            runs.append([token])
+    return torch.cat(
+        [stored.read(name, slice(run[0], run[-1] + 1))[torch.tensor(run) - run[0]] for run in runs]
+    )

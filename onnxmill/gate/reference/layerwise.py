@@ -8,17 +8,20 @@ the logits. It runs with stand-ins for its layers, in three stages:
 3. The stand-ins hand the last hidden states to the final norm and the head.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from onnxmill.errors import BadInputError
 from onnxmill.gate.reference import blocks
+from onnxmill.gate.reference.experts import find_experts, run_together, stream_experts
+from onnxmill.gate.reference.parameters import StoredParameters
+from onnxmill.gate.reference.routing import Routing
 from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_code import check_weights
@@ -27,8 +30,15 @@ from onnxmill.source.remote_code import check_weights
 @dataclass
 class _RowState:
     hidden: torch.Tensor = None  # [1, S, hidden]
-    # For each layer, its arguments after the hidden states.
+    # For each layer, its arguments after the hidden states. Keys and values that layers share
+    # travel in one of these, which the real layers fill and read.
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    routing: Routing | None = None
+
+    def run(self, index: int, layer: Any) -> Any:
+        args, kwargs = self.calls[index]
+        with self.routing.in_layer(index) if self.routing else nullcontext():
+            return layer(self.hidden, *args, **kwargs)
 
 
 class _LayersRecordedError(Exception):
@@ -40,20 +50,21 @@ class LayerwiseModel:
 
     def __init__(self, module: Any, files: WeightFiles) -> None:
         self.module = module
-        self._files = files
+        self._stored = stored = StoredParameters(module, files)
+        self._paths = {part: path for path, part in module.named_modules()}
         self._layers = module.base_model.layers
-        self._table = module.get_input_embeddings()
-        self._stored_names = _stored_names(module, files)
-
+        # Gemma 4 has a second table, with a slice for each layer.
+        self._tables = [part for part in self._paths if isinstance(part, torch.nn.Embedding)]
         self._head = module.get_output_embeddings()
-        blocks.stream_head(self._head, files, self._stored_names[self._head, "weight"])
+
+        blocks.stream_head(self._head, stored, f"{self._paths[self._head]}.weight")
         for layer in self._layers:
-            blocks.split_positions(layer.mlp)
-        in_layers = set(self._layers.modules())
-        streamed = {(self._table, "weight"), (self._head, "weight")}
-        for part, name in self._stored_names:
-            if part not in in_layers and (part, name) not in streamed:
-                self._load(part, name)
+            if (experts := find_experts(layer)) is not None:
+                stream_experts(experts, stored, self._paths[experts])
+            for name, part in layer.named_children():
+                if name in ("mlp", "feed_forward") and not hasattr(part, "experts"):
+                    blocks.split_positions(part)
+        self._load_what_stays()
 
         # Older layers return a tuple and newer ones a tensor; the stand-ins must do the same.
         self._layers_return_tuples = False
@@ -65,46 +76,70 @@ class LayerwiseModel:
         positions: list[list[int]],
         progress: Progress = silent,
         watch: Callable[[list[NDArray[np.float32]]], None] = lambda streams: None,
+        routings: Sequence[Routing] = (),
     ) -> Iterator[NDArray[np.float32]]:
         """For each row in turn, its logits at the given positions.
 
-        `watch` sees every row's residual stream before the first layer, and after each.
+        `watch` sees every row's residual stream before the first layer, and after each. With
+        `routings`, each row's routers run under its own.
         """
         with torch.no_grad():
             states = self._embed(rows, len(self._layers))
+            for state, routing in zip(states, routings, strict=False):
+                state.routing = routing
             watch([state.hidden[0].numpy() for state in states])
             for index, layer in enumerate(self._layers):
                 progress("Running PyTorch", index, len(self._layers))
-                with self._loaded(layer):
-                    for state in states:
-                        args, kwargs = state.calls[index]
-                        output = layer(state.hidden, *args, **kwargs)
-                        state.hidden = output[0] if isinstance(output, tuple) else output
+                self._advance(states, index, layer)
                 watch([state.hidden[0].numpy() for state in states])
             progress("Running PyTorch", len(self._layers), len(self._layers))
             wanted = [state.hidden[0, at] for state, at in zip(states, positions, strict=True)]
             del states
         yield from self._finish(wanted)
 
+    def _load_what_stays(self) -> None:
+        """The small parameters around the layers, and any buffers that the files hold."""
+        in_layers = set(self._layers.modules())
+        streamed = {(part, "weight") for part in (*self._tables, self._head)}
+        for part in self._paths.keys() - in_layers:
+            for name in _own_parameters(part):
+                if (part, name) not in streamed:
+                    self._load(part, name)
+        stored = self._stored.names
+        for name, buffer in self.module.named_buffers():
+            if name in stored:
+                buffer.copy_(self._stored.read(name))
+
+    def _advance(self, states: list[_RowState], index: int, layer: Any) -> None:
+        runs = [partial(state.run, index, layer) for state in states]
+        experts = find_experts(layer)
+        with self._loaded(layer):
+            outputs = (run() for run in runs) if experts is None else run_together(experts, runs)
+            for state, output in zip(states, outputs, strict=True):
+                state.hidden = output[0] if isinstance(output, tuple) else output
+
     def _try_first_layer(self) -> Any:
         """Its output for one token. Code that alters weights as it runs is caught here."""
         [row] = self._embed([[0]], layers=1)
-        args, kwargs = row.calls[0]
-        _drop(self._table, "weight")
+        for table in self._tables:
+            _drop(table, "weight")
         with torch.no_grad(), self._loaded(self._layers[0]):
-            output = self._layers[0](row.hidden, *args, **kwargs)
-            check_weights(self.module, self._files)
+            output = row.run(0, self._layers[0])
+            check_weights(self.module, self._stored)
         return output
 
     def _embed(self, rows: list[list[int]], layers: int) -> list[_RowState]:
-        # The table holds only the tokens in use, and the rows are renumbered to match.
-        used = torch.tensor(sorted({token for row in rows for token in row}))
-        name = self._stored_names[self._table, "weight"]
-        self._table.weight = _parameter(
-            blocks.read_table_rows(self._files, name, self._table, used)
-        )
-        self._table.padding_idx = None
-        return [self._record(torch.searchsorted(used, torch.tensor([row])), layers) for row in rows]
+        # A table holds only the tokens in use, and the rows are renumbered to match.
+        used = sorted({token for row in rows for token in row})
+        for table in self._tables:
+            name, width = f"{self._paths[table]}.weight", table.embedding_dim
+            table.weight = _parameter(blocks.read_table_rows(self._stored, name, width, used))
+            table.padding_idx = None
+        places = {token: place for place, token in enumerate(used)}
+        states = [self._record(torch.tensor([[places[t] for t in row]]), layers) for row in rows]
+        for table in self._tables:  # One row serves the passes over the head.
+            table.weight = _parameter(table.weight[:1].clone())
+        return states
 
     def _record(self, input_ids: torch.Tensor, layers: int) -> _RowState:
         row = _RowState()
@@ -142,13 +177,8 @@ class LayerwiseModel:
             hidden = stand_in(*args, **kwargs)
             return (hidden,) if self._layers_return_tuples else hidden
 
-        for layer in self._layers:
-            layer.forward = forward
-        try:
+        with blocks.standing_in(self._layers, forward):
             return self.module(input_ids=input_ids, use_cache=False, return_dict=True)
-        finally:
-            for layer in self._layers:
-                del layer.forward
 
     @contextmanager
     def _loaded(self, layer: Any) -> Iterator[None]:
@@ -160,14 +190,7 @@ class LayerwiseModel:
             _drop(part, name)
 
     def _load(self, part: Any, name: str) -> None:
-        stored_name = self._stored_names[part, name]
-        tensor, expected = self._files.read(stored_name), getattr(part, name).shape
-        if tensor.shape != expected:
-            raise BadInputError(
-                f"{stored_name} has shape {list(tensor.shape)}, and config.json implies "
-                f"{list(expected)}. Use the config that the weights were saved with."
-            )
-        setattr(part, name, _parameter(tensor))
+        setattr(part, name, _parameter(self._stored.read(f"{self._paths[part]}.{name}")))
 
 
 def _parameter(tensor: torch.Tensor) -> torch.nn.Parameter:
@@ -180,32 +203,3 @@ def _drop(part: Any, name: str) -> None:
 
 def _own_parameters(part: Any) -> list[str]:
     return [name for name, _ in part.named_parameters(recurse=False)]
-
-
-def _stored_names(module: Any, files: WeightFiles) -> dict[tuple[Any, str], str]:
-    """Where each parameter is in the files. None may be missing, and no tensor left over."""
-    stored = files.names
-    found = {}
-    for path, part in module.named_modules():
-        for name in _own_parameters(part):
-            full = f"{path}.{name}"
-            # A bare decoder is saved without the causal LM's prefix.
-            bare = full.removeprefix(f"{module.base_model_prefix}.")
-            found[part, name] = bare if bare in stored else full
-
-    head, table = module.get_output_embeddings(), module.get_input_embeddings()
-    if getattr(module.config, "tie_word_embeddings", False):
-        for absent, other in ((head, table), (table, head)):
-            if found[absent, "weight"] not in stored:
-                found[absent, "weight"] = found[other, "weight"]
-
-    buffers = {name for name, _ in module.named_buffers()}
-    spare = stored - set(found.values()) - buffers - files.value_heads
-    unused = {name for name in spare if ".rotary_emb." not in name}
-    for problem, names in (("lacks", set(found.values()) - stored), ("has an unused", unused)):
-        if names:
-            raise BadInputError(
-                f"The checkpoint {problem} tensor {min(names)} for {type(module).__name__} "
-                f"({len(names)} in all). Use the config that the weights were saved with."
-            )
-    return found

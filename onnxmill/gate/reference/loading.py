@@ -1,31 +1,39 @@
 """Sets a model folder up to run in PyTorch: whole or layer by layer, and watched if need be."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
 
-from onnxmill.gate.reference import runs_remote_code
+from onnxmill.gate.reference import check_transformers, runs_layerwise, runs_remote_code
 from onnxmill.gate.reference.blocks import BLOCKWISE_ATTENTION
 from onnxmill.gate.reference.layerwise import LayerwiseModel
 from onnxmill.gate.reference.weights import WeightFiles
-from onnxmill.gate.reference.whole import WholeModel
+from onnxmill.gate.reference.whole import WholeModel, float_config
 
-# Those whose layers are a plain chain, each with an `mlp`, as LayerwiseModel requires.
-_LAYERWISE_TYPES = {"gemma", "gemma2", "llama", "mistral", "phi3", "phi3small", "qwen2", "qwen3"}
+_HUGE_FLOATS = 1 << 26
 
 
 def load_reference(folder: Path, trust_remote_code: bool) -> LayerwiseModel | WholeModel:
+    check_transformers(folder)
     remote = runs_remote_code(folder, trust_remote_code)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=remote)
-    if config.model_type not in _LAYERWISE_TYPES:
+    if not runs_layerwise(folder):
         return WholeModel(folder, trust_remote_code=remote)
 
+    config = float_config(folder, remote)
+    if (text := getattr(config, "text_config", None)) is not None:
+        # Either may say so. A head that is in the files is used in any case.
+        text.tie_word_embeddings = any(
+            getattr(one, "tie_word_embeddings", False) for one in (config, text)
+        )
+        config = text
     # Buffers, such as rotary tables, are computed by the constructors and must stay real.
-    with register_module_parameter_registration_hook(_without_storage):
+    with register_module_parameter_registration_hook(_without_storage), _NothingHuge():
         module = AutoModelForCausalLM.from_config(
             config,
             dtype=torch.float32,
@@ -33,6 +41,7 @@ def load_reference(folder: Path, trust_remote_code: bool) -> LayerwiseModel | Wh
             attn_implementation="eager" if remote else BLOCKWISE_ATTENTION,
             trust_remote_code=remote,
         )
+    module.base_model_prefix = "model"  # transformers 4.57 misstates Gemma 3's.
     return LayerwiseModel(module.eval(), WeightFiles(folder))
 
 
@@ -40,6 +49,24 @@ def _without_storage(module: Any, name: str, parameter: Any) -> torch.nn.Paramet
     if parameter.is_meta:
         return None
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+class _NothingHuge(TorchFunctionMode):  # type: ignore[misc]
+    """A parameter is allocated before it is registered, and Gemma 4 has one of 9 GB or more."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.empty:
+            outline = function(*args, **kwargs | {"device": "meta"})
+            if outline.numel() > _HUGE_FLOATS:
+                return outline
+        return function(*args, **kwargs)
 
 
 class ActivationPeak:

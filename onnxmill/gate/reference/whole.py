@@ -53,10 +53,18 @@ class WholeModel:
             yield logits[0, at].numpy()
 
 
+def float_config(folder: Path, trust_remote_code: bool) -> Any:
+    """With no word of quantization, since `WeightFiles` gives floats."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    for part in (config, getattr(config, "text_config", None) or config):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 def _load(folder: Path, files: WeightFiles, trust_remote_code: bool) -> Any:
     """The model, and transformers' account of the names that it missed or did not expect."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    config = float_config(folder, trust_remote_code)
     tied_head = getattr(config, "tie_word_embeddings", False) and _HEAD in files.names
     if files.wrapped or tied_head:
         with torch.device("meta"):
