@@ -30,7 +30,7 @@ class LayerMemory(Frozen):
 
     kv: tuple[PositiveInt, PositiveInt] | None = None  # heads, and their size
     # Float32 shapes that do not grow with the row: "convolution" is [channels, taps - 1], and
-    # "recurrent" is [value heads, value size, key size].
+    # "recurrent" is [value heads, key size, value size].
     states: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
 
 
@@ -67,6 +67,7 @@ class ModelSpec(Versioned):
     sliding_window: int | None = None
     sparse_window: int | None = None
     rope_switch: int | None = None
+    query_period: int | None = Field(None, exclude_if=lambda period: period is None)
 
     # False where a row's logits would depend on its neighbours: run one row per call.
     batchable: bool = True

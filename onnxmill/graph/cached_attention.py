@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture, Attention, BlockSparsity
-from onnxmill.graph.index import WeightIndex
+from onnxmill.families.architecture import Architecture, Attention, BlockSparsity, QueryGrowth
+from onnxmill.graph.index import StoredTensor, WeightIndex
 from onnxmill.graph.providers import AttentionKernel
-from onnxmill.graph.rotary import COS, SIN, table_rows
+from onnxmill.graph.rotary import query_factors, table_names, table_rows, turning_pairs
 from onnxmill.graph.sparsity import sparse_bias, sparse_layouts
 from onnxmill.graph.tape import Operand, Tape
 
 _INT32 = ir.DataType.INT32
+_PARTS = ("key", "value")
 
 
 @dataclass(frozen=True)
@@ -38,67 +40,77 @@ class CachedAttention:
         step: Step,
     ) -> None:
         self._tape, self._architecture, self._kernel, self._step = tape, architecture, kernel, step
-        layout = self._layout = architecture.head_layout
-        self._biases: dict[BlockSparsity, ir.Value] = {}
-        self._tables = (weights.tensors[COS], weights.tensors[SIN])
+        self._mixers, self._tensors = architecture.attentions, weights.tensors
         self._cache_type, self._cache_rows = tape.float_type, "batch_size"
+        self._written: dict[int, Sequence[ir.Value]] = {}
         self.past: list[ir.Value] = []
         self.present: list[ir.Value] = []
+
+        # Layers that are alike share these values.
+        self._bias, self._growth = cache(self._new_bias), cache(self._new_growth)
+        self._rows: dict[bool, ir.Value] = {}
 
         self._last_positions = tape.cast(tape.op("Sub", step.lengths, 1), _INT32)
         self._longest = tape.cast(step.longest, _INT32)
         new_tokens = tape.op("Unsqueeze", step.new_tokens, [0])
-        self._by_row = tape.op("Concat", [-1], new_tokens, [sum(layout.qkv_sizes)], axis=0)
-        # The kernel's own RoPE reads one start position for a whole first call, so it cannot
-        # give rows different regimes. It also wants widths that suit its vector code.
-        self._kernel_rotates = (
-            kernel.packed
-            and layout.long_rope is None
-            and layout.head_size % 16 == 0
-            and len(layout.rope.frequencies) % 8 == 0
-        )
+        self._row_shapes = {
+            sizes: tape.op("Concat", [-1], new_tokens, [sum(sizes)], axis=0)
+            for sizes in dict.fromkeys(mixer.qkv_sizes for mixer in self._mixers.values())
+        }
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
-        tape = self._tape
-        past = [self._cache(f"past_key_values.{number}.{part}") for part in ("key", "value")]
-        attended, *present = self._through_cache(
-            number, tape.op("Reshape", qkv, self._by_row), past
-        )
-        for part, value in zip(("key", "value"), present, strict=True):
+        tape, mixer = self._tape, self._mixers[number]
+        qkv = self._by_row(mixer, qkv)
+        if mixer.query_growth:  # A factor on a whole query may as well come before RoPE.
+            qkv = tape.op("Mul", qkv, self._growth(mixer.query_growth, mixer.qkv_sizes))
+        if mixer.reads_layer is None:
+            attended = self._with_own_cache(number, qkv)
+        else:
+            [attended] = self._through_cache(number, qkv, self._written[mixer.reads_layer])
+        return tape.op("Reshape", attended, [-1, mixer.qkv_sizes[0]])
+
+    def _with_own_cache(self, number: int, qkv: ir.Value) -> ir.Value:
+        shape = self._cache_shape(number, "past_sequence_length")
+        past = [ir.val(f"past_key_values.{number}.{p}", self._cache_type, shape) for p in _PARTS]
+        attended, *present = self._through_cache(number, qkv, past)
+        for part, value in zip(_PARTS, present, strict=True):
             value.name, value.type = f"present.{number}.{part}", past[0].type
-            value.shape = self._cache_shape("total_sequence_length")
+            value.shape = self._cache_shape(number, "total_sequence_length")
+        self._written[number] = present
         self.past += past
         self.present += present
-        return tape.op("Reshape", attended, [-1, self._layout.qkv_sizes[0]])
+        return attended
 
     def _through_cache(
-        self, number: int, qkv: ir.Value, past: list[ir.Value]
+        self, number: int, qkv: ir.Value, past: Sequence[ir.Value]
     ) -> Sequence[ir.Value]:
-        """The attended values, then the present keys and values, from [batch, new tokens, QKV]."""
-        mixer = self._architecture.layers[number].mixer
-        inputs = [*self._query_key_value(mixer, qkv), *past]
+        """The attended values, then any present keys and values, from [batch, new tokens, QKV]."""
+        mixer = self._mixers[number]
+        inputs = [*self._query_key_value(number, qkv), *past]
         if mixer.sparsity and self._kernel.sparsity == "operator":
             layouts = sparse_layouts(mixer.sparsity, mixer.heads, self._architecture.context_length)
             inputs += [*layouts, self._longest, self._tape.cast(self._step.lengths, _INT32)]
             size = mixer.sparsity.block_size
-            return self._attend(mixer, inputs, [], "SparseAttention", sparse_block_size=size)
+            return self._attend(number, inputs, operator="SparseAttention", sparse_block_size=size)
         inputs += [self._last_positions, self._longest]
-        if mixer.sparsity and mixer.sparsity not in self._biases:
-            bias = self._sparse_bias(mixer.sparsity, self._positions, self._step.longest)
-            self._biases[mixer.sparsity] = bias
-        extra_inputs: list[Operand] = [None, self._biases[mixer.sparsity]] if mixer.sparsity else []
-        return self._attend(mixer, inputs, extra_inputs)
+        bias = self._bias(mixer.sparsity, mixer.heads) if mixer.sparsity else None
+        return self._attend(number, inputs, bias, outputs=3 if mixer.reads_layer is None else 1)
 
     def _attend(
         self,
-        mixer: Attention,
+        number: int,
         inputs: list[Operand],
-        extra_inputs: list[Operand],
+        bias: ir.Value | None = None,
+        cache_scales: Sequence[Operand] = (),
         operator: str = "GroupQueryAttention",
         outputs: int = 3,
         **extra: object,
     ) -> Sequence[ir.Value]:
-        inputs = [*inputs, *(self._tables if self._kernel_rotates else (None, None)), *extra_inputs]
+        mixer = self._mixers[number]
+        rotates = self._kernel_rotates(mixer)
+        tables = self._tables(number) if rotates else [None, None]
+        sinks = self._tensors[f"layers.{number}.sinks"] if mixer.sinks else None
+        inputs = [*inputs, *tables, None, bias, sinks, *cache_scales]
         while inputs[-1] is None:
             inputs.pop()
         return self._tape.ops(
@@ -108,29 +120,53 @@ class CachedAttention:
             num_heads=mixer.heads,
             kv_num_heads=mixer.kv_heads,
             scale=mixer.scale,
-            do_rotary=int(self._kernel_rotates),
+            do_rotary=int(rotates),
             local_window_size=mixer.window,
             softcap=mixer.softcap,
             **extra,
         )
 
-    def _query_key_value(self, mixer: Attention, qkv: ir.Value) -> list[Operand]:
-        if self._kernel_rotates:
-            return [qkv, None, None]
-        query, key, value = self._tape.ops(3, "Split", qkv, list(mixer.qkv_sizes), axis=2)
-        return [
-            self._rotate(query, mixer.heads, self._table_rows),
-            self._rotate(key, mixer.kv_heads, self._table_rows),
-            value,
-        ]
+    def _kernel_rotates(self, mixer: Attention) -> bool:
+        # The kernel's own RoPE reads one start position for a whole first call, so it cannot
+        # give rows different regimes. It also wants widths that suit its vector code.
+        return (
+            self._kernel.packed
+            and mixer.rope is not None
+            and mixer.long_rope is None
+            and mixer.reads_layer is None
+            and mixer.head_size % 16 == 0
+            and turning_pairs(mixer) % 8 == 0
+        )
 
-    def _rotate(self, x: ir.Value, heads: int, rows: ir.Value) -> ir.Value:
+    def _query_key_value(self, number: int, qkv: ir.Value) -> list[Operand]:
+        tape, mixer = self._tape, self._mixers[number]
+        if mixer.reads_layer is not None:
+            # With no new keys and no present outputs, the kernel only reads the past ones.
+            nothing = tape.op("Slice", qkv, [0, 0], [0, mixer.kv_heads * mixer.head_size], [1, 2])
+            return [self._rotate(number, qkv, mixer.heads), nothing, nothing]
+        if self._kernel_rotates(mixer) or (self._kernel.packed and mixer.rope is None):
+            return [qkv, None, None]
+        query, key, value = tape.ops(3, "Split", qkv, list(mixer.qkv_sizes), axis=2)
+        query = self._rotate(number, query, mixer.heads)
+        return [query, self._rotate(number, key, mixer.kv_heads), value]
+
+    def _rotate(
+        self, number: int, x: ir.Value, heads: int, rows: ir.Value | None = None
+    ) -> ir.Value:
+        if (mixer := self._mixers[number]).rope is None:
+            return x
         return self._tape.op(
             "com.microsoft.RotaryEmbedding",
-            *(x, rows, *self._tables),
+            *(x, rows or self._table_rows(mixer), *self._tables(number)),
             num_heads=heads,
-            rotary_embedding_dim=2 * len(self._layout.rope.frequencies),
+            rotary_embedding_dim=2 * turning_pairs(mixer),
         )
+
+    def _tables(self, number: int) -> list[StoredTensor]:
+        return [self._tensors[name] for name in table_names(self._architecture, number) or ()]
+
+    def _by_row(self, mixer: Attention, qkv: ir.Value) -> ir.Value:
+        return self._tape.op("Reshape", qkv, self._row_shapes[mixer.qkv_sizes])
 
     @cached_property
     def _positions(self) -> ir.Value:
@@ -140,18 +176,26 @@ class CachedAttention:
         offsets = tape.op("Range", 0, step.new_tokens, 1)
         return tape.op("Add", tape.op("Unsqueeze", cached, [1]), offsets)
 
-    @cached_property
-    def _table_rows(self) -> ir.Value:
-        return table_rows(self._tape, self._layout, self._positions, self._step.long_rows)
+    def _table_rows(self, mixer: Attention) -> ir.Value:
+        if (long := mixer.long_rope is not None) not in self._rows:
+            self._rows[long] = table_rows(self._tape, mixer, self._positions, self._step.long_rows)
+        return self._rows[long]
+
+    def _new_growth(self, growth: QueryGrowth, sizes: tuple[int, int, int]) -> ir.Value:
+        """[batch, new tokens, QKV], with ones for the keys and values."""
+        tape, positions = self._tape, self._tape.op("Unsqueeze", self._positions, [2])
+        factors = query_factors(tape, growth, self._architecture.context_length, positions)
+        return tape.op("Where", np.arange(sum(sizes)) < sizes[0], factors, 1.0)
+
+    def _new_bias(self, sparsity: BlockSparsity, heads: int) -> ir.Value:
+        return self._sparse_bias(sparsity, heads, self._positions, self._step.longest)
 
     def _sparse_bias(
-        self, sparsity: BlockSparsity, positions: ir.Value, length: ir.Value
+        self, sparsity: BlockSparsity, heads: int, positions: ir.Value, length: ir.Value
     ) -> ir.Value:
         keys = self._tape.op("Unsqueeze", self._tape.op("Range", 0, length, 1), [0])
-        return sparse_bias(self._tape, sparsity, self._layout.heads, positions, keys)
+        return sparse_bias(self._tape, sparsity, heads, positions, keys)
 
-    def _cache(self, name: str) -> ir.Value:
-        return ir.val(name, self._cache_type, self._cache_shape("past_sequence_length"))
-
-    def _cache_shape(self, length: str) -> ir.Shape:
-        return ir.Shape([self._cache_rows, self._layout.kv_heads, length, self._layout.head_size])
+    def _cache_shape(self, number: int, length: str) -> ir.Shape:
+        mixer = self._mixers[number]
+        return ir.Shape([self._cache_rows, mixer.kv_heads, length, mixer.head_size])

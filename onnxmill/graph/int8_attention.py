@@ -6,6 +6,7 @@ and then attends to them as floats, one prompt's chunk at a time.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from onnxmill.graph.index import WeightIndex, cache_scale_names
 from onnxmill.graph.linear import Products, rotate
 from onnxmill.graph.packing import ChunkTable, Packing, token_places
 from onnxmill.graph.providers import KERNELS
+from onnxmill.graph.rotary import turning_pairs
 from onnxmill.graph.tape import Operand, Tape
 
 _WHOLE_NUMBERS = np.ones(1, np.float32)
@@ -33,35 +35,43 @@ class Int8Attention(CachedAttention):
         products: Products,
     ) -> None:
         super().__init__(tape, architecture, weights, KERNELS["cpu"], step)
-        self._tensors, self._products, layout = weights.tensors, products, self._layout
+        self._products, mixers = products, dict.fromkeys(self._mixers.values())
         self._cache_type, self._cache_rows = ir.DataType.INT8, "slots"
-        self._kernel_rotates = False  # RoPE must come before the gains and the rotation.
         self._chunk_count = tape.op("Gather", tape.op("Shape", packing.chunks), 0)
         self._decoding = tape.op("Equal", self._chunk_count, 0)
-        self._places = token_places(tape, packing, self._positions, layout.kv_heads)
+        self._places = {
+            heads: token_places(tape, packing, self._positions, heads)
+            for heads in dict.fromkeys(mixer.kv_heads for mixer in mixers)
+        }
         self._all_tokens = ChunkTable(tape, packing, self._positions)
         self._wanted_tokens = ChunkTable(tape, packing, self._positions, wanted)
 
-        # Splitting the values off for RoPE would copy Q, K and V twice. They go through it at
-        # position 0, which only multiplies them by its amplitude.
-        turning = layout.heads + layout.kv_heads
-        is_turned = [1] * turning + [0] * layout.kv_heads
-        self._rows_by_head = tape.op("Mul", self._table_rows, is_turned)  # [tokens, all heads]
-        self._amplified = np.ones((len(is_turned), layout.head_size), np.float32)
-        rope = layout.rope
-        self._amplified[turning:, : 2 * len(rope.frequencies)] = rope.amplitude
+        by_head = cache(self._rows_by_head)
+        self._head_rows = {
+            mixer: by_head(self._table_rows(mixer), mixer.heads, mixer.kv_heads)
+            for mixer in mixers
+            if mixer.rope
+        }
 
     def __call__(self, number: int, qkv: ir.Value) -> ir.Value:
-        attended, layout = super().__call__(number, qkv), self._layout
-        return self._products.turn_back(attended, layout.qkv_sizes[0], layout.head_size)
+        attended, mixer = super().__call__(number, qkv), self._mixers[number]
+        return self._products.turn_back(attended, mixer.qkv_sizes[0], mixer.head_size)
+
+    def _kernel_rotates(self, mixer: Attention) -> bool:
+        return False  # RoPE must come before the gains and the rotation.
+
+    def _rows_by_head(self, rows: ir.Value, heads: int, kv_heads: int) -> ir.Value:
+        """[tokens, all heads]. Splitting the values off for RoPE would copy Q, K and V twice.
+        They go through it at position 0, which only multiplies them by its amplitude."""
+        return self._tape.op("Mul", rows, [1] * (heads + kv_heads) + [0] * kv_heads)
 
     def _through_cache(
-        self, number: int, qkv: ir.Value, past: list[ir.Value]
+        self, number: int, qkv: ir.Value, past: Sequence[ir.Value]
     ) -> Sequence[ir.Value]:
         scaled = self._scaled(number, qkv)
         attended, *present = self._tape.choose(
             self._decoding,
-            lambda: self._decode(self._architecture.layers[number].mixer, scaled, past),
+            lambda: self._decode(number, scaled, past),
             lambda: self._prefill(number, scaled, past),
             [self._tape.float_type, self._cache_type, self._cache_type],
         )
@@ -69,41 +79,48 @@ class Int8Attention(CachedAttention):
         return [self._tape.op("Mul", attended, self._tensors[steps]), *present]
 
     def _scaled(self, number: int, qkv: ir.Value) -> ir.Value:
-        tape, size = self._tape, self._layout.head_size
-        turned = self._rotate(tape.op("Reshape", qkv, [0, -1, size]), 1, self._rows_by_head)
-        name, _ = cache_scale_names(number)
+        tape, mixer = self._tape, self._mixers[number]
+        size, (name, _) = mixer.head_size, cache_scale_names(number)
+        heads = tape.op("Reshape", qkv, [0, -1, size])
+        turned = self._rotate(number, heads, 1, self._head_rows.get(mixer))
         gains = tape.op("Reshape", self._tensors[name], [-1, size])
-        gained = tape.op("Mul", turned, tape.op("Div", gains, self._amplified))
-        return tape.op("Reshape", rotate(tape, gained, size), self._by_row)
+        if mixer.rope:
+            amplified = np.ones((mixer.heads + 2 * mixer.kv_heads, size), np.float32)
+            amplified[-mixer.kv_heads :, : 2 * turning_pairs(mixer)] = mixer.rope.amplitude
+            gains = tape.op("Div", gains, amplified)
+        return self._by_row(mixer, rotate(tape, tape.op("Mul", turned, gains), size))
 
     def _decode(
-        self, mixer: Attention, scaled: ir.Value, past: list[ir.Value]
+        self, number: int, scaled: ir.Value, past: Sequence[ir.Value]
     ) -> Sequence[ir.Value]:
-        sparsity, longest = mixer.sparsity, self._step.longest
-        bias = self._sparse_bias(sparsity, self._positions, longest) if sparsity else None
+        mixer = self._mixers[number]
         return self._attend(
-            mixer,
+            number,
             [scaled, None, None, *past, self._last_positions, self._longest],
-            [None, bias, None, _WHOLE_NUMBERS, _WHOLE_NUMBERS],
+            # Not the shared bias: a value that is made in this branch cannot leave it.
+            self._new_bias(mixer.sparsity, mixer.heads) if mixer.sparsity else None,
+            [_WHOLE_NUMBERS, _WHOLE_NUMBERS],
             kv_cache_bit_width=8,
             k_quant_type="PER_TENSOR",
             v_quant_type="PER_TENSOR",
         )
 
-    def _prefill(self, number: int, scaled: ir.Value, past: list[ir.Value]) -> Sequence[ir.Value]:
-        tape, layout = self._tape, self._layout
-        query, *new = tape.ops(3, "Split", scaled, list(layout.qkv_sizes), axis=2)
+    def _prefill(
+        self, number: int, scaled: ir.Value, past: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
+        tape, mixer = self._tape, self._mixers[number]
+        query, *new = tape.ops(3, "Split", scaled, list(mixer.qkv_sizes), axis=2)
         codes = (tape.op("QuantizeLinear", x, np.float32(1), np.int8(0)) for x in new)
-        by_head = (tape.op("Reshape", x, [-1, layout.head_size]) for x in codes)
+        by_head = (tape.op("Reshape", x, [-1, mixer.head_size]) for x in codes)
         # In place, since the runner binds the present cache to the past one's memory.
         present = [
-            tape.op("ScatterND", cache, self._places, x)
-            for cache, x in zip(past, by_head, strict=True)
+            tape.op("ScatterND", cached, self._places[mixer.kv_heads], x)
+            for cached, x in zip(past, by_head, strict=True)
         ]
         attended = tape.joined(
             self._chunk_count,
             lambda index: self._attend_chunk(number, index, query, present),
-            empty=np.zeros((0, 1, layout.qkv_sizes[0]), np.float32),
+            empty=np.zeros((0, 1, mixer.qkv_sizes[0]), np.float32),
         )
         return [attended, *present]
 
@@ -111,29 +128,30 @@ class Int8Attention(CachedAttention):
         self, number: int, index: ir.Value, query: ir.Value, caches: list[ir.Value]
     ) -> ir.Value:
         """[the chunk's tokens, 1, heads * head size]. The caches already hold the chunk."""
-        tape, layers = self._tape, self._architecture.layers
-        mixer = layers[number].mixer
+        tape, mixer = self._tape, self._mixers[number]
         query_size, key_size, _ = mixer.qkv_sizes
         # What the last layer attends to reaches nothing but the token's own logits.
-        table = self._wanted_tokens if number == len(layers) - 1 else self._all_tokens
+        is_last = number == len(self._architecture.layers) - 1
+        table = self._wanted_tokens if is_last else self._all_tokens
         chunk, bias = table[index], None
         floats = [
             tape.cast(
-                tape.op("Slice", cache, chunk.cache_start, chunk.cache_end, [0, 2]), tape.float_type
+                tape.op("Slice", codes, chunk.cache_start, chunk.cache_end, [0, 2]), tape.float_type
             )
-            for cache in caches
+            for codes in caches
         ]
         if mixer.sparsity:
             positions = tape.op("Slice", self._positions, chunk.first, chunk.end)
             length = tape.cast(chunk.length, ir.DataType.INT64)
-            bias = self._sparse_bias(mixer.sparsity, tape.op("Reshape", positions, [1, -1]), length)
+            positions = tape.op("Reshape", positions, [1, -1])
+            bias = self._sparse_bias(mixer.sparsity, mixer.heads, positions, length)
         # With no new keys and no present outputs, the kernel reads the past ones without a copy.
         nothing = np.zeros((1, 0, key_size), np.float32)
         own = tape.op("Slice", query, chunk.first, chunk.end)
         query = tape.op("Reshape", own, [1, -1, query_size])
         inputs: list[Operand] = [query, nothing, nothing, *floats]
         inputs += [chunk.last_position, chunk.length]
-        [attended] = self._attend(mixer, inputs, [None, bias], outputs=1)
+        [attended] = self._attend(number, inputs, bias, outputs=1)
         attended = tape.op("Reshape", attended, [-1, 1, query_size])
         if table.skips:
             return tape.op("Pad", attended, tape.op("Mul", chunk.skipped, [1, 0]), None, [0])

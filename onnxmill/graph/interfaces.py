@@ -7,6 +7,7 @@ from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
 from onnxmill.graph.decoder import Decoder
+from onnxmill.graph.description import METADATA_KEY, described, needs_description
 from onnxmill.graph.engine_linear import EngineProducts
 from onnxmill.graph.even_rows import logits_in_even_rows
 from onnxmill.graph.index import BlockMatrix, WeightIndex
@@ -16,7 +17,7 @@ from onnxmill.graph.packing import Packing
 from onnxmill.graph.plain_attention import PlainAttention
 from onnxmill.graph.plain_linear import PlainProducts
 from onnxmill.graph.providers import KERNELS
-from onnxmill.graph.rotary import COS, is_long
+from onnxmill.graph.rotary import is_long, rope_switch
 from onnxmill.graph.tape import Tape
 
 _INT64 = ir.DataType.INT64
@@ -39,6 +40,8 @@ def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     """For our engine: unpadded rows, a cache bound in place, and logits only where asked."""
     tape = Tape()
     model = tape.model(*record_engine(tape, architecture, weights))
+    if needs_description(architecture):
+        model.metadata_props[METADATA_KEY] = described(architecture, weights)
     return RemoveUnusedNodesPass()(model).model
 
 
@@ -51,7 +54,7 @@ def record_engine(
     wanted = ir.val("logit_indices", _INT64, ["wanted"])
     inputs = [input_ids, past_lengths, wanted]
     long_rows = None
-    if architecture.head_layout.long_rope:
+    if rope_switch(architecture):
         # An input, since a prompt's first chunk cannot tell how long the prompt is.
         long_rows = ir.val("long_rope", ir.DataType.BOOL, ["batch_size"])
         inputs.append(long_rows)
@@ -80,13 +83,13 @@ def record_engine(
 
 def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Provider) -> ir.Model:
     """For onnxruntime-genai: rows padded on the right, with their lengths in a mask."""
-    tape = Tape(weights.tensors[COS].dtype)
+    tape = Tape(weights.tensors["final_norm"].dtype)
     input_ids = ir.val("input_ids", _INT64, _ROWS)
     mask = ir.val("attention_mask", _INT64, ["batch_size", "total_sequence_length"])
 
     lengths = tape.op("ReduceSum", mask, [1], keepdims=0)
     # The regime follows the mask's sum: with a static cache its width is the maximum length.
-    long_rows = is_long(tape, architecture.head_layout, lengths)
+    long_rows = is_long(tape, architecture, lengths)
     step = Step(_row_length(tape, input_ids), lengths, _row_length(tape, mask), long_rows)
     attention = CachedAttention(tape, architecture, weights, KERNELS[provider], step)
     products = Products(tape, int8_activations=provider == "cpu")

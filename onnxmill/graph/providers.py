@@ -10,7 +10,10 @@ from typing import Literal
 
 from onnxmill.artifact import Provider
 from onnxmill.errors import UnsupportedModelError
-from onnxmill.families.architecture import Architecture
+from onnxmill.families.architecture import Architecture, Attention, Experts
+from onnxmill.graph.rotary import rope_switches
+
+_WIDEST_GPU_HEAD = 256  # of FlashAttention
 
 
 @dataclass(frozen=True)
@@ -31,27 +34,56 @@ KERNELS: dict[Provider, AttentionKernel] = {
 
 
 def check_provider(architecture: Architecture, provider: Provider) -> None:
-    if (head_size := architecture.head_layout.head_size) % 8:
+    for mixer in architecture.attentions.values():
+        if mixer.head_size % 8:
+            raise UnsupportedModelError(
+                "ONNX Runtime's attention needs a head size that is a multiple of 8, and this "
+                f"model's is {mixer.head_size}. Use `--exporter optimum`."
+            )
+    if len(rope_switches(architecture)) > 1:
         raise UnsupportedModelError(
-            f"ONNX Runtime's attention needs a head size that is a multiple of 8, and this model's "
-            f"is {head_size}. Use `--exporter optimum`."
+            "This model's layers switch to LongRoPE at different lengths, and an artifact states "
+            "one. Use `--exporter optimum`."
         )
-    if missing := _missing_features(architecture, KERNELS[provider]):
-        able = [name for name, k in KERNELS.items() if not _missing_features(architecture, k)]
+    if missing := _missing_features(architecture, provider):
+        able = [name for name in KERNELS if not _missing_features(architecture, name)]
         raise UnsupportedModelError(
-            f"This model needs {' and '.join(missing)}, which attention on the {provider} provider "
+            f"This model needs {' and '.join(missing)}, which a graph for the {provider} provider "
             f"does not honour. Export it for {' or '.join(able)}, with --provider {able[0]} "
             "and no --precision."
         )
 
 
-def _missing_features(architecture: Architecture, kernel: AttentionKernel) -> list[str]:
-    mixers = architecture.mixers
+def needs_float_cache(architecture: Architecture) -> bool:
+    """The int8 cache packs many rows' tokens into one call, and each layer writes its own."""
+    mixers = (layer.mixer for layer in architecture.layers)
+    return not all(isinstance(mixer, Attention) and mixer.reads_layer is None for mixer in mixers)
+
+
+def check_int8_cache(architecture: Architecture) -> None:
+    if needs_float_cache(architecture):
+        raise UnsupportedModelError(
+            "An int8 kv_cache needs every layer to have keys and values of its own, and some of "
+            "this model's keep a state or read another layer's. Set kv_cache to auto or float32."
+        )
+
+
+def _missing_features(architecture: Architecture, provider: Provider) -> list[str]:
+    mixers, layers = architecture.attentions.values(), architecture.layers
+    kernel, on_cpu = KERNELS[provider], provider == "cpu"
     combined = any(mixer.sparsity and (mixer.window or mixer.softcap) for mixer in mixers)
+    wide = any(mixer.head_size > _WIDEST_GPU_HEAD for mixer in mixers)
     features = (
         ("a sliding window", architecture.sliding_window, kernel.sliding_window),
         ("a softcap", any(mixer.softcap for mixer in mixers), kernel.softcap),
         ("a block-sparse mask", any(mixer.sparsity for mixer in mixers), kernel.sparsity),
         ("a window or softcap in a block-sparse layer", combined, kernel.sparsity == "bias"),
+        # CUDA has these three on some of its paths, and a graph cannot choose the path.
+        ("attention sinks", any(mixer.sinks for mixer in mixers), on_cpu),
+        ("shared keys and values", any(m.reads_layer is not None for m in mixers), on_cpu),
+        (f"heads wider than {_WIDEST_GPU_HEAD}", wide, on_cpu),
+        # Both are built in float32.
+        ("experts", any(isinstance(layer.mlp, Experts) for layer in layers), on_cpu),
+        ("layers with a state", len(mixers) < len(layers), on_cpu),
     )
     return [name for name, needed, honoured in features if needed and not honoured]

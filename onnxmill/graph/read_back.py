@@ -1,9 +1,11 @@
 """Recovers from `engine.onnx` the architecture and the weight index that it was built from.
 
-A few nodes give each fact. The builder then runs over those facts, and must arrive at the stored
-graph, so nothing that the graph does can go unread.
+From format 3 on the graph carries a description of both. Before that, a few nodes give each fact.
+The builder then runs over those facts, and must arrive at the stored graph, so nothing that the
+graph does can go unread.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
@@ -11,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, WEIGHTS, ModelSpec
+from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, SPEC, WEIGHTS, ModelSpec
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.families.architecture import (
     Architecture,
@@ -22,7 +24,9 @@ from onnxmill.families.architecture import (
     LongRope,
     Rope,
 )
+from onnxmill.graph.architecture_checks import fits_spec, impossible
 from onnxmill.graph.decoder import LayerStep, Role
+from onnxmill.graph.description import DESCRIBED_FORMAT, METADATA_KEY, Description
 from onnxmill.graph.index import (
     BlockMatrix,
     FloatMatrix,
@@ -31,7 +35,7 @@ from onnxmill.graph.index import (
     StoredTensor,
     WeightIndex,
 )
-from onnxmill.graph.index_checks import misplaced, misshapen
+from onnxmill.graph.index_checks import all_tensors, mislisted, misplaced, misshapen
 from onnxmill.graph.interfaces import genai_graph, record_engine
 from onnxmill.graph.rotary import COS, SIN
 from onnxmill.graph.stored_graph import StoredGraph, attributes
@@ -46,23 +50,51 @@ class UnknownGraphError(UnsupportedModelError):
 
 
 def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]:
-    """Numbers are as the graph has them, in float32, and RoPE's are those that its tables imply."""
+    """All of it is checked, since our kernels trust the sizes and places."""
     try:
-        proto = onnx.ModelProto.FromString((folder / ENGINE_GRAPH).read_bytes()).graph
+        model = onnx.ModelProto.FromString((folder / ENGINE_GRAPH).read_bytes())
         file_size = (folder / WEIGHTS).stat().st_size
     except Exception as error:  # The parser's errors have no built-in base class.
         raise _damaged(folder, str(error)) from error
-    if not proto.output:
+    if not model.graph.output:
         raise _damaged(folder, f"{ENGINE_GRAPH} holds no graph")
+    if spec.format_version >= DESCRIBED_FORMAT:
+        return _from_description(model, folder, spec, file_size)
+    return _from_nodes(model.graph, folder, spec, file_size)
+
+
+def _from_description(
+    model: onnx.ModelProto, folder: Path, spec: ModelSpec, file_size: int
+) -> tuple[Architecture, WeightIndex]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), "")
+    description = Description.decode(
+        text.encode() if isinstance(text, str) else text,  # bytes, if it is not UTF-8
+        f"The description in {folder / ENGINE_GRAPH}",
+        damaged=_damaged(folder, f"{ENGINE_GRAPH} has no readable description of the model"),
+    )
+    architecture, weights = description.architecture, description.weights
+    for part in impossible(architecture):
+        raise _damaged(folder, f"{ENGINE_GRAPH} describes an impossible {part}")
+    if not fits_spec(architecture, spec) or weights.has_int8_cache != (spec.kv_type == "int8"):
+        raise _damaged(folder, f"{ENGINE_GRAPH} and {SPEC} describe different models")
+    for name in mislisted(architecture, weights):
+        raise _damaged(folder, f"the model and its weights disagree on whether there is a {name}")
+    _check_shapes(folder, architecture, weights)
+    _check_places(folder, all_tensors(weights), file_size)
+    return architecture, weights
+
+
+def _from_nodes(
+    proto: onnx.GraphProto, folder: Path, spec: ModelSpec, file_size: int
+) -> tuple[Architecture, WeightIndex]:
+    """Numbers are as the graph has them, in float32, and RoPE's are those that its tables imply."""
     try:
         graph = StoredGraph(proto)
         stored = {tensor.name: _stored_tensor(tensor) for tensor in graph.external}
-        for name in misplaced(stored.values(), file_size):
-            raise _damaged(folder, f"{WEIGHTS} does not hold {name} where {ENGINE_GRAPH} says")
+        _check_places(folder, stored.values(), file_size)
         weights = _index(graph, stored, spec.layers)
         architecture = _architecture(graph, weights, spec, folder / WEIGHTS)
-        for name in misshapen(architecture, weights):
-            raise _damaged(folder, f"the shape of {name} does not fit the model")
+        _check_shapes(folder, architecture, weights)
         if _EARLY_FORMAT_2 in graph.nodes:
             # The builder cannot replay this graph, but its neighbour holds the same model.
             neighbour = ir.to_proto(genai_graph(architecture, weights, "cpu")).SerializeToString()
@@ -74,6 +106,16 @@ def read_back(folder: Path, spec: ModelSpec) -> tuple[Architecture, WeightIndex]
     if not known or weights.has_int8_cache != (spec.kv_type == "int8"):
         raise _unknown(folder)
     return architecture, weights
+
+
+def _check_places(folder: Path, tensors: Iterable[StoredTensor], file_size: int) -> None:
+    for name in misplaced(tensors, file_size):
+        raise _damaged(folder, f"{WEIGHTS} does not hold {name} where {ENGINE_GRAPH} says")
+
+
+def _check_shapes(folder: Path, architecture: Architecture, weights: WeightIndex) -> None:
+    for name in misshapen(architecture, weights):
+        raise _damaged(folder, f"the shape of {name} does not fit the model")
 
 
 def _unknown(folder: Path) -> UnknownGraphError:

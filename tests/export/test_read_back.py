@@ -32,11 +32,12 @@ def flat(value):
 
 
 def any_cache_scales(architecture, *_):
-    sizes = sum(architecture.head_layout.qkv_sizes), architecture.head_layout.qkv_sizes[0]
     return {
         name: np.ones(size, np.float32)
-        for layer in range(len(architecture.layers))
-        for name, size in zip(cache_scale_names(layer), sizes, strict=True)
+        for layer, mixer in architecture.attentions.items()
+        for name, size in zip(
+            cache_scale_names(layer), (sum(mixer.qkv_sizes), mixer.qkv_sizes[0]), strict=True
+        )
     }
 
 

@@ -11,7 +11,6 @@ from onnxmill.families import llama
 from onnxmill.families.architecture import BlockSparsity, DenseMlp
 from onnxmill.families.catalog import FAMILIES, describe
 from onnxmill.families.config import Config
-from onnxmill.families.rope import as_rope, frequencies
 from onnxmill.graph.providers import check_provider
 from tests.export.running import cached_logits, engine_logits, mean_kl, padded_logits, random_rows
 from tests.support.models import build, real_config, tiny_model
@@ -52,17 +51,6 @@ def test_each_layer_is_built_from_its_own_mixer_and_mlp(tmp_path, monkeypatch):
     fitted = build(source, tmp_path / "fitted", "fp32", kv_cache="int8")
     for logits in engine_logits(fitted, rows):
         assert 0 < mean_kl(expected, logits) < 0.01
-
-
-@pytest.mark.parametrize(
-    "change",
-    [{"heads": 3}, {"kv_heads": 1}, {"head_size": 32}, {"rope": as_rope(frequencies(10.0, 64))}],
-)
-def test_a_difference_that_an_artifact_cannot_state_is_refused_by_name(change):
-    plain, _ = describe(Config(real_config("SmolLM2-135M-Instruct")))
-    architecture = with_second_layer(plain, lambda layer: layer.with_mixer(**change))
-    with pytest.raises(UnsupportedModelError, match=f"layers differ in {next(iter(change))},"):
-        check_provider(architecture, "cpu")
 
 
 def test_cudas_sparse_operator_is_not_left_to_ignore_a_window():

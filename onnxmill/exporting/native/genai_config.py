@@ -7,6 +7,9 @@ from onnxmill.artifact import EXACT_INT8, GENAI_GRAPH, ModelSpec
 # onnxruntime-genai allocates the cache for this many tokens at once. Callers can raise it.
 _MAX_LENGTH = 4096
 _PREFILL_CHUNK = 512
+# It refuses a type that it does not know, and takes some for multimodal ones. Any other model is a
+# plain "decoder", whose caches it finds by their names and shapes in the graph.
+_OWN_TYPES = ("gemma", "gemma2", "llama", "mistral", "phi3", "phi3small", "qwen2", "qwen3")
 
 
 def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) ->
         "pad_token_id": next(iter(spec.eos_token_ids), 0) if pad_token_id is None else pad_token_id,
     }
     model = {
-        "type": spec.model_type,
+        "type": spec.model_type if spec.model_type in _OWN_TYPES else "decoder",
         "vocab_size": spec.vocab_size,
         "context_length": spec.context_length,
         **{key: value for key, value in token_ids.items() if value is not None},

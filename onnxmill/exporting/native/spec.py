@@ -2,6 +2,9 @@
 
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.families.architecture import Architecture
+from onnxmill.graph.description import DESCRIBED_FORMAT, needs_description
+from onnxmill.graph.memories import layer_memories
+from onnxmill.graph.rotary import rope_switch
 from onnxmill.source.tokenizer_files import SpecialTokens
 
 
@@ -12,9 +15,10 @@ def model_spec(
     graphs: tuple[str, ...],
     special_tokens: SpecialTokens,
 ) -> ModelSpec:
-    layout = architecture.head_layout
-    patterns = [mixer.sparsity for mixer in architecture.mixers if mixer.sparsity]
+    mixers, described = architecture.attentions.values(), needs_description(architecture)
+    patterns = [mixer.sparsity for mixer in mixers if mixer.sparsity]
     return ModelSpec(
+        format_version=DESCRIBED_FORMAT if described else 1,
         model_type=architecture.model_type,
         precision=precision,
         provider=provider,
@@ -25,11 +29,13 @@ def model_spec(
         eos_token_ids=tuple(special_tokens.eos_token_ids),
         masked_token_ids=architecture.masked_token_ids,
         layers=len(architecture.layers),
-        heads=layout.heads,
-        kv_heads=layout.kv_heads,
-        head_size=layout.head_size,
+        heads=max((mixer.heads for mixer in mixers), default=0),
+        kv_heads=max((mixer.kv_heads for mixer in mixers), default=0),
+        head_size=max((mixer.head_size for mixer in mixers), default=0),
         kv_type="float32" if provider == "cpu" else "float16",
+        memories=layer_memories(architecture) if described else (),
         sliding_window=architecture.sliding_window,
         sparse_window=min((one.block_size * one.local_blocks for one in patterns), default=None),
-        rope_switch=layout.long_rope.switch if layout.long_rope else None,
+        rope_switch=rope_switch(architecture),
+        query_period=min((m.query_growth.period for m in mixers if m.query_growth), default=None),
     )

@@ -22,6 +22,8 @@ from onnxmill.exporting.native.calibration.text import check_token_ids, encode_p
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.index import WeightIndex, cache_scale_names
 from onnxmill.graph.pieces import embedding_graph, layer_graph
+from onnxmill.graph.providers import check_int8_cache, needs_float_cache
+from onnxmill.graph.rotary import regimes, turning_pairs
 from onnxmill.progress import Progress
 from onnxmill.quantize.cache import CacheScales, fit_cache
 from onnxmill.quantize.rotation import Floats
@@ -43,11 +45,16 @@ class CacheFitter:
     def __call__(
         self, architecture: Architecture, weights: WeightIndex, folder: Path, progress: Progress
     ) -> dict[str, Floats]:
+        if self.required:
+            check_int8_cache(architecture)
+        if needs_float_cache(architecture):
+            logger.info("The KV cache is float32: some layers have no keys of their own.")
+            return {}
         rows, layers = self._rows(architecture, Tokenizer(folder)), []
         for scales in _fit_layers(architecture, weights, folder, rows):
             layers.append(scales)
             progress("Fitting the KV cache", len(layers), len(architecture.layers))
-        pairs = zip(architecture.mixers, layers, strict=True)
+        pairs = zip(architecture.attentions.values(), layers, strict=True)
         noise = math.sqrt(fmean(mixer.scale**2 * scales.score_variance for mixer, scales in pairs))
         chosen = self.required or noise <= _MOST_NOISE
         logger.info(
@@ -103,14 +110,16 @@ def _fit_layers(
     def run(graph: ir.Model, **feeds: NDArray[np.generic]) -> list[Floats]:
         serialized = ir.to_proto(graph).SerializeToString()
         session = ort.InferenceSession(serialized, options, ["CPUExecutionProvider"])
-        return list(session.run(None, feeds))
+        return list(session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()}))
 
     hidden, x = run(embedding_graph(architecture, weights), input_ids=rows)
-    for number, mixer in enumerate(architecture.mixers):
-        ropes = [mixer.rope, *([mixer.long_rope.rope] if mixer.long_rope else [])]
-        amplitude, pairs = max(rope.amplitude for rope in ropes), len(mixer.rope.frequencies)
+    for number, mixer in architecture.attentions.items():
+        ropes, pairs = regimes(mixer, architecture.context_length), turning_pairs(mixer)
+        amplitude = max((rope.amplitude for rope, _ in ropes), default=1.0)
         graph = layer_graph(architecture, weights, number)
-        hidden, x, qkv = run(graph, hidden=hidden, x=x, mask=np.ones_like(rows))
+        hidden, x, qkv = run(
+            graph, hidden=hidden, x=x, mask=np.ones_like(rows), token_ids=rows.ravel()
+        )
         # Weights that give NaN are for the gate to report, too.
         by_head = np.nan_to_num(qkv, posinf=0, neginf=0).reshape(rows.size, -1, mixer.head_size)
         first_value = mixer.heads + mixer.kv_heads
