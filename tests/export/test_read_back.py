@@ -13,6 +13,7 @@ from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.weights_file import Rounded
 from onnxmill.families.architecture import BlockSparsity, DenseMlp
 from onnxmill.graph.index import cache_scale_names
+from onnxmill.graph.interfaces import engine_graph
 from onnxmill.graph.read_back import UnknownGraphError, read_back
 from onnxmill.quantize.blocks import BlockScheme, quantize_blocks
 from tests.export.running import source_model
@@ -48,7 +49,7 @@ def round_trip(tmp_path, monkeypatch):
 
         def engine_only(architecture, index, provider):
             written.append(index)
-            return {ENGINE_GRAPH: native.engine_graph(architecture, index)}
+            return {ENGINE_GRAPH: engine_graph(architecture, index)}
 
         monkeypatch.setattr(native, "build_graphs", engine_only)
         fit = any_cache_scales if int8_cache else None
