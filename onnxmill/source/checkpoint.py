@@ -10,23 +10,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
+from onnxmill.source.quantization import quantization_of, stated_tiles
+from onnxmill.source.scaled_tensors import with_scales_applied
 from onnxmill.source.tensor_files import (
     FLOAT_TYPES,
+    READABLE_TYPES,
     TensorInFile,
     list_safetensors,
     list_torch_archive,
 )
 from onnxmill.source.tensor_names import by_plain_name
+from onnxmill.source.tokenizer_settings import read_json
 
 _COPY_AGAIN = "Copy or download the model again."
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, EOFError)
 
 
 class Checkpoint:
-    """Single or sharded; safetensors if there are any, else `.bin`. Names lose their wrappers."""
+    """Single or sharded; safetensors if there are any, else `.bin`.
+
+    It shows the float model: names lose their wrappers, and FP8 and MXFP4 are undone.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._tensors = by_plain_name(_find_tensors(folder))
+        tiles = stated_tiles(quantization_of(read_json(folder / "config.json")))
+        self._tensors = with_scales_applied(by_plain_name(_find_tensors(folder)), tiles)
 
     @property
     def names(self) -> KeysView[str]:
@@ -37,7 +45,7 @@ class Checkpoint:
 
     def check_readable(self, name: str) -> None:
         tensor = self._tensors[name]
-        if tensor.element_type not in FLOAT_TYPES:
+        if isinstance(tensor, TensorInFile) and tensor.element_type not in FLOAT_TYPES:
             raise UnsupportedModelError(
                 f"{name} is stored as {tensor.element_type}, so the checkpoint looks quantized "
                 "already. Export the original bf16, fp16 or fp32 model instead."
@@ -84,7 +92,7 @@ def _open(
     size = path.stat().st_size
     try:
         tensors = list_tensors(path)
-        if any(t.element_type in FLOAT_TYPES and t.end > size for t in tensors.values()):
+        if any(t.element_type in READABLE_TYPES and t.end > size for t in tensors.values()):
             raise ValueError("it is cut short")
     except (*_MALFORMED, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise BadInputError(f"{path.name} is damaged ({error}). {_COPY_AGAIN}") from None

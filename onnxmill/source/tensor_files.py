@@ -6,9 +6,9 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol, Self
 
 import ml_dtypes
 import numpy as np
@@ -21,9 +21,27 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+FP8_TYPES: dict[str, np.dtype[Any]] = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+}
+READABLE_TYPES: dict[str, np.dtype[Any]] = {
+    **FLOAT_TYPES,
+    **FP8_TYPES,
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "U8": np.dtype(np.uint8),
+}
 _ELEMENT_TYPES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
 _SAVE_AGAIN = "Load the model where you trust it and save it again as safetensors."
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, rows: range) -> NDArray[np.float32]:
+        """These indices of the first axis, in an array that the caller may change."""
 
 
 @dataclass(frozen=True)
@@ -36,21 +54,28 @@ class TensorInFile:
 
     @property
     def end(self) -> int:
-        """The offset just past the last element of a float tensor."""
-        itemsize = FLOAT_TYPES[self.element_type].itemsize
+        """The offset just past the last element of a readable tensor."""
+        itemsize = READABLE_TYPES[self.element_type].itemsize
         return self.offset + _span(self.shape, self.strides) * itemsize
 
+    def with_axes(self, count: int) -> Self:
+        """With axes of size 1 appended."""
+        ones = (1,) * (count - len(self.shape))
+        return replace(self, shape=self.shape + ones, strides=self.strides + ones)
+
     def read(self, rows: range) -> NDArray[np.float32]:
+        return self.read_stored(rows).astype(np.float32, order="C")
+
+    def read_stored(self, rows: range) -> NDArray[Any]:
         # A plain read, since the pages of a memory map would count against the process.
-        dtype = FLOAT_TYPES[self.element_type]
+        dtype = READABLE_TYPES[self.element_type]
         shape = (len(rows), *self.shape[1:])
         strides = (self.strides[0] * rows.step, *self.strides[1:])
         offset = self.offset + rows.start * self.strides[0] * dtype.itemsize
         with self.path.open("rb") as file:
             file.seek(offset)
             data = file.read(_span(shape, strides) * dtype.itemsize)
-        view = np.ndarray(shape, dtype, data, strides=[s * dtype.itemsize for s in strides])
-        return view.astype(np.float32, order="C")
+        return np.ndarray(shape, dtype, data, strides=[s * dtype.itemsize for s in strides])
 
 
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

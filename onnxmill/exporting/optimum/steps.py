@@ -16,10 +16,10 @@ from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.exporting.optimum.rewrite import rewrite_to_int8
 from onnxmill.exporting.optimum.tracing import Traced, quantize_dynamically, trace
 from onnxmill.exporting.room import require_room
-from onnxmill.families.catalog import check_unquantized
 from onnxmill.families.config import Config
 from onnxmill.progress import Progress
 from onnxmill.source.checkpoint import Checkpoint
+from onnxmill.source.quantization import check_quantization, quantization_of
 from onnxmill.source.remote_code import needs_remote_code
 from onnxmill.source.tensor_names import warn_of_value_heads
 from onnxmill.source.tokenizer_files import write_tokenizer
@@ -36,7 +36,13 @@ def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
             f"The optimum exporter cannot build {precision} for {provider}. "
             "It builds fp32 and int8 for cpu."
         )
-    check_unquantized(config := Config.read(model))
+    config = Config.read(model)
+    check_quantization(config.values)
+    if quantization := quantization_of(config.values):
+        raise UnsupportedModelError(
+            f"The checkpoint is quantized already ({quantization['quant_method']}), which only the "
+            "native exporter reads. Use that, or export the model that it was made from."
+        )
     if config.get("is_encoder_decoder"):
         raise UnsupportedModelError(
             f"{config.get('model_type')} has an encoder. onnxmill runs decoder-only models."
