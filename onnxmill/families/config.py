@@ -2,12 +2,15 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
+
+# The usual entries of `layer_types`.
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Config:
         """Fill in absent keys. An explicit null stays, as it does in transformers."""
         return Config({**defaults, **self.values})
 
+    def with_values(self, **values: object) -> "Config":
+        return Config({**self.values, **values})
+
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
@@ -43,6 +49,9 @@ class Config:
 
     def optional_size(self, key: str) -> int | None:
         return None if self.get(key) is None else self.size(key)
+
+    def size_or_zero(self, key: str) -> int:
+        return self.size(key) if self.get(key) else 0
 
     def number(self, key: str) -> float:
         if not _is_positive(self.get(key)):
@@ -58,10 +67,10 @@ class Config:
             self._malformed(key, f"a list of {count} positive numbers")
         return value
 
-    def token_ids(self, key: str) -> list[int]:
+    def indices(self, key: str, of: str) -> list[int]:
         value = self.get(key)
-        if not isinstance(value, list) or not all(type(t) is int and t >= 0 for t in value):
-            self._malformed(key, "a list of token ids")
+        if not isinstance(value, list) or not all(type(i) is int and i >= 0 for i in value):
+            self._malformed(key, f"a list of {of}")
         return value
 
     def flag(self, key: str) -> bool:
@@ -74,6 +83,20 @@ class Config:
         if not isinstance(value, dict):
             self._malformed(key, "an object")
         return value
+
+    def layer_types(self, full_by_default: Container[int], other: str = SLIDING) -> list[str]:
+        """As `layer_types` lists them. Without that key, the layers given have full attention."""
+        layers = range(self.size("num_hidden_layers"))
+        kinds = self.get("layer_types") or [FULL if i in full_by_default else other for i in layers]
+        if not isinstance(kinds, list) or len(kinds) != len(layers):
+            self._malformed("layer_types", f"a list of {len(layers)} names, one for each layer")
+        if any(kind not in (FULL, other) for kind in kinds):
+            self.refuse("layer_types")
+        return kinds
+
+    def every(self, period: int) -> range:
+        """The layers that end a run of `period`."""
+        return range(period - 1, self.size("num_hidden_layers"), period)
 
     def require(self, key: str, *implemented: object) -> None:
         """Refuse a setting that changes the mathematics, unless it is null or implemented."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from onnxmill.families import llama
-from onnxmill.families.architecture import Architecture
+from onnxmill.families.architecture import Architecture, Rope
 from onnxmill.families.config import Config
 from onnxmill.families.weights import Layout
 
@@ -12,14 +12,18 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
     config = config.with_defaults(num_key_value_heads=16)
     # The released configs say "gelu", and the models were trained with its tanh form.
     stated = config.get("hidden_act")
-    architecture = read_architecture(config, None if stated == "gelu" else stated)
+    architecture = read_architecture(with_activation(config, None if stated == "gelu" else stated))
     layout = llama.read_layout(architecture, biased=llama.configured_biases(config))
     return architecture, add_one_to_norms(layout)
 
 
-def read_architecture(config: Config, activation: object) -> Architecture:
-    config = Config({**config.values, "hidden_act": activation or "gelu_pytorch_tanh"})
-    plain = llama.read_architecture(config.with_defaults(head_dim=256, tie_word_embeddings=True))
+def with_activation(config: Config, activation: object) -> Config:
+    return config.with_values(hidden_act=activation or "gelu_pytorch_tanh")
+
+
+def read_architecture(config: Config, rope: Rope | None = None) -> Architecture:
+    config = config.with_defaults(head_dim=256, tie_word_embeddings=True)
+    plain = llama.read_architecture(config, rope)
     return replace(plain, embedding_scale=plain.hidden_size**0.5)
 
 

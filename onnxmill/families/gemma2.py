@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from onnxmill.families import gemma, llama
-from onnxmill.families.architecture import Architecture
+from onnxmill.families.architecture import Architecture, Rope
 from onnxmill.families.config import Config
-from onnxmill.families.weights import Layout, linear
+from onnxmill.families.modules import (
+    norm_layout,
+)
+from onnxmill.families.weights import Layout
 
 _NORMS = {
     "attention_out_norm": "post_attention_layernorm",
@@ -22,18 +25,23 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         attn_logit_softcapping=50.0,
         final_logit_softcapping=30.0,
     )
-    plain = gemma.read_architecture(config, config.get("hidden_activation")).with_mixers(
+    architecture = read_architecture(config, config.layer_types(config.every(2))).with_mixers(
         scale=config.number("query_pre_attn_scalar") ** -0.5,
         softcap=config.optional_number("attn_logit_softcapping"),
     )
-    architecture = replace(
-        llama.with_windows(plain, config, range(0, len(plain.layers), 2)),
+    return architecture, gemma.add_one_to_norms(read_layout(architecture, config))
+
+
+def read_architecture(config: Config, kinds: list[str], rope: Rope | None = None) -> Architecture:
+    config = gemma.with_activation(config, config.get("hidden_activation"))
+    plain = gemma.read_architecture(config, rope)
+    return replace(
+        llama.with_windows(plain, config, kinds),
         branch_norms=True,
         logit_softcap=config.optional_number("final_logit_softcapping"),
     )
+
+
+def read_layout(architecture: Architecture, config: Config) -> Layout:
     layout = llama.read_layout(architecture, biased=llama.configured_biases(config))
-    for index in range(len(architecture.layers)):
-        for role, module in _NORMS.items():
-            rows = llama.layer_rows(index, module, (architecture.hidden_size,))
-            layout |= linear(f"layers.{index}.{role}", rows)
-    return architecture, gemma.add_one_to_norms(layout)
+    return layout | norm_layout(architecture, _NORMS)

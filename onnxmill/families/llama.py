@@ -9,11 +9,14 @@ from onnxmill.families.architecture import (
     Architecture,
     Attention,
     DenseMlp,
+    Experts,
     Layer,
+    Mixer,
     Rope,
 )
-from onnxmill.families.config import Config
-from onnxmill.families.rope import whole_head_rope
+from onnxmill.families.config import FULL, SLIDING, Config
+from onnxmill.families.modules import Modules, attention_modules, layer_layout
+from onnxmill.families.rope import of_layer_type, whole_head_rope
 from onnxmill.families.weights import Layout, Rows, linear
 
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
@@ -30,7 +33,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 def describe(config: Config) -> tuple[Architecture, Layout]:
     if sliding_window(config):
         config.refuse("sliding_window")
-    config.require("layer_types", ["full_attention"] * config.size("num_hidden_layers"))
+    config.require("layer_types", [FULL] * config.size("num_hidden_layers"))
     architecture = read_architecture(config)
     return architecture, read_layout(architecture, biased=configured_biases(config))
 
@@ -48,8 +51,7 @@ def read_architecture(config: Config, rope: Rope | None = None) -> Architecture:
         rope=rope or whole_head_rope(config, head_size(config)),
         scale=head_size(config) ** -0.5,
     )
-    activation = _ACTIVATIONS.get(str(config.get("hidden_act"))) or config.refuse("hidden_act")
-    layer = Layer(attention, DenseMlp(config.size("intermediate_size"), activation))
+    layer = Layer(attention, read_mlp(config, "intermediate_size"))
     return Architecture(
         model_type=config.get("model_type"),
         vocab_size=config.size("vocab_size"),
@@ -61,13 +63,19 @@ def read_architecture(config: Config, rope: Rope | None = None) -> Architecture:
     )
 
 
-def head_counts(config: Config) -> tuple[int, int]:
-    heads = config.size("num_attention_heads")
-    kv_heads = config.optional_size("num_key_value_heads") or heads
+def read_mlp(config: Config, size_key: str) -> DenseMlp:
+    name = str(config.with_defaults(**DEFAULTS).get("hidden_act"))
+    return DenseMlp(config.size(size_key), _ACTIVATIONS.get(name) or config.refuse("hidden_act"))
+
+
+def head_counts(
+    config: Config, key: str = "num_attention_heads", kv_key: str = "num_key_value_heads"
+) -> tuple[int, int]:
+    heads = config.size(key)
+    kv_heads = config.optional_size(kv_key) or heads
     if heads % kv_heads:
         raise BadInputError(
-            f"In config.json, num_key_value_heads ({kv_heads}) must divide num_attention_heads "
-            f"({heads}). Correct it."
+            f"In config.json, {kv_key} ({kv_heads}) must divide {key} ({heads}). Correct it."
         )
     return heads, kv_heads
 
@@ -83,17 +91,28 @@ def sliding_window(config: Config) -> int | None:
     return window if window and window < config.size("max_position_embeddings") else None
 
 
-def with_windows(plain: Architecture, config: Config, by_default: Collection[int]) -> Architecture:
-    """Windows as `layer_types` lists them; without that key, on the layers given."""
-    count = len(plain.layers)
-    windows = {"full_attention": None, "sliding_attention": sliding_window(config)}
-    types = config.get("layer_types") or [
-        "sliding_attention" if index in by_default else "full_attention" for index in range(count)
-    ]
-    if not isinstance(types, list) or len(types) != count or set(map(str, types)) - windows.keys():
-        config.refuse("layer_types")
-    pairs = zip(plain.layers, types, strict=True)
-    return replace(plain, layers=tuple(one.with_mixer(window=windows[kind]) for one, kind in pairs))
+def with_windows(plain: Architecture, config: Config, kinds: list[str]) -> Architecture:
+    window = sliding_window(config)
+    layers = (
+        layer.with_mixer(window=window) if kind == SLIDING else layer
+        for layer, kind in zip(plain.layers, kinds, strict=True)
+    )
+    return replace(plain, layers=tuple(layers))
+
+
+def with_ropes(plain: Architecture, config: Config, kinds: list[str]) -> Architecture:
+    """For a family in which each type of layer has its own RoPE."""
+    size = head_size(config)
+    ropes = {kind: whole_head_rope(of_layer_type(config, kind), size) for kind in kinds}
+    pairs = zip(plain.layers, kinds, strict=True)
+    return replace(plain, layers=tuple(one.with_mixer(rope=ropes[kind]) for one, kind in pairs))
+
+
+def with_other_mixer(plain: Architecture, mixer: Mixer, kinds: list[str]) -> Architecture:
+    """On every layer but those of full attention."""
+    pairs = zip(plain.layers, kinds, strict=True)
+    layers = (layer if kind == FULL else replace(layer, mixer=mixer) for layer, kind in pairs)
+    return replace(plain, layers=tuple(layers))
 
 
 def configured_biases(config: Config) -> set[str]:
@@ -101,35 +120,23 @@ def configured_biases(config: Config) -> set[str]:
     return attention | ({"gate", "up", "down"} if config.flag("mlp_bias") else set())
 
 
-def read_layout(architecture: Architecture, biased: Collection[str] = ()) -> Layout:
+def read_layout(
+    architecture: Architecture, biased: Collection[str] = (), mlp: str = "mlp"
+) -> Layout:
+    """The weights that the model has in common with Llama. `mlp` names that module."""
     hidden = architecture.hidden_size
     layout = linear("final_norm", Rows("model.norm.weight", (hidden,)))
     for index, layer in enumerate(architecture.layers):
-        for role, shapes in _modules(layer, hidden).items():
-            pieces = (layer_rows(index, module, shape) for module, shape in shapes.items())
-            layout |= linear(f"layers.{index}.{role}", *pieces, bias=role in biased)
+        modules: Modules = {}
+        if architecture.input_norms:
+            modules["attention_norm"] = {"input_layernorm": (hidden,)}
+        if isinstance(layer.mixer, Attention):
+            modules |= attention_modules(layer.mixer, hidden)
+        if architecture.input_norms:
+            modules["mlp_norm"] = {"post_attention_layernorm": (hidden,)}
+        if dense := layer.mlp.shared if isinstance(layer.mlp, Experts) else layer.mlp:
+            modules["gate"] = {f"{mlp}.gate_proj": (dense.size, hidden)}
+            modules["up"] = {f"{mlp}.up_proj": (dense.size, hidden)}
+            modules["down"] = {f"{mlp}.down_proj": (hidden, dense.size)}
+        layout |= layer_layout(index, modules, biased)
     return layout
-
-
-def _modules(layer: Layer, hidden: int) -> dict[str, dict[str, tuple[int, ...]]]:
-    """For each of a layer's weights, the modules that are stacked in it, with their shapes."""
-    (query, key, value), mlp = layer.mixer.qkv_sizes, layer.mlp.size
-    return {
-        "attention_norm": {"input_layernorm": (hidden,)},
-        "qkv": {
-            "self_attn.q_proj": (query, hidden),
-            "self_attn.k_proj": (key, hidden),
-            "self_attn.v_proj": (value, hidden),
-        },
-        "attention_out": {"self_attn.o_proj": (hidden, query)},
-        "mlp_norm": {"post_attention_layernorm": (hidden,)},
-        "gate": {"mlp.gate_proj": (mlp, hidden)},
-        "up": {"mlp.up_proj": (mlp, hidden)},
-        "down": {"mlp.down_proj": (hidden, mlp)},
-    }
-
-
-def layer_rows(
-    index: int, module: str, shape: tuple[int, ...], selection: range | None = None
-) -> Rows:
-    return Rows(f"model.layers.{index}.{module}.weight", shape, selection)

@@ -1,4 +1,4 @@
-"""Mistral: Llama with one sliding window on every layer."""
+"""Mistral and Ministral: Llama with a sliding window, on every layer or as `layer_types` says."""
 
 from onnxmill.families import llama
 from onnxmill.families.architecture import Architecture
@@ -7,7 +7,10 @@ from onnxmill.families.weights import Layout
 
 
 def describe(config: Config) -> tuple[Architecture, Layout]:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8)
-    config.require("layer_types")
-    architecture = llama.read_architecture(config).with_mixers(window=llama.sliding_window(config))
+    architecture = read_architecture(config.with_defaults(sliding_window=4096))
     return architecture, llama.read_layout(architecture)
+
+
+def read_architecture(config: Config) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=8)
+    return llama.with_windows(llama.read_architecture(config), config, config.layer_types(()))

@@ -3,7 +3,16 @@
 from onnxmill.families import llama
 from onnxmill.families.architecture import Architecture, LongRope, Rope
 from onnxmill.families.config import Config
-from onnxmill.families.rope import as_rope, frequencies, long_context_amplitude, rope_settings
+from onnxmill.families.modules import (
+    layer_rows,
+)
+from onnxmill.families.rope import (
+    as_rope,
+    frequencies,
+    long_context_amplitude,
+    rope_settings,
+    rotated_size,
+)
 from onnxmill.families.weights import Layout, linear
 
 
@@ -16,13 +25,13 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
     rope, long_rope = _read_ropes(config)
     plain = llama.read_architecture(config, rope)
     architecture = plain.with_mixers(window=llama.sliding_window(config), long_rope=long_rope)
-    return architecture, _read_layout(architecture)
+    return architecture, _read_layout(architecture, config.size("intermediate_size"))
 
 
 def _read_ropes(config: Config) -> tuple[Rope, LongRope | None]:
     settings = rope_settings(config)
     base = settings.number("rope_theta")
-    dims = int(llama.head_size(config) * (settings.optional_number("partial_rotary_factor") or 1))
+    dims = rotated_size(config, llama.head_size(config))
     if settings.get("rope_type") == "default":
         return as_rope(frequencies(base, dims)), None
 
@@ -40,13 +49,12 @@ def _read_ropes(config: Config) -> tuple[Rope, LongRope | None]:
     return short, LongRope(switch, long)
 
 
-def _read_layout(architecture: Architecture) -> Layout:
-    layout = llama.read_layout(architecture)
+def _read_layout(architecture: Architecture, mlp: int) -> Layout:
+    layout, hidden = llama.read_layout(architecture), architecture.hidden_size
     for index, layer in enumerate(architecture.layers):
-        hidden, mlp = architecture.hidden_size, layer.mlp.size
-        qkv = llama.layer_rows(index, "self_attn.qkv_proj", (sum(layer.mixer.qkv_sizes), hidden))
+        qkv = layer_rows(index, "self_attn.qkv_proj", (sum(layer.mixer.qkv_sizes), hidden))
         layout |= linear(f"layers.{index}.qkv", qkv)
         for role, half in (("gate", range(mlp)), ("up", range(mlp, 2 * mlp))):
-            rows = llama.layer_rows(index, "mlp.gate_up_proj", (2 * mlp, hidden), half)
+            rows = layer_rows(index, "mlp.gate_up_proj", (2 * mlp, hidden), half)
             layout |= linear(f"layers.{index}.{role}", rows)
     return layout

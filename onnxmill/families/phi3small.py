@@ -11,6 +11,9 @@ from onnxmill.families.architecture import (
     Rope,
 )
 from onnxmill.families.config import Config
+from onnxmill.families.modules import (
+    layer_rows,
+)
 from onnxmill.families.rope import as_rope, frequencies, long_context_amplitude, rope_settings
 from onnxmill.families.weights import Layout, Rows, linear
 
@@ -39,7 +42,8 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
     config = config.with_defaults(**_DEFAULTS)
     config.require("hidden_act", "gegelu")
     config.require("ff_dim_multiplier")
-    vocab_size, dummies = config.size("vocab_size"), config.token_ids("dummy_token_indices")
+    vocab_size = config.size("vocab_size")
+    dummies = config.indices("dummy_token_indices", "token ids")
     architecture = Architecture(
         model_type="phi3small",
         vocab_size=vocab_size,
@@ -53,7 +57,7 @@ def describe(config: Config) -> tuple[Architecture, Layout]:
         logit_scale=1 / (config.optional_number("mup_width_multiplier") or 1.0),
         masked_token_ids=tuple(sorted({token for token in dummies if token < vocab_size})),
     )
-    return architecture, _read_layout(architecture)
+    return architecture, _read_layout(architecture, config.size("ff_intermediate_size"))
 
 
 def _read_layers(config: Config) -> tuple[Layer, ...]:
@@ -102,25 +106,23 @@ def _read_ropes(config: Config, head_size: int) -> tuple[Rope, LongRope | None]:
     return scaled("short", 1.0), LongRope(switch, long)
 
 
-def _read_layout(architecture: Architecture) -> Layout:
+def _read_layout(architecture: Architecture, mlp: int) -> Layout:
     hidden = architecture.hidden_size
     layout = linear("final_norm", Rows("model.final_layernorm.weight", (hidden,)), bias=True)
-    for index, layer in enumerate(architecture.layers):
-        qkv_shape, mlp = (sum(layer.mixer.qkv_sizes), hidden), layer.mlp.size
+    for index, mixer in architecture.attentions.items():
+        qkv_shape = (sum(mixer.qkv_sizes), hidden)
         roles = {
-            "attention_norm": [llama.layer_rows(index, "input_layernorm", (hidden,))],
+            "attention_norm": [layer_rows(index, "input_layernorm", (hidden,))],
             "qkv": [
-                llama.layer_rows(index, "self_attn.query_key_value", qkv_shape, rows)
-                for rows in _ungrouped_qkv(layer.mixer)
+                layer_rows(index, "self_attn.query_key_value", qkv_shape, rows)
+                for rows in _ungrouped_qkv(mixer)
             ],
-            "attention_out": [llama.layer_rows(index, "self_attn.dense", (hidden, hidden))],
-            "mlp_norm": [llama.layer_rows(index, "post_attention_layernorm", (hidden,))],
+            "attention_out": [layer_rows(index, "self_attn.dense", (hidden, hidden))],
+            "mlp_norm": [layer_rows(index, "post_attention_layernorm", (hidden,))],
             # The gate and the linear part take turns, row by row.
-            "gate": [
-                llama.layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(0, 2 * mlp, 2))
-            ],
-            "up": [llama.layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(1, 2 * mlp, 2))],
-            "down": [llama.layer_rows(index, "mlp.down_proj", (hidden, mlp))],
+            "gate": [layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(0, 2 * mlp, 2))],
+            "up": [layer_rows(index, "mlp.up_proj", (2 * mlp, hidden), range(1, 2 * mlp, 2))],
+            "down": [layer_rows(index, "mlp.down_proj", (hidden, mlp))],
         }
         for role, pieces in roles.items():
             layout |= linear(f"layers.{index}.{role}", *pieces, bias=True)

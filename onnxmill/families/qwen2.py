@@ -18,5 +18,5 @@ def read_architecture(config: Config) -> Architecture:
     plain = llama.read_architecture(config)
     if not config.flag("use_sliding_window"):
         return plain
-    upper_layers = range(int(config.optional_number("max_window_layers") or 0), len(plain.layers))
-    return llama.with_windows(plain, config, upper_layers)
+    lower_layers = range(int(config.optional_number("max_window_layers") or 0))
+    return llama.with_windows(plain, config, config.layer_types(lower_layers))

@@ -37,16 +37,18 @@ from numpy.typing import NDArray
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.families.architecture import Architecture
+from onnxmill.families.stored_names import HEAD_TENSOR, StoredNames
 from onnxmill.source.tensor_names import is_value_head, warn_of_value_heads
 
 if TYPE_CHECKING:  # Its bf16 library is slow to load, and judging a config needs none.
     from onnxmill.source.checkpoint import Checkpoint
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
-HEAD_TENSOR = "lm_head.weight"
 
 # Some checkpoints save these buffers; the config determines them.
 _IGNORABLE = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+# A layer that reads another's keys and values may have been saved with makers of its own.
+_KEYS_AND_VALUES = re.compile(r".*\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.\w+")
 _BLOCK_ELEMENTS = 1 << 20
 
 
@@ -69,6 +71,8 @@ class Rows:
     columns: range | None = None
     place: Place | None = None
     transposed: bool = False  # The expert is stored as [inputs, outputs].
+    # Where the same numbers lie in a checkpoint that has no such tensor.
+    otherwise: Rows | None = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -159,39 +163,71 @@ def linear(name: str, *pieces: Rows, bias: bool = False) -> Layout:
     return {name: pieces, f"{name}.bias": biases}
 
 
+def scaled(layout: Layout, factor: float, *roles: str) -> Layout:
+    """With a constant folded into every weight of these roles, and into its bias."""
+    endings = tuple(f".{role}{suffix}" for role in roles for suffix in ("", ".bias"))
+    return layout | {
+        name: tuple(replace(piece, times=factor) for piece in pieces)
+        for name, pieces in layout.items()
+        if name.endswith(endings)
+    }
+
+
 def bind(layout: Layout, architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Weight]:
     """Add the token tables, and check that the layout and the checkpoint match exactly."""
-    layout = _token_tables(architecture, checkpoint) | layout
+    stored = StoredNames(checkpoint.names)
+    layout = _token_tables(architecture, checkpoint, stored) | {
+        name: tuple(_as_stored(piece, stored) for piece in pieces)
+        for name, pieces in layout.items()
+    }
     wanted = {piece.tensor: piece.stored_shape for pieces in layout.values() for piece in pieces}
-    _check_nothing_unused(wanted, checkpoint)
+    _check_nothing_unused(wanted, architecture, stored)
     _check_shapes(wanted, checkpoint)
     warn_of_value_heads(checkpoint.names)
+    stored.warn_of_other_parts()
     return {name: Weight(checkpoint, pieces) for name, pieces in layout.items()}
 
 
-def _token_tables(architecture: Architecture, checkpoint: Checkpoint) -> Layout:
+def _as_stored(piece: Rows, stored: StoredNames) -> Rows:
+    if (other := piece.otherwise) and piece.tensor not in stored and other.tensor in stored:
+        piece = replace(other, plus=piece.plus, times=piece.times)
+    return replace(piece, tensor=stored[piece.tensor], otherwise=None)
+
+
+def _token_tables(
+    architecture: Architecture, checkpoint: Checkpoint, stored: StoredNames
+) -> Layout:
     shape = (architecture.vocab_size, architecture.hidden_size)
-    embedding, head = (Rows(EMBEDDING_TENSOR, shape),), (Rows(HEAD_TENSOR, shape),)
+    embedding, head = Rows(stored[EMBEDDING_TENSOR], shape), Rows(stored[HEAD_TENSOR], shape)
     if not architecture.tied_head:
-        return {"embedding": embedding, "head": head}
-    if HEAD_TENSOR not in checkpoint.names:
-        return {"embedding": embedding}
-    if EMBEDDING_TENSOR not in checkpoint.names:
-        return {"embedding": head}
-    _check_shapes({EMBEDDING_TENSOR: shape, HEAD_TENSOR: shape}, checkpoint)
-    copies = (Weight(checkpoint, table).blocks() for table in (embedding, head))
+        return {"embedding": (embedding,), "head": (head,)}
+    if HEAD_TENSOR not in stored:
+        return {"embedding": (embedding,)}
+    if EMBEDDING_TENSOR not in stored:
+        return {"embedding": (head,)}
+    _check_shapes({embedding.tensor: shape, head.tensor: shape}, checkpoint)
+    copies = (Weight(checkpoint, (table,)).blocks() for table in (embedding, head))
     if not all(map(np.array_equal, *copies)):
         raise BadInputError(
-            f"config.json ties the head to the embedding, but {HEAD_TENSOR} differs from "
-            f"{EMBEDDING_TENSOR}. If the head was trained apart, set tie_word_embeddings to false."
+            f"config.json ties the head to the embedding, but {head.tensor} differs from "
+            f"{embedding.tensor}. If the head was trained apart, set tie_word_embeddings to false."
         )
-    return {"embedding": embedding}
+    return {"embedding": (embedding,)}
 
 
-def _check_nothing_unused(wanted: Mapping[str, object], checkpoint: Checkpoint) -> None:
+def _check_nothing_unused(
+    wanted: Mapping[str, object], architecture: Architecture, stored: StoredNames
+) -> None:
+    readers = {n for n, mixer in architecture.attentions.items() if mixer.reads_layer is not None}
+
+    def is_spare(name: str) -> bool:
+        if maker := _KEYS_AND_VALUES.fullmatch(name):
+            return int(maker[1]) in readers
+        return is_value_head(name) or bool(_IGNORABLE.fullmatch(name))
+
     # A head that is not wanted has been compared with the embedding.
-    known = {*wanted, HEAD_TENSOR, *filter(is_value_head, checkpoint.names)}
-    unused = [n for n in checkpoint.names if n not in known and not _IGNORABLE.fullmatch(n)]
+    known = {*wanted, stored[HEAD_TENSOR]}
+    unused = [name for name in stored.of_text_model if name not in known and not is_spare(name)]
     if unused:
         raise UnsupportedModelError(
             f"The checkpoint has tensors that its config gives no use for: {_some(unused)}. "

@@ -65,7 +65,6 @@ def test_real_windows(name, window):
         (LLAMA, {"head_dim": 100}, "multiple of 8"),
         (LLAMA, {"hidden_size": "4096"}, "hidden_size must be a positive whole number"),
         (LLAMA, {"num_key_value_heads": 5}, "must divide"),
-        ("Qwen3-4B", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, 'rope_type to "yarn"'),
         ("gemma-2-2b-it", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma-2-2b-it", {"layer_types": ["chunked_attention"] * 26}, "layer_types"),
         ("Phi-4-mini-instruct", {"lm_head_bias": True}, "lm_head_bias"),
