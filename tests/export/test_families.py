@@ -1,8 +1,7 @@
 """Every family, precision and graph against PyTorch; and every quirk, removed, is noticed."""
 
 import shutil
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import onnx
@@ -12,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 from onnxmill.artifact import ENGINE_GRAPH, LOGITS_GRAPH, ModelSpec
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.schemes import choose_scheme
-from onnxmill.families.rope import as_rope, frequencies
 from onnxmill.gate.reference import reference_logits
 from onnxmill.quantize.blocks import quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
@@ -26,6 +24,7 @@ from tests.export.running import (
     source_model,
 )
 from tests.support.models import CONFIGS, NEWER, build
+from tests.support.quirks import QUIRKS
 
 pytestmark = pytest.mark.compat
 
@@ -111,126 +110,9 @@ def test_every_graph_matches_pytorch(reference, tmp_path, name, provider, precis
             assert mean_kl(expected, logits) < fused_limit
 
 
-def changed(**changes):
-    def remove(exported):
-        old = exported.architecture
-        new = {key: value(old) if callable(value) else value for key, value in changes.items()}
-        return replace(exported, architecture=replace(old, **new))
-
-    return remove
-
-
-def in_every_layer(part, **changes):
-    def change(layer):
-        old = getattr(layer, part)
-        new = {key: value(old) if callable(value) else value for key, value in changes.items()}
-        return replace(layer, **{part: replace(old, **new)})
-
-    return changed(layers=lambda a: tuple(map(change, a.layers)))
-
-
-mixers, mlps = partial(in_every_layer, "mixer"), partial(in_every_layer, "mlp")
-
-
-def rewired(change):
-    return lambda exported: replace(exported, weights=change(exported.weights))
-
-
-def with_pieces(suffix, change):
-    return rewired(
-        lambda weights: {
-            name: replace(w, pieces=change(w.pieces)) if name.endswith(suffix) else w
-            for name, w in weights.items()
-        }
-    )
-
-
-def without(suffix):
-    return rewired(lambda weights: {n: w for n, w in weights.items() if not n.endswith(suffix)})
-
-
-def plain_rope(base):
-    return mixers(rope=lambda a: as_rope(frequencies(base, a.head_size)))
-
-
-def sparsity(**changes):
-    return mixers(sparsity=lambda a: a.sparsity and replace(a.sparsity, **changes))
-
-
-def long_rope(change):
-    return mixers(long_rope=lambda a: replace(a.long_rope, **change(a.long_rope)))
-
-
-FULL_ATTENTION = mixers(window=None, sparsity=None)
-OTHER_LAYERS = changed(layers=lambda a: a.layers[::-1])
-USUAL_SCALE = mixers(scale=lambda a: a.head_size**-0.5)
-SWAPPED_GATE = rewired(lambda w: w | {"layers.0.gate": w["layers.0.up"]})
-UNSCALED_LONG_ROPE = long_rope(lambda long: {"rope": replace(long.rope, amplitude=1.0)})
-
-QUIRKS = {
-    "SmolLM2-135M-Instruct": {"rope base": plain_rope(1e4), "epsilon": changed(norm_epsilon=1e-12)},
-    "Meta-Llama-3-70B": {"untied head": changed(tied_head=True)},
-    "Llama-3.1-8B-Instruct": {"rope scaling": plain_rope(5e5)},
-    "Llama-3.2-1B-Instruct": {"rope scaling": plain_rope(5e5)},
-    "Mistral-7B-v0.1": {"window": FULL_ATTENTION},
-    "Qwen2.5-0.5B": {"biases": without(".bias")},
-    "Qwen3-4B": {"head norms": mixers(head_norms=False)},
-    "gemma-7b": {
-        "embedding scale": changed(embedding_scale=1.0),
-        "1 + weight": with_pieces("_norm", lambda pieces: (replace(pieces[0], plus=0),)),
-        "gelu": mlps(activation="silu"),
-        "tanh form": mlps(activation="gelu"),
-    },
-    "gemma-2-2b-it": {
-        "branch norms": changed(branch_norms=False),
-        "attention softcap": mixers(softcap=None),
-        "logit softcap": changed(logit_softcap=None),
-        "query scalar": USUAL_SCALE,
-        "alternating window": OTHER_LAYERS,
-    },
-    "Phi-3-mini-4k-instruct": {
-        "window's last key": mixers(window=lambda a: a.window + 1),
-        "fused gate": SWAPPED_GATE,
-    },
-    "Phi-3-mini-128k-instruct": {
-        "long factors": mixers(long_rope=None),
-        "short factors": mixers(rope=lambda a: as_rope(frequencies(1e4, 16), a.rope.amplitude)),
-        "short amplitude": mixers(rope=lambda a: replace(a.rope, amplitude=1.0)),
-        "long amplitude": UNSCALED_LONG_ROPE,
-        "switch": long_rope(lambda long: {"switch": 39}),
-    },
-    "Phi-4-mini-instruct": {
-        "partial rotary": mixers(
-            rope=lambda a: replace(a.rope, frequencies=(*a.rope.frequencies, 0.0, 0.0)),
-            long_rope=lambda a: replace(
-                a.long_rope,
-                rope=replace(a.long_rope.rope, frequencies=(*a.long_rope.rope.frequencies, 0, 0)),
-            ),
-        )
-    },
-    "Phi-3-small-8k-instruct": {
-        "layer norm": changed(norm="rms"),
-        "biases": without("down.bias"),
-        "grouped qkv": with_pieces("qkv", lambda pieces: (replace(pieces[0], selection=None),)),
-        "interleaved gate": SWAPPED_GATE,
-        "gegelu limit": mlps(limit=None),
-        "muP attention": USUAL_SCALE,
-        "muP embedding": changed(embedding_scale=1.0),
-        "muP logits": changed(logit_scale=1.0),
-        "sparse mask": FULL_ATTENTION,
-        "sparse layers": OTHER_LAYERS,
-        "pattern per head": sparsity(head_step=0),
-        "local blocks": sparsity(local_blocks=3),
-    },
-    "Phi-3-small-128k-instruct": {
-        "long factors": mixers(long_rope=None),
-        "long amplitude": UNSCALED_LONG_ROPE,
-    },
-}
-
-
+# The gate's tests plant the faults of the newer families.
 @pytest.mark.parametrize(
-    ("name", "quirk"), [(name, quirk) for name, quirks in QUIRKS.items() for quirk in quirks]
+    ("name", "quirk"), [(name, quirk) for name in MODELS for quirk in QUIRKS.get(name, ())]
 )
 def test_a_removed_quirk_is_noticed(reference, tmp_path, name, quirk):
     source, expected = reference(name, "fp32")
