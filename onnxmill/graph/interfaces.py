@@ -6,18 +6,21 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
-from onnxmill.graph.decoder import Decoder
+from onnxmill.graph.decoder import Attend, Decoder
 from onnxmill.graph.description import METADATA_KEY, described, needs_description
 from onnxmill.graph.engine_linear import EngineProducts
 from onnxmill.graph.even_rows import logits_in_even_rows
 from onnxmill.graph.index import BlockMatrix, WeightIndex
 from onnxmill.graph.int8_attention import Int8Attention
 from onnxmill.graph.linear import Products
+from onnxmill.graph.memories import layer_memories
 from onnxmill.graph.packing import Packing
+from onnxmill.graph.padded_states import PaddedStates
 from onnxmill.graph.plain_attention import PlainAttention
 from onnxmill.graph.plain_linear import PlainProducts
 from onnxmill.graph.providers import KERNELS
 from onnxmill.graph.rotary import is_long, rope_switch
+from onnxmill.graph.states import CachedStates, PlainStates
 from onnxmill.graph.tape import Tape
 
 _INT64 = ir.DataType.INT64
@@ -27,13 +30,20 @@ _ROWS = ("batch_size", "sequence_length")
 def build_graphs(
     architecture: Architecture, index: WeightIndex, provider: Provider
 ) -> dict[str, ir.Model]:
-    graphs = {
-        GENAI_GRAPH: genai_graph(architecture, index, provider),
-        LOGITS_GRAPH: logits_graph(architecture, index),
-    }
-    if provider == "cpu":
-        return {ENGINE_GRAPH: engine_graph(architecture, index), **graphs}
-    return graphs
+    graphs = {ENGINE_GRAPH: engine_graph(architecture, index)} if provider == "cpu" else {}
+    if _suits_genai(architecture):
+        graphs[GENAI_GRAPH] = genai_graph(architecture, index, provider)
+    return graphs | {LOGITS_GRAPH: logits_graph(architecture, index)}
+
+
+def _suits_genai(architecture: Architecture) -> bool:
+    """It gives all states one shape. Beside convolutions alone, it does so for keys too."""
+    memories = layer_memories(architecture)
+    states = [memory.states for memory in memories if memory.states]
+    if any(shapes != states[0] for shapes in states):
+        return False
+    caches = {memory.kv for memory in memories if not memory.states}
+    return not states or "recurrent" in states[0] or (len(caches) == 1 and all(caches))
 
 
 def engine_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
@@ -71,14 +81,15 @@ def record_engine(
         attention = Int8Attention(tape, architecture, weights, step, packing, wanted, products)
     else:
         attention = CachedAttention(tape, architecture, weights, KERNELS["cpu"], step)
-    decoder = Decoder(tape, architecture, weights, products, attention)
+    states = CachedStates(tape, architecture, weights, step)
+    decoder = Decoder(tape, architecture, weights, products, _mix(architecture, attention, states))
     has_blocks = any(isinstance(matrix, BlockMatrix) for matrix in weights.matrices.values())
     if has_blocks and not first_release:
         logits = logits_in_even_rows(decoder, input_ids, wanted)
     else:
         logits = decoder.logits(input_ids, wanted)
     _name_logits(logits, ["wanted", architecture.vocab_size])
-    return [*inputs, *attention.past], [logits, *attention.present]
+    return [*inputs, *attention.past, *states.past], [logits, *attention.present, *states.present]
 
 
 def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Provider) -> ir.Model:
@@ -92,9 +103,11 @@ def genai_graph(architecture: Architecture, weights: WeightIndex, provider: Prov
     long_rows = is_long(tape, architecture, lengths)
     step = Step(_row_length(tape, input_ids), lengths, _row_length(tape, mask), long_rows)
     attention = CachedAttention(tape, architecture, weights, KERNELS[provider], step)
+    states = PaddedStates(tape, architecture, weights, step)
     products = Products(tape, int8_activations=provider == "cpu")
-    logits = _logits_by_row(Decoder(tape, architecture, weights, products, attention), input_ids)
-    return tape.model([input_ids, mask, *attention.past], [logits, *attention.present])
+    decoder = Decoder(tape, architecture, weights, products, _mix(architecture, attention, states))
+    outputs = [_logits_by_row(decoder, input_ids), *attention.present, *states.present]
+    return tape.model([input_ids, mask, *attention.past, *states.past], outputs)
 
 
 def logits_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
@@ -102,8 +115,14 @@ def logits_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     tape = Tape()
     input_ids, mask = ir.val("input_ids", _INT64, _ROWS), ir.val("attention_mask", _INT64, _ROWS)
     attention = PlainAttention(tape, architecture, weights, mask)
-    decoder = Decoder(tape, architecture, weights, PlainProducts(tape), attention)
+    mix = _mix(architecture, attention, PlainStates(tape, architecture, weights, mask))
+    decoder = Decoder(tape, architecture, weights, PlainProducts(tape), mix)
     return tape.model([input_ids, mask], [_logits_by_row(decoder, input_ids)])
+
+
+def _mix(architecture: Architecture, attention: Attend, states: Attend) -> Attend:
+    attending = architecture.attentions
+    return lambda layer, x: (attention if layer in attending else states)(layer, x)
 
 
 def _row_length(tape: Tape, rows: ir.Value) -> ir.Value:

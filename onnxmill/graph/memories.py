@@ -1,7 +1,8 @@
-"""What each kind of layer keeps of a row between calls."""
+"""What each layer keeps of a row between calls."""
 
 from onnxmill.artifact import LayerMemory
-from onnxmill.families.architecture import Architecture, Attention, Convolution, DeltaRule, Mixer
+from onnxmill.families.architecture import Architecture, Attention, Mixer
+from onnxmill.graph.states import state_shapes
 
 
 def layer_memories(architecture: Architecture) -> tuple[LayerMemory, ...]:
@@ -9,13 +10,6 @@ def layer_memories(architecture: Architecture) -> tuple[LayerMemory, ...]:
 
 
 def layer_memory(mixer: Mixer) -> LayerMemory:
-    match mixer:
-        case Attention(reads_layer=None):
-            return LayerMemory(kv=(mixer.kv_heads, mixer.head_size))
-        case Convolution():
-            return LayerMemory(states={"convolution": (mixer.channels, mixer.taps - 1)})
-        case DeltaRule():
-            inputs = (sum(mixer.qkv_sizes), mixer.taps - 1)
-            recurrent = (mixer.value_heads, mixer.key_size, mixer.value_size)
-            return LayerMemory(states={"convolution": inputs, "recurrent": recurrent})
-    return LayerMemory()
+    if isinstance(mixer, Attention) and mixer.reads_layer is None:
+        return LayerMemory(kv=(mixer.kv_heads, mixer.head_size))
+    return LayerMemory(states=state_shapes(mixer))

@@ -7,9 +7,10 @@ from onnxmill.artifact import EXACT_INT8, GENAI_GRAPH, ModelSpec
 # onnxruntime-genai allocates the cache for this many tokens at once. Callers can raise it.
 _MAX_LENGTH = 4096
 _PREFILL_CHUNK = 512
-# It refuses a type that it does not know, and takes some for multimodal ones. Any other model is a
-# plain "decoder", whose caches it finds by their names and shapes in the graph.
+# It refuses a type that it does not know, and takes some for multimodal ones. Most other models are
+# a plain "decoder", whose caches it finds by their names and shapes in the graph.
 _OWN_TYPES = ("gemma", "gemma2", "llama", "mistral", "phi3", "phi3small", "qwen2", "qwen3")
+_STATE_WORDS = {"convolution": "conv", "recurrent": "recurrent"}
 
 
 def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) ->
         "pad_token_id": next(iter(spec.eos_token_ids), 0) if pad_token_id is None else pad_token_id,
     }
     model = {
-        "type": spec.model_type if spec.model_type in _OWN_TYPES else "decoder",
+        "type": _model_type(spec),
         "vocab_size": spec.vocab_size,
         "context_length": spec.context_length,
         **{key: value for key, value in token_ids.items() if value is not None},
@@ -45,6 +46,29 @@ def genai_config(spec: ModelSpec, hidden_size: int, pad_token_id: int | None) ->
             "num_hidden_layers": spec.layers,
             "num_key_value_heads": spec.kv_heads,
             "session_options": session_options,
+            **_state_settings(spec),
         },
     }
     return {"model": model, "search": search}
+
+
+def _model_type(spec: ModelSpec) -> str:
+    if _state_kinds(spec) == ["convolution"]:
+        return "lfm2"  # A "decoder" expects a recurrent state beside each convolution.
+    return spec.model_type if spec.model_type in _OWN_TYPES else "decoder"
+
+
+def _state_kinds(spec: ModelSpec) -> list[str]:
+    return sorted({kind for memory in spec.memories for kind in memory.states})
+
+
+def _state_settings(spec: ModelSpec) -> dict[str, Any]:
+    if not (kinds := _state_kinds(spec)):
+        return {}
+    settings: dict[str, Any] = {
+        side: {f"{time}_{_STATE_WORDS[kind]}_names": f"{time}_state.%d.{kind}" for kind in kinds}
+        for side, time in (("inputs", "past"), ("outputs", "present"))
+    }
+    if _model_type(spec) == "lfm2":
+        settings["layer_types"] = ["conv" if m.states else "full_attention" for m in spec.memories]
+    return settings
