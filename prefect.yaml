@@ -31,11 +31,24 @@ definitions:
 deployments:
   - {<<: *export, name: gemma-2b, parameters: {source: gemma-2b, store: *store}}
   - {<<: *export, name: gemma2-2b, parameters: {source: gemma2-2b, store: *store}}
+  - {<<: *export, name: gemma3-1b, parameters: {source: gemma3-1b, store: *store}}
+  - {<<: *export, name: gemma3-4b, parameters: {source: gemma3-4b, store: *store}}
+  - {<<: *export, name: gemma4-26b-a4b, parameters: {source: gemma4-26b-a4b, store: *store}}
+  - {<<: *export, name: gemma4-e2b, parameters: {source: gemma4-e2b, store: *store}}
+  - {<<: *export, name: gpt-oss-20b, parameters: {source: gpt-oss-20b, store: *store}}
+  - {<<: *export, name: granite3.1-1b-a400m, parameters: {source: granite3.1-1b-a400m, store: *store}}
+  - {<<: *export, name: granite3.3-8b, parameters: {source: granite3.3-8b, store: *store}}
+  - {<<: *export, name: lfm2-1.2b, parameters: {source: lfm2-1.2b, store: *store}}
   - {<<: *export, name: llama3-8b, parameters: {source: llama3-8b, store: *store}}
   - {<<: *export, name: llama3.1-8b, parameters: {source: llama3.1-8b, store: *store}}
   - {<<: *export, name: llama3.2-1b, parameters: {source: llama3.2-1b, store: *store}}
   - {<<: *export, name: llama3.2-3b, parameters: {source: llama3.2-3b, store: *store}}
+  - {<<: *export, name: ministral-8b, parameters: {source: ministral-8b, store: *store}}
+  - {<<: *export, name: ministral3-3b, parameters: {source: ministral3-3b, store: *store}}
   - {<<: *export, name: mistral-7b, parameters: {source: mistral-7b, store: *store}}
+  - {<<: *export, name: mixtral-8x7b, parameters: {source: mixtral-8x7b, store: *store}}
+  - {<<: *export, name: olmo2-7b, parameters: {source: olmo2-7b, store: *store}}
+  - {<<: *export, name: olmo3-7b, parameters: {source: olmo3-7b, store: *store}}
   - {<<: *export, name: phi3-mini-128k, parameters: {source: phi3-mini-128k, store: *store}}
   - {<<: *export, name: phi3-mini, parameters: {source: phi3-mini, store: *store}}
   - {<<: *export, name: phi3-small-128k, parameters: {source: phi3-small-128k, store: *store}}
@@ -44,10 +57,14 @@ deployments:
   - {<<: *export, name: phi4-mini, parameters: {source: phi4-mini, store: *store}}
   - {<<: *export, name: phi4, parameters: {source: phi4, store: *store}}
   - {<<: *export, name: qwen2.5-1.5b, parameters: {source: qwen2.5-1.5b, store: *store}}
+  - {<<: *export, name: qwen3-30b-a3b, parameters: {source: qwen3-30b-a3b, store: *store}}
   - {<<: *export, name: qwen3-4b, parameters: {source: qwen3-4b, store: *store}}
+  - {<<: *export, name: qwen3.5-35b-a3b, parameters: {source: qwen3.5-35b-a3b, store: *store}}
+  - {<<: *export, name: qwen3.5-4b, parameters: {source: qwen3.5-4b, store: *store}}
   - {<<: *export, name: smollm2-1.7b, parameters: {source: smollm2-1.7b, store: *store}}
   - {<<: *export, name: smollm2-135m, parameters: {source: smollm2-135m, store: *store}}
   - {<<: *export, name: smollm2-360m, parameters: {source: smollm2-360m, store: *store}}
+  - {<<: *export, name: smollm3-3b, parameters: {source: smollm3-3b, store: *store}}
   - <<: *common
     entrypoint: onnxmill.flows.generate.generate
     name: batch

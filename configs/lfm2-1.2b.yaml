@@ -1,0 +1,2 @@
+description: LFM2 1.2B.
+source: LiquidAI/LFM2-1.2B

@@ -1,0 +1,2 @@
+description: SmolLM3 3B.
+source: HuggingFaceTB/SmolLM3-3B
