@@ -12,7 +12,7 @@ import onnxruntime as ort
 from onnxmill.engine.row import shared_length
 from onnxmill.engine.runners.session import session_options
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native.schemes import TOKEN_TABLES
+from onnxmill.exporting.native.schemes import is_token_table
 
 _WIDTH = 2048
 _PRODUCT = f"""
@@ -40,7 +40,7 @@ def operations(model: Path, prompts: list[list[int]], lengths: list[int]) -> int
     layers = sum(
         math.prod(weight.shape)
         for name, weight in exported.weights.items()
-        if len(weight.shape) == 2 and name not in TOKEN_TABLES
+        if len(weight.shape) == 2 and not is_token_table(name)
     )
     head = math.prod(exported.weights["embedding"].shape)
     shared = sum(shared_length(*pair) for pair in pairwise(sorted(prompts)))

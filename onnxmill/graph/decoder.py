@@ -1,104 +1,70 @@
-"""The decoder stack that all graphs share. Values are [tokens, width], rows laid end to end."""
+"""The decoder stack that all graphs share. Values are [tokens, width], rows laid end to end.
 
-from collections.abc import Callable
+The gate cuts graphs by their nodes' names. The last node in the scope `embedding/`, and in each
+`layers.N/`, must give the residual stream.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxmill.families.architecture import Architecture, Attention, DenseMlp
-from onnxmill.graph.index import WeightIndex
-from onnxmill.graph.linear import Products, look_up
+from onnxmill.families.architecture import DenseMlp, Experts
+from onnxmill.graph.experts import ExpertBranch
+from onnxmill.graph.linear import look_up
+from onnxmill.graph.mixers import Attend, MixerBranch
+from onnxmill.graph.parts import Parts
+from onnxmill.graph.steps import DenseRole as Role
+from onnxmill.graph.steps import LayerStep, Stream, layer_steps
 from onnxmill.graph.tape import Tape
 
-# (layer number, Q, K and V side by side) -> the attended values, [tokens, heads * head size]
-Attend: TypeAlias = Callable[[int, ir.Value], ir.Value]
-Role: TypeAlias = Literal["qkv", "attention_out", "gate_up", "down"]
+__all__ = ["Attend", "Decoder", "LayerStep", "Role", "layer_steps", "soft_cap"]
 
 _FLOAT = ir.DataType.FLOAT
 
 
-class LayerStep(NamedTuple):
-    """A link in the decoder's chain. It begins by multiplying one input by its matrices."""
-
-    layer: int
-    role: Role
-
-    @property
-    def matrices(self) -> tuple[str, ...]:
-        roles = ("gate", "up") if self.role == "gate_up" else (self.role,)
-        return tuple(f"layers.{self.layer}.{role}" for role in roles)
-
-    @property
-    def adds_to_residual(self) -> bool:
-        return self.role in ("attention_out", "down")
-
-
-def layer_steps(architecture: Architecture) -> list[LayerStep]:
-    layers = range(len(architecture.layers))
-    return [LayerStep(layer, role) for layer in layers for role in get_args(Role)]
-
-
-class Stream(NamedTuple):
-    """What one step hands to the next."""
-
-    hidden: ir.Value  # the residual
-    x: ir.Value  # what the next matrices multiply
-
-
 @dataclass(frozen=True)
-class Decoder:
-    tape: Tape
-    architecture: Architecture
-    weights: WeightIndex
-    products: Products
+class Decoder(Parts):
     attention: Attend
 
     def logits(self, input_ids: ir.Value, wanted: ir.Value | None = None) -> ir.Value:
         """Float32 [tokens, vocab] from ids [batch, length]; only the `wanted` tokens, if given."""
-        last_attention = LayerStep(len(self.architecture.layers) - 1, "qkv")
+        last_mixer = (len(self.architecture.layers) - 1, "qkv")
         stream = self.embed(input_ids)
         for step in layer_steps(self.architecture):
             stream = self.advance(step, stream)
-            if wanted is not None and step == last_attention:
+            if wanted is not None and (step.layer, step.role) == last_mixer:
                 # The other tokens have left their keys and values, and nothing else reads them.
-                stream = Stream(*(self.tape.op("Gather", value, wanted) for value in stream))
+                stream = self._only(wanted, stream)
         return self.head(stream.x)
 
     def embed(self, input_ids: ir.Value) -> Stream:
         with self.tape.scope("embedding"):
             token_ids = self.tape.op("Reshape", input_ids, [-1])
-            rows = look_up(self.tape, token_ids, self.weights.matrices["embedding"])
-            return self._enter(0, self._scale(rows, self.architecture.embedding_scale))
+            return self._enter(0, self._embedding(token_ids), token_ids)
 
     def advance(self, step: LayerStep, stream: Stream) -> Stream:
-        hidden, layer = stream.hidden, f"layers.{step.layer}"
-        with self.tape.scope(layer):
-            products = [self._linear(name, stream.x) for name in step.matrices]
+        layer = step.layer
+        with self.tape.scope(f"layers.{layer}"):
             match step.role:
                 case "qkv":
-                    return Stream(hidden, self._attend(step.layer, *products))
+                    return stream._replace(x=MixerBranch(self, self.attention, layer)(stream.x))
                 case "attention_out":
-                    hidden = self._add_branch(hidden, products[0], f"{layer}.attention_out_norm")
-                    return Stream(hidden, self._norm(f"{layer}.mlp_norm", hidden))
+                    return self._attention_out(layer, stream)
+                case "experts":
+                    routed = ExpertBranch(self, layer)(stream.hidden, stream.x)
+                    return self.after_experts(layer, stream, routed)
                 case "gate_up":
-                    mlp = self.architecture.layers[step.layer].mlp
-                    return Stream(hidden, self._gated(mlp, *products))
+                    return self._gate_up(layer, stream)
                 case "down":
-                    hidden = self._add_branch(hidden, products[0], f"{layer}.mlp_out_norm")
-                    return self._enter(step.layer + 1, hidden)
-
-    def _enter(self, layer: int, hidden: ir.Value) -> Stream:
-        past_the_last = layer == len(self.architecture.layers)
-        norm = "final_norm" if past_the_last else f"layers.{layer}.attention_norm"
-        return Stream(hidden, self._norm(norm, hidden))
-
-    def _attend(self, layer: int, qkv: ir.Value) -> ir.Value:
-        if (mixer := self.architecture.layers[layer].mixer).head_norms:
-            qkv = self._norm_heads(f"layers.{layer}", mixer, qkv)
-        with self.tape.scope(f"layers.{layer}.attention"):
-            return self.attention(layer, qkv)
+                    return self._down(layer, stream)
+                case "token_projection":
+                    return self._token_projection(layer, stream)
+                case "token_gate":
+                    return self._token_gate(layer, stream)
+                case "token_out":
+                    return self._token_out(layer, stream)
 
     def head(self, x: ir.Value) -> ir.Value:
         tape, architecture = self.tape, self.architecture
@@ -116,60 +82,101 @@ class Decoder:
                 logits = tape.op("Where", masked, np.finfo(np.float32).min, logits)
             return logits
 
-    def _linear(self, name: str, x: ir.Value) -> ir.Value:
-        with self.tape.scope(name):
-            product = self.products(x, self.weights.matrices[name])
-            if bias := self.weights.tensors.get(f"{name}.bias"):
-                return self.tape.op("Add", product, self.tape.floats(bias))
-            return product
+    def after_experts(self, layer: int, stream: Stream, routed: ir.Value) -> Stream:
+        """The rest of the experts' step, given their weighted sum."""
+        experts, name = ExpertBranch(self, layer).experts, f"layers.{layer}"
+        if experts.own_norms:
+            routed = self.norm(f"{name}.experts_out_norm", routed)
+        if not experts.shared:
+            return self._after_mlp(layer, stream, routed)
+        x = self._input(f"{name}.mlp_norm", stream.hidden) if experts.own_norms else stream.x
+        return stream._replace(x=x, aside=routed)
+
+    def _enter(self, layer: int, hidden: ir.Value, token_ids: ir.Value) -> Stream:
+        if layer == len(self.architecture.layers):
+            return Stream(hidden, self.norm("final_norm", hidden), token_ids)
+        return Stream(hidden, self._input(f"layers.{layer}.attention_norm", hidden), token_ids)
+
+    def _attention_out(self, layer: int, stream: Stream) -> Stream:
+        name, mlp = f"layers.{layer}", self.architecture.layers[layer].mlp
+        branch = self.linear(f"{name}.attention_out", stream.x)
+        hidden = self._add_branch(stream.hidden, branch, f"{name}.attention_out_norm")
+        norm = "experts_norm" if isinstance(mlp, Experts) and mlp.own_norms else "mlp_norm"
+        return stream._replace(hidden=hidden, x=self._input(f"{name}.{norm}", hidden))
+
+    def _gate_up(self, layer: int, stream: Stream) -> Stream:
+        name, mlp = f"layers.{layer}", self.architecture.layers[layer].mlp
+        gate, up = (self.linear(f"{name}.{role}", stream.x) for role in ("gate", "up"))
+        if isinstance(mlp, DenseMlp):
+            return stream._replace(x=self.gated(mlp, gate, up))
+        assert mlp.shared
+        x = self.gated(mlp.shared, gate, up)
+        if mlp.shared_gated:
+            # Ahead of `down`, so that calibration weighs each token as the gate does.
+            assert f"{name}.down.bias" not in self.weights.tensors
+            share = self.tape.op("Sigmoid", self.linear(f"{name}.shared_gate", stream.x))
+            x = self.tape.op("Mul", x, share)
+        return stream._replace(x=x)
+
+    def _down(self, layer: int, stream: Stream) -> Stream:
+        name, mlp = f"layers.{layer}", self.architecture.layers[layer].mlp
+        branch = self.linear(f"{name}.down", stream.x)
+        if isinstance(mlp, Experts):
+            assert stream.aside is not None
+            if mlp.own_norms:
+                branch = self.norm(f"{name}.shared_out_norm", branch)
+            branch = self.products.add(stream.aside, branch)
+        return self._after_mlp(layer, stream, branch)
+
+    def _after_mlp(self, layer: int, stream: Stream, branch: ir.Value) -> Stream:
+        hidden = self._add_branch(stream.hidden, branch, f"layers.{layer}.mlp_out_norm")
+        if self.architecture.layers[layer].token_input:
+            # ONNX Runtime merges the layers' look-ups into one.
+            return Stream(hidden, self._embedding(stream.token_ids), stream.token_ids)
+        return self._leave(layer, hidden, stream.token_ids)
+
+    def _token_projection(self, layer: int, stream: Stream) -> Stream:
+        tape, name = self.tape, f"layers.{layer}"
+        projected = self.linear(f"{name}.token_projection", stream.x)
+        own = look_up(tape, stream.token_ids, self.weights.matrices[f"{name}.token_table"])
+        both = tape.op("Add", own, self.norm(f"{name}.token_norm", projected))
+        return stream._replace(x=stream.hidden, aside=self._scale(both, math.sqrt(0.5)))
+
+    def _token_gate(self, layer: int, stream: Stream) -> Stream:
+        token_input = self.architecture.layers[layer].token_input
+        assert token_input
+        gate = self.linear(f"layers.{layer}.token_gate", stream.x)
+        x = self.tape.op("Mul", self.activate(token_input.activation, gate), stream.aside)
+        return stream._replace(x=x)
+
+    def _token_out(self, layer: int, stream: Stream) -> Stream:
+        name = f"layers.{layer}.token_out"
+        branch = self.norm(f"{name}_norm", self.linear(name, stream.x))
+        return self._leave(layer, self.products.add(stream.hidden, branch), stream.token_ids)
+
+    def _leave(self, layer: int, hidden: ir.Value, token_ids: ir.Value) -> Stream:
+        if self.architecture.layer_scales:
+            scale = self.tape.floats(self.weights.tensors[f"layers.{layer}.scale"])
+            hidden = self.tape.op("Mul", hidden, scale)
+        return self._enter(layer + 1, hidden, token_ids)
+
+    def _only(self, wanted: ir.Value, stream: Stream) -> Stream:
+        hidden, x = (self.tape.op("Gather", value, wanted) for value in (stream.hidden, stream.x))
+        if self.architecture.layers[-1].token_input:
+            return Stream(hidden, x, self.tape.op("Gather", stream.token_ids, wanted))
+        return stream._replace(hidden=hidden, x=x)
+
+    def _embedding(self, token_ids: ir.Value) -> ir.Value:
+        rows = look_up(self.tape, token_ids, self.weights.matrices["embedding"])
+        return self._scale(rows, self.architecture.embedding_scale)
+
+    def _input(self, norm: str, hidden: ir.Value) -> ir.Value:
+        return self.norm(norm, hidden) if self.architecture.input_norms else hidden
 
     def _add_branch(self, hidden: ir.Value, branch: ir.Value, norm: str) -> ir.Value:
         if self.architecture.branch_norms:
-            branch = self._norm(norm, branch)
+            branch = self.norm(norm, branch)
         return self.products.add(hidden, branch)
-
-    def _norm(self, name: str, x: ir.Value) -> ir.Value:
-        tape, epsilon = self.tape, self.architecture.norm_epsilon
-        with tape.scope(name):
-            gain = tape.floats(self.weights.tensors[name])
-            if self.architecture.norm == "layer":
-                bias = tape.floats(self.weights.tensors[f"{name}.bias"])
-                return tape.op("LayerNormalization", x, gain, bias, epsilon=epsilon)
-            # ONNX Runtime fuses these standard operators into one. Squares overflow float16.
-            narrow = tape.float_type != _FLOAT
-            wide = tape.cast(x, _FLOAT) if narrow else x
-            mean_square = tape.op("ReduceMean", tape.op("Pow", wide, np.float32(2)), [-1])
-            root = tape.op("Sqrt", tape.op("Add", mean_square, np.float32(epsilon)))
-            unit = tape.op("Div", wide, root)
-            return tape.op("Mul", tape.cast(unit, tape.float_type) if narrow else unit, gain)
-
-    def _norm_heads(self, layer: str, mixer: Attention, qkv: ir.Value) -> ir.Value:
-        tape, sizes = self.tape, mixer.qkv_sizes
-
-        def each_head(role: str, x: ir.Value, width: int) -> ir.Value:
-            heads = tape.op("Reshape", x, [-1, mixer.head_size])
-            return tape.op("Reshape", self._norm(f"{layer}.{role}", heads), [-1, width])
-
-        query, key, value = tape.ops(3, "Split", qkv, list(sizes), axis=1)
-        query, key = each_head("query_norm", query, sizes[0]), each_head("key_norm", key, sizes[1])
-        return tape.op("Concat", query, key, value, axis=1)
-
-    def _gated(self, mlp: DenseMlp, gate: ir.Value, up: ir.Value) -> ir.Value:
-        tape = self.tape
-        match mlp.activation:
-            case "silu":
-                gate = tape.op("Mul", gate, tape.op("Sigmoid", gate))
-            case "gelu":
-                gate = tape.op("Gelu", gate)
-            case "gelu_tanh":
-                gate = tape.op("Gelu", gate, approximate="tanh")
-            case "gegelu":
-                if limit := mlp.limit:
-                    gate = tape.op("Clip", gate, None, limit)
-                    up = tape.op("Clip", up, -limit, limit)
-                gate = tape.op("Mul", gate, tape.op("Sigmoid", tape.op("Mul", gate, 1.702)))
-                up = tape.op("Add", up, 1.0)
-        return self.products.multiply(gate, up)
 
     def _scale(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.tape.op("Mul", x, factor)

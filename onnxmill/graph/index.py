@@ -1,7 +1,8 @@
 """The index of `weights.data`: where each tensor lies, and how each matrix is encoded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 import onnx_ir as ir
 
@@ -13,6 +14,17 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     length: int
+
+    def share(self, number: int, of: int) -> Self:
+        """One of that many equal parts along the first axis."""
+        rows, length = self.shape[0] // of, self.length // of
+        return replace(
+            self,
+            name=f"{self.name}.{number}",
+            shape=(rows, *self.shape[1:]),
+            offset=self.offset + number * length,
+            length=length,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,20 @@ class BlockMatrix:
 StoredMatrix: TypeAlias = FloatMatrix | Int8Matrix | BlockMatrix
 
 
+def own_tensors(matrix: StoredMatrix) -> dict[str, StoredTensor]:
+    """By field. A balance may belong to other matrices too, and is left out."""
+    parts = {one.name: getattr(matrix, one.name) for one in fields(matrix) if one.name != "balance"}
+    return {name: part for name, part in parts.items() if isinstance(part, StoredTensor)}
+
+
+def map_tensors(
+    matrix: StoredMatrix, change: Callable[[StoredTensor], StoredTensor]
+) -> StoredMatrix:
+    """The same encoding and balance, with each of its own tensors changed."""
+    changed: dict[str, Any] = {name: change(part) for name, part in own_tensors(matrix).items()}
+    return replace(matrix, **changed)
+
+
 @dataclass(frozen=True)
 class ExpertMatrices:
     """Matrices of one shape and encoding, which share any balance.
@@ -60,23 +86,7 @@ class ExpertMatrices:
     stacked: StoredMatrix
 
     def __getitem__(self, expert: int) -> StoredMatrix:
-        parts = {one.name: getattr(self.stacked, one.name) for one in fields(self.stacked)}
-        own = {
-            name: self._share(part, expert)
-            for name, part in parts.items()
-            if isinstance(part, StoredTensor) and name != "balance"
-        }
-        return type(self.stacked)(**parts | own)
-
-    def _share(self, whole: StoredTensor, expert: int) -> StoredTensor:
-        rows, length = whole.shape[0] // self.count, whole.length // self.count
-        return replace(
-            whole,
-            name=f"{whole.name}.{expert}",
-            shape=(rows, *whole.shape[1:]),
-            offset=whole.offset + expert * length,
-            length=length,
-        )
+        return map_tensors(self.stacked, lambda whole: whole.share(expert, self.count))
 
 
 @dataclass(frozen=True)

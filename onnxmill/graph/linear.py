@@ -19,6 +19,8 @@ _SMALLEST_PEAK = 1e-30  # keeps a row of zeros from dividing by zero
 class Products:
     """Multiplies [tokens, inputs] by a matrix. Matrices that share an input prepare it once."""
 
+    standard = False  # Whether it keeps to standard operators.
+
     def __init__(self, tape: Tape, int8_activations: bool = False) -> None:
         """`int8_activations` lets 4-bit products take the CPU's faster integer path."""
         self._tape = tape
@@ -67,7 +69,7 @@ class Products:
 
     def _blocks(self, x: ir.Value, matrix: BlockMatrix) -> ir.Value:
         # ONNX Runtime computes the steps once, as it loads the graph.
-        steps = _steps(self._tape, matrix.scales, matrix.units)
+        steps = block_steps(self._tape, matrix.scales, matrix.units)
         return self._tape.op(
             "com.microsoft.MatMulNBits",
             *(x, matrix.codes, steps, matrix.zeros),
@@ -98,7 +100,7 @@ def look_up(tape: Tape, token_ids: ir.Value, table: StoredMatrix) -> ir.Value:
             return rotate(tape, tape.op("Transpose", columns), table.codes.shape[0])
         case BlockMatrix(bits=8):
             scales, units = (tape.op("Gather", t, token_ids) for t in (table.scales, table.units))
-            steps = _steps(tape, scales, units)
+            steps = block_steps(tape, scales, units)
             blocks = _scale_blocks(tape, rows(table.codes), rows(table.zeros), steps)
             return rotate(tape, blocks, table.width)
     raise ValueError("a token table needs at least 8 bits")
@@ -110,7 +112,7 @@ def _scale_blocks(tape: Tape, codes: ir.Value, zeros: ir.Value, steps: ir.Value)
     return tape.op("Mul", centred, tape.op("Unsqueeze", steps, [2]))
 
 
-def _steps(tape: Tape, scales: Operand, units: Operand) -> ir.Value:
+def block_steps(tape: Tape, scales: Operand, units: Operand) -> ir.Value:
     # In float32, since a unit can be too small for float16.
     steps = tape.op("Mul", tape.cast(scales, ir.DataType.FLOAT), units)
     return steps if tape.float_type == ir.DataType.FLOAT else tape.cast(steps, tape.float_type)

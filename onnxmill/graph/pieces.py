@@ -1,72 +1,125 @@
-"""The decoder in pieces, a graph each, for calibration to run one after another in float32."""
+"""The decoder in pieces, a graph each, for calibration to run one after another in float32.
 
-from collections.abc import Callable, Iterable
+A piece takes only the inputs that it reads, of these:
+
+    hidden, x, token_ids, aside    a `Stream`
+    mask                           int64 [rows, length], which cuts the tokens into rows
+    qkv_N                          layer N's Q, K and V, for a layer that reads its keys and values
+    routed                         the weighted sum of each token's experts
+"""
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnxmill.families.architecture import Architecture
-from onnxmill.graph.decoder import Decoder, LayerStep, Stream, layer_steps
+from onnxmill.families.architecture import Architecture, Attention
+from onnxmill.graph.decoder import Decoder
+from onnxmill.graph.experts import ExpertBranch
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
+from onnxmill.graph.steps import LayerStep, Stream, layer_steps
 from onnxmill.graph.tape import Tape
+
+_INT64 = ir.DataType.INT64
+NEXT = "next_"  # starts the name of each output
 
 
 def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
-    """`input_ids` to a stream."""
-    decoder, input_ids = _decoder(architecture, weights), _rows("input_ids")
-    return decoder.tape.model([input_ids], _outputs(decoder.tape, decoder.embed(input_ids)))
+    """`input_ids` to `hidden` and `x`."""
+    piece = _Piece(architecture, weights)
+    stream = piece.decoder.embed(piece.input("input_ids"))
+    return piece.model(hidden=stream.hidden, x=stream.x)
 
 
 def step_graph(architecture: Architecture, weights: WeightIndex, step: LayerStep) -> ir.Model:
-    """`hidden`, `x` and the `mask` that cuts their tokens into rows, to the next stream."""
-    mask, stream = _rows("mask"), Stream(*map(_tokens, Stream._fields))
-    decoder = _decoder(architecture, weights, mask)
-    outputs = _outputs(decoder.tape, decoder.advance(step, stream))
-    return decoder.tape.model([*stream, mask], outputs)
+    """To `hidden`, `x` and whatever else the step leaves for later ones, each under its name.
+
+    The experts' step starts from `routed`, so that no graph needs all of their weights.
+    """
+    piece = _Piece(architecture, weights)
+    decoder, first = piece.decoder, piece.stream()
+    if step.role == "experts":
+        stream = decoder.after_experts(step.layer, first, piece.input("routed"))
+    else:
+        stream = decoder.advance(step, first)
+    left = {"aside": stream.aside} if stream.aside not in (None, first.aside) else {}
+    if any(mixer.reads_layer == step.layer for mixer in architecture.attentions.values()):
+        left |= piece.seen
+    return piece.model(hidden=stream.hidden, x=stream.x, **left)
+
+
+def routing_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
+    """To `chosen` and `weights`, a `Routing`."""
+    piece = _Piece(architecture, weights)
+    stream = piece.stream()
+    return piece.model(
+        **ExpertBranch(piece.decoder, layer).route(stream.hidden, stream.x)._asdict()
+    )
+
+
+def expert_graph(
+    architecture: Architecture, weights: WeightIndex, layer: int, whole: bool
+) -> ir.Model:
+    """`x` through one expert, whose matrices and biases have the names of the stacks.
+
+    Unless `whole`, it stops at what `down` multiplies.
+    """
+    piece = _Piece(architecture, weights)
+    decoder, name = piece.decoder, f"layers.{layer}.experts"
+    gate, up = (decoder.linear(f"{name}.{role}", piece.input("x")) for role in ("gate", "up"))
+    x = decoder.gated(ExpertBranch(decoder, layer).experts.each, gate, up)
+    return piece.model(x=decoder.linear(f"{name}.down", x) if whole else x)
 
 
 def layer_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
-    """As `step_graph` for a whole layer, and then Q, K and V side by side, before RoPE."""
-    mask, first = _rows("mask"), Stream(*map(_tokens, Stream._fields))
-    stream, seen = first, list[ir.Value]()
-    decoder = _decoder(architecture, weights, mask, seen.append)
+    """A whole layer, to `hidden`, `x`, and Q, K and V side by side, before RoPE."""
+    piece = _Piece(architecture, weights)
+    stream = piece.stream()
     for step in layer_steps(architecture):
         if step.layer == layer:
-            stream = decoder.advance(step, stream)
-    return decoder.tape.model([*first, mask], _outputs(decoder.tape, [*stream, *seen]))
+            stream = piece.decoder.advance(step, stream)
+    return piece.model(hidden=stream.hidden, x=stream.x, **piece.seen)
 
 
 def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     """`x` to logits."""
-    decoder, x = _decoder(architecture, weights), _tokens("x")
-    return decoder.tape.model([x], [decoder.head(x)])
+    piece = _Piece(architecture, weights)
+    return piece.model(logits=piece.decoder.head(piece.input("x")))
 
 
-def _decoder(
-    architecture: Architecture,
-    weights: WeightIndex,
-    mask: ir.Value | None = None,
-    watch_qkv: Callable[[ir.Value], None] = lambda qkv: None,
-) -> Decoder:
-    tape = Tape()
+class _Piece:
+    def __init__(self, architecture: Architecture, weights: WeightIndex) -> None:
+        tape = Tape()
+        self.decoder = Decoder(tape, architecture, weights, Products(tape), self._attend)
+        self.seen: dict[str, ir.Value] = {}  # what attention was given
+        self._inputs: dict[str, ir.Value] = {}
 
-    def attend(layer: int, qkv: ir.Value) -> ir.Value:
-        # Made on demand, since ONNX Runtime would compute its masks even if nothing read them.
-        assert mask is not None
-        watch_qkv(qkv)
-        return PlainAttention(tape, architecture, weights, mask)(layer, qkv)
+    def input(self, name: str) -> ir.Value:
+        if name in ("input_ids", "mask"):
+            value = ir.val(name, _INT64, ["rows", "length"])
+        elif name == "token_ids":
+            value = ir.val(name, _INT64, ["tokens"])
+        else:
+            value = ir.val(name, ir.DataType.FLOAT, ["tokens", f"{name}_width"])
+        return self._inputs.setdefault(name, value)
 
-    return Decoder(tape, architecture, weights, Products(tape), attend)
+    def stream(self) -> Stream:
+        return Stream(*map(self.input, Stream._fields))
 
+    def model(self, **outputs: ir.Value) -> ir.Model:
+        tape = self.decoder.tape
+        copies = [tape.op("Identity", value) for value in outputs.values()]
+        for name, copy in zip(outputs, copies, strict=True):
+            copy.name = NEXT + name
+        model = RemoveUnusedNodesPass()(tape.model([], copies)).model
+        model.graph.inputs.extend(value for value in self._inputs.values() if value.uses())
+        return model
 
-def _outputs(tape: Tape, values: Iterable[ir.Value]) -> list[ir.Value]:
-    return [tape.op("Identity", value) for value in values]
-
-
-def _rows(name: str) -> ir.Value:
-    return ir.val(name, ir.DataType.INT64, ["rows", "length"])
-
-
-def _tokens(name: str) -> ir.Value:
-    return ir.val(name, ir.DataType.FLOAT, ["tokens", f"{name}_width"])
+    def _attend(self, layer: int, x: ir.Value) -> ir.Value:
+        decoder = self.decoder
+        arguments = (decoder.tape, decoder.architecture, decoder.weights, self.input("mask"))
+        mixer = decoder.architecture.layers[layer].mixer
+        assert isinstance(mixer, Attention)
+        attention = PlainAttention(*arguments)
+        self.seen[f"qkv_{layer}"] = x
+        return attention(layer, x)

@@ -10,6 +10,8 @@ from onnxmill.graph.linear import Products
 
 
 class PlainProducts(Products):
+    standard = True
+
     def _float(self, x: ir.Value, matrix: FloatMatrix) -> ir.Value:
         tape = self._tape
         if matrix.values.dtype == tape.float_type:

@@ -93,6 +93,27 @@ class Tape:
         body = self._subgraph([index, going, so_far], record, [ir.DataType.BOOL, self.float_type])
         return self.op("Loop", count, np.True_, empty, body=body)
 
+    def stacked(
+        self, count: ir.Value, piece: Callable[[ir.Value], ir.Value], width: int
+    ) -> ir.Value:
+        """As `joined`, for many pieces of [rows, width]: each is copied once, at the end."""
+        pieces = ir.SequenceType(ir.TensorType(self.float_type))
+        index = ir.val(f"{self._scope}index", ir.DataType.INT64, [])
+        going = ir.val(f"{self._scope}going", ir.DataType.BOOL, [])
+        so_far = ir.Value(name=f"{self._scope}so_far", type=pieces)
+
+        def record() -> list[ir.Value]:
+            longer = self.op("SequenceInsert", so_far, piece(index))
+            longer.type = pieces
+            return [self.op("Identity", going), longer]
+
+        body = self._subgraph([index, going, so_far], record, [ir.DataType.BOOL, self.float_type])
+        # An empty sequence cannot be concatenated.
+        nothing = self.op("SequenceConstruct", np.zeros((0, width), self.float_type.numpy()))
+        return self.op(
+            "ConcatFromSequence", self.op("Loop", count, np.True_, nothing, body=body), axis=0
+        )
+
     def _subgraph(
         self,
         inputs: list[ir.Value],

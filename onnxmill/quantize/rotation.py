@@ -5,7 +5,7 @@ inverse: turning both a layer's input and its weights leaves their product uncha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import TypeAlias
 
@@ -34,7 +34,7 @@ def rotate(rows: Floats) -> Floats:
     return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)
 
 
-def balance_for(weights: Sequence[Floats]) -> Floats:
+def balance_for(weights: Iterable[Floats]) -> Floats:
     """Dividing these [outputs, inputs] by it gives every input's weights the same norm.
 
     Rotation mixes neighbouring inputs, and heavy ones would set the step for the light ones.

@@ -13,9 +13,9 @@ from onnxmill import artifact
 from onnxmill.artifact import ModelSpec, Precision, Provider
 from onnxmill.config.recipe import check_target
 from onnxmill.exporting.native.genai_config import genai_config
-from onnxmill.exporting.native.schemes import Scheme, choose_scheme
+from onnxmill.exporting.native.schemes import choose_scheme, expert_count, is_stack
 from onnxmill.exporting.native.spec import model_spec
-from onnxmill.exporting.native.weights_file import Rounded, WeightsWriter
+from onnxmill.exporting.native.weights_file import StackRounding, WeightsWriter
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
@@ -29,8 +29,7 @@ from onnxmill.quantize.rotation import Floats
 from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.tokenizer_files import write_tokenizer
 
-# A matrix's name -> how to round it, or the matrix as calibration rounded it
-Encoding: TypeAlias = Callable[[str], Scheme | Rounded]
+Encoding: TypeAlias = Callable[[str], StackRounding]  # by a matrix's name
 # The weights so far, in their folder -> the scales of an int8 KV cache by name, or none for float32
 CacheFit: TypeAlias = Callable[[Architecture, WeightIndex, Path, Progress], dict[str, Floats]]
 
@@ -50,6 +49,10 @@ class Exported:
     @property
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+    def experts(self, stack: str) -> list[Weight]:
+        """Each expert's part of `layers.N.experts.ROLE`."""
+        return self.weights[stack].split(expert_count(self.architecture, stack))
 
 
 def export(folder: Path) -> Exported:
@@ -102,7 +105,12 @@ def _write_weights(
         index = WeightIndex({}, write_small_tensors(exported, writer, half=provider != "cpu"))
         matrices = {name: w for name, w in exported.weights.items() if len(w.shape) == 2}
         for done, (name, weight) in enumerate(matrices.items(), start=1):
-            index.matrices[name] = writer.matrix(name, weight, encoding(name))
+            rounding = encoding(name)
+            if is_stack(name):
+                index.experts[name] = writer.experts(name, exported.experts(name), rounding)
+            else:
+                assert not callable(rounding)
+                index.matrices[name] = writer.matrix(name, weight, rounding)
             progress("Writing matrices", done, len(matrices))
     return index
 
@@ -110,7 +118,7 @@ def _write_weights(
 def write_small_tensors(
     exported: Exported, writer: WeightsWriter, half: bool
 ) -> dict[str, StoredTensor]:
-    """The rotary tables, norms and biases."""
+    """The rotary tables, and all weights that are no matrices."""
     tensors = {name: [table] for name, table in rotary_tables(exported.architecture).items()}
-    tensors |= {name: [w.read()] for name, w in exported.weights.items() if len(w.shape) == 1}
+    tensors |= {name: [w.read()] for name, w in exported.weights.items() if len(w.shape) != 2}
     return {name: writer.floats(name, blocks, half) for name, blocks in tensors.items()}

@@ -5,16 +5,36 @@ from typing import Literal, TypeAlias
 
 from onnxmill.artifact import Precision
 from onnxmill.errors import UnsupportedModelError
+from onnxmill.families.architecture import Architecture, Experts
 from onnxmill.quantize.blocks import BlockScheme
 
-TOKEN_TABLES = ("embedding", "head")
+_TOKEN_TABLES = ("embedding", "head", "token_table")
+# They are small, and an error in them changes which experts run, or lasts in a state.
+_ALWAYS_FLOAT = ("router", "shared_gate", "strength", "decay")
 # MatMulNBits takes no smaller block, and a larger one would span rotation blocks.
 BLOCK_SIZES = (16, 32, 64)
 
 Scheme: TypeAlias = Literal["fp32", "fp16", "int8"] | BlockScheme
 
 
+def is_token_table(name: str) -> bool:
+    return name.rpartition(".")[2] in _TOKEN_TABLES
+
+
+def is_stack(name: str) -> bool:
+    """Whether the matrix is every expert's, one after another."""
+    return ".experts." in name
+
+
+def expert_count(architecture: Architecture, stack: str) -> int:
+    mlp = architecture.layers[int(stack.split(".")[1])].mlp
+    assert isinstance(mlp, Experts)
+    return mlp.count
+
+
 def choose_scheme(name: str, width: int, precision: Precision) -> Scheme:
+    if name.rpartition(".")[2] in _ALWAYS_FLOAT:
+        return "fp32"
     return block_scheme(name, width) if precision == "int4" else precision
 
 
@@ -25,7 +45,7 @@ def block_scheme(name: str, width: int) -> BlockScheme:
             "Choose another precision."
         )
     # An error in a token table reaches the logits undiluted.
-    if name in TOKEN_TABLES:
+    if is_token_table(name):
         return BlockScheme(bits=8, block_size=math.gcd(width, 64))
     return BlockScheme(bits=4, block_size=math.gcd(width, 32))
 

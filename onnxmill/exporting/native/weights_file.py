@@ -1,7 +1,9 @@
 """Streams encoded weights into `weights.data`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from io import BytesIO
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +12,16 @@ from numpy.typing import NDArray
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.exporting.native.schemes import Scheme
 from onnxmill.families.weights import Weight
-from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredMatrix, StoredTensor
+from onnxmill.graph.index import (
+    BlockMatrix,
+    ExpertMatrices,
+    FloatMatrix,
+    Int8Matrix,
+    StoredMatrix,
+    StoredTensor,
+    map_tensors,
+    own_tensors,
+)
 from onnxmill.quantize.blocks import Blocks, BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.rotation import rotate
@@ -24,29 +35,59 @@ class Rounded(NamedTuple):
 
     blocks: Blocks
     bits: int
-    balance: NDArray[np.float32]  # [inputs], each value exact in float16
+    balance: NDArray[np.float32] | None  # [inputs], each value exact in float16
 
     def rows(self) -> Iterator[NDArray[np.float32]]:
         """The matrix that this stands for, some outputs at a time."""
         for start in range(0, len(self.blocks.codes), _ROWS_AT_ONCE):
             part = Blocks._make(array[start : start + _ROWS_AT_ONCE] for array in self.blocks)
-            yield rotate(part.values()) * self.balance
+            rows = rotate(part.values())
+            yield rows if self.balance is None else rows * self.balance
+
+
+# How to round a matrix, or the matrix as calibration rounded it
+Rounding: TypeAlias = Scheme | Rounded
+# For a stack of experts: one for them all, or each one's by its number
+StackRounding: TypeAlias = Rounding | Callable[[int], Rounding]
+
+
+def rounding_of(expert: int, stack: StackRounding) -> Rounding:
+    return stack(expert) if callable(stack) else stack
 
 
 class WeightsWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._balances: dict[bytes, StoredTensor] = {}
+    def __init__(self, file: BinaryIO, balances: Mapping[bytes, StoredTensor] = {}) -> None:
+        """`balances` are those that are stored already."""
+        self._file, self._balances = file, dict(balances)
 
-    def matrix(self, name: str, weight: Weight, scheme: Scheme | Rounded) -> StoredMatrix:
+    def matrix(self, name: str, weight: Weight, scheme: Rounding) -> StoredMatrix:
         if isinstance(scheme, Rounded):
-            return self._calibrated(name, scheme)
+            return self._blocks(name, [scheme.blocks], scheme.bits, self._balance(name, scheme))
         if isinstance(scheme, BlockScheme):
             parts = [quantize_blocks(rows, scheme) for rows in weight.blocks()]
             return self._blocks(name, parts, scheme.bits)
         if scheme == "int8":
             return self.int8_matrix(name, weight.shape, weight.blocks())
         return FloatMatrix(self.floats(name, weight.blocks(), half=scheme == "fp16"))
+
+    def experts(
+        self, name: str, weights: Sequence[Weight], rounding: StackRounding
+    ) -> ExpertMatrices:
+        """Each expert is encoded alone, and its tensors then go to their places in the stacks."""
+        count, stacks = len(weights), None
+        for expert, weight in enumerate(weights):
+            scheme, encoded = rounding_of(expert, rounding), BytesIO()
+            if isinstance(scheme, Rounded):
+                self._balance(name, scheme)
+            matrix = WeightsWriter(encoded, self._balances).matrix(name, weight, scheme)
+            if stacks is None:
+                stacks = ExpertMatrices(count, map_tensors(matrix, lambda t: self._room(t, count)))
+            places = own_tensors(stacks[expert])
+            for field, tensor in own_tensors(matrix).items():
+                self._file.seek(places[field].offset)
+                self._file.write(encoded.getbuffer()[tensor.offset :][: tensor.length])
+        assert stacks is not None
+        return stacks
 
     def floats(self, name: str, blocks: Iterable[NDArray[np.float32]], half: bool) -> StoredTensor:
         return self._write(name, (_halve(name, block) if half else block for block in blocks))
@@ -64,11 +105,13 @@ class WeightsWriter:
             done = rows.stop
         return Int8Matrix(self._write(name, [codes]), self._write(f"{name}.scales", [scales]))
 
-    def _calibrated(self, name: str, matrix: Rounded) -> BlockMatrix:
+    def _balance(self, name: str, matrix: Rounded) -> StoredTensor | None:
+        if matrix.balance is None:
+            return None
         # Matrices with one input share its balance, so that a graph prepares the input once.
         if (key := matrix.balance.tobytes()) not in self._balances:
             self._balances[key] = self.floats(f"{name}.balance", [matrix.balance], half=True)
-        return self._blocks(name, [matrix.blocks], matrix.bits, self._balances[key])
+        return self._balances[key]
 
     def _blocks(
         self, name: str, parts: Sequence[Blocks], bits: int, balance: StoredTensor | None = None
@@ -82,6 +125,13 @@ class WeightsWriter:
             units=self._write(f"{name}.units", (part.units for part in parts)),
             balance=balance,
         )
+
+    def _room(self, tensor: StoredTensor, count: int) -> StoredTensor:
+        """Skip the bytes for a stack of that many such tensors."""
+        offset, length = self._file.tell() + -self._file.tell() % ALIGNMENT, count * tensor.length
+        self._file.seek(offset + length)
+        shape = (count * tensor.shape[0], *tensor.shape[1:])
+        return replace(tensor, shape=shape, offset=offset, length=length)
 
     def _write(self, name: str, blocks: Iterable[NDArray[Any]]) -> StoredTensor:
         """Append the blocks as one tensor, stacked along their first axis."""

@@ -10,14 +10,28 @@ import onnx_ir as ir
 from onnxmill.artifact import Provider
 from onnxmill.errors import BadInputError
 from onnxmill.exporting.native.exporter import Exported
-from onnxmill.exporting.native.schemes import BLOCK_SIZES, TOKEN_TABLES, block_scheme, stored_bytes
+from onnxmill.exporting.native.schemes import (
+    BLOCK_SIZES,
+    choose_scheme,
+    expert_count,
+    is_stack,
+    is_token_table,
+    stored_bytes,
+)
 from onnxmill.exporting.native.weights_file import ALIGNMENT
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.weights import Shapes
-from onnxmill.graph.decoder import layer_steps
-from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex, cache_scale_names
+from onnxmill.graph.index import (
+    BlockMatrix,
+    ExpertMatrices,
+    FloatMatrix,
+    StoredTensor,
+    WeightIndex,
+    cache_scale_names,
+)
 from onnxmill.graph.interfaces import build_graphs
 from onnxmill.graph.rotary import rotary_tables
+from onnxmill.graph.steps import layer_steps
 from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
@@ -94,9 +108,9 @@ def overhead_bytes(
     """
     float_type = ir.DataType.FLOAT if provider == "cpu" else ir.DataType.FLOAT16
     shapes = {name: table.shape for name, table in rotary_tables(architecture).items()}
-    shapes |= {name: shape for name, shape in weights.items() if len(shape) == 1}
+    shapes |= {name: shape for name, shape in weights.items() if len(shape) != 2}
     if int8_cache:
-        for layer, mixer in enumerate(architecture.mixers):
+        for layer, mixer in architecture.attentions.items():
             sizes = mixer.qkv_sizes
             shapes |= zip(cache_scale_names(layer), [(sum(sizes),), sizes[:1]], strict=True)
     index = WeightIndex({}, {name: _tensor(name, float_type, *s) for name, s in shapes.items()})
@@ -104,12 +118,20 @@ def overhead_bytes(
     total = _CONFIG_BYTES + _BYTES_PER_ID * len(architecture.masked_token_ids)
 
     for name, shape in weights.items():
-        if len(shape) == 2:
-            matrix = index.matrices[name] = _matrix(name, *shape)
-            small += [matrix.balance] if matrix.balance else []
-            total += 4 * ALIGNMENT
-            if name in TOKEN_TABLES:
-                total += stored_bytes(shape, block_scheme(name, shape[1]))
+        if len(shape) != 2:
+            continue
+        scheme = choose_scheme(name, shape[1], "int4")
+        if not isinstance(scheme, BlockScheme):
+            small.append(_tensor(name, ir.DataType.FLOAT, *shape))
+            index.matrices[name] = FloatMatrix(small[-1])
+            continue
+        matrix = _matrix(name, scheme, *shape)
+        if is_stack(name):
+            index.experts[name] = ExpertMatrices(expert_count(architecture, name), matrix)
+        else:
+            index.matrices[name] = matrix
+        small += [matrix.balance] if matrix.balance else []
+        total += 4 * ALIGNMENT + (stored_bytes(shape, scheme) if is_token_table(name) else 0)
     total += sum(
         ALIGNMENT + math.prod(tensor.shape) * tensor.dtype.bitwidth // 8 for tensor in small
     )
@@ -118,8 +140,8 @@ def overhead_bytes(
     return total + sum(ir.to_proto(graph).ByteSize() for graph in graphs)
 
 
-def _matrix(name: str, outputs: int, inputs: int) -> BlockMatrix:
-    bits, size = block_scheme(name, inputs)
+def _matrix(name: str, scheme: BlockScheme, outputs: int, inputs: int) -> BlockMatrix:
+    bits, size = scheme
     blocks, byte = inputs // size, ir.DataType.UINT8
     balance = _tensor(f"{name}.balance", ir.DataType.FLOAT16, inputs)
     return BlockMatrix(
@@ -129,7 +151,7 @@ def _matrix(name: str, outputs: int, inputs: int) -> BlockMatrix:
         zeros=_tensor(f"{name}.zeros", byte, outputs, -(-blocks * bits // 8)),
         scales=_tensor(f"{name}.scales", byte, outputs, blocks),
         units=_tensor(f"{name}.units", ir.DataType.FLOAT, outputs, 1),
-        balance=None if name in TOKEN_TABLES else balance,
+        balance=None if is_token_table(name) else balance,
     )
 
 

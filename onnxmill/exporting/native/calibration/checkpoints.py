@@ -6,6 +6,7 @@ The folder belongs to one build's fingerprint, which covers every input and onnx
 import json
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from zipfile import BadZipFile
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 
 from onnxmill.errors import OnnxmillError
 from onnxmill.exporting.native.calibration.workbench import Batch
-from onnxmill.exporting.native.weights_file import Rounded
+from onnxmill.exporting.native.schemes import is_stack
+from onnxmill.exporting.native.weights_file import Rounded, StackRounding
 from onnxmill.quantize.blocks import Blocks
 
 Value = TypeVar("Value")
@@ -33,21 +35,27 @@ class Checkpoints:
         value: Value = json.loads(self._load(name)["json"].tobytes())
         return value
 
-    def save_matrix(self, name: str, matrix: Rounded) -> None:
-        extras = {"bits": np.array(matrix.bits), "balance": matrix.balance}
-        self._save(name, matrix.blocks._asdict() | extras)
+    def save_matrix(self, name: str, matrix: Rounded, expert: int | None = None) -> None:
+        arrays = matrix.blocks._asdict() | {"bits": np.array(matrix.bits)}
+        if matrix.balance is not None:
+            arrays["balance"] = matrix.balance
+        self._save(_key(name, expert), arrays)
 
-    def matrix(self, name: str) -> Rounded:
-        arrays = self._load(name)
-        bits, balance = int(arrays.pop("bits")), arrays.pop("balance")
+    def matrix(self, name: str, expert: int | None = None) -> Rounded:
+        arrays = self._load(_key(name, expert))
+        bits, balance = int(arrays.pop("bits")), arrays.pop("balance", None)
         return Rounded(Blocks(**arrays), bits, balance)
+
+    def rounding(self, name: str) -> StackRounding:
+        """A stack's experts stay on disk until each is asked for."""
+        return partial(self.matrix, name) if is_stack(name) else self.matrix(name)
 
     def save_streams(self, layers: int, batches: list[Batch]) -> None:
         """Marks that many layers as finished, so their matrices must be saved first."""
         arrays = {
             f"{number}.{field}": array
             for number, batch in enumerate(batches)
-            for field, array in batch._asdict().items()
+            for field, array in batch.arrays.items()
         }
         self._save("streams", arrays | {"counts": np.array([layers, len(batches)])})
 
@@ -56,16 +64,20 @@ class Checkpoints:
         if not self._path("streams").exists():
             return 0, []
         arrays = self._load("streams")
-        layers, count = arrays["counts"].tolist()
-        return layers, [Batch(*(arrays[f"{n}.{f}"] for f in Batch._fields)) for n in range(count)]
+        layers, count = arrays.pop("counts").tolist()
+        batches: list[dict[str, NDArray[Any]]] = [{} for _ in range(count)]
+        for key, array in arrays.items():
+            number, field = key.split(".")
+            batches[int(number)][field] = array
+        return layers, [Batch.of(batch) for batch in batches]
 
     def _save(self, name: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-        partial = self._path("partial")
-        with partial.open("wb") as file:
+        unfinished = self._path("partial")
+        with unfinished.open("wb") as file:
             np.savez(file, allow_pickle=False, **arrays)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(self._path(name))
+        unfinished.replace(self._path(name))
 
     def _load(self, name: str) -> dict[str, NDArray[Any]]:
         try:
@@ -79,3 +91,7 @@ class Checkpoints:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.npz"
+
+
+def _key(name: str, expert: int | None) -> str:
+    return name if expert is None else f"{name}.{expert}"

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.experts import fit_experts
 from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
-from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.decoder import LayerStep, layer_steps
+from onnxmill.exporting.native.weights_file import Rounded, StackRounding
+from onnxmill.families.architecture import Architecture, Experts
+from onnxmill.graph.steps import LayerStep, layer_steps
 from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
@@ -25,14 +27,37 @@ logger = logging.getLogger(__name__)
 
 def fit_step(
     exported: Exported,
+    bench: Workbench,
+    step: LayerStep,
+    schemes: Mapping[str, BlockScheme],
+    checkpoints: Checkpoints,
+    inputs: list[Batch],
+    exact: list[Batch] | None = None,
+) -> dict[str, StackRounding]:
+    """Saves the step's matrices, and gives them.
+
+    `inputs` come through the quantized steps before it, and `exact` through the float ones.
+    """
+    if step.role == "experts":
+        # They are not corrected: each has too few tokens to tell a shortfall from chance.
+        for expert, rounded in enumerate(fit_experts(exported, bench, step, schemes, inputs)):
+            for name, matrix in rounded.items():
+                checkpoints.save_matrix(name, matrix, expert)
+    else:
+        for name, matrix in _fit_matrices(exported, step, schemes, inputs, exact).items():
+            checkpoints.save_matrix(name, matrix)
+    return {name: checkpoints.rounding(name) for name in step.matrices}
+
+
+def _fit_matrices(
+    exported: Exported,
     step: LayerStep,
     schemes: Mapping[str, BlockScheme],
     inputs: list[Batch],
-    exact: list[Batch] | None = None,
+    exact: list[Batch] | None,
 ) -> dict[str, Rounded]:
-    """`inputs` come through the quantized steps before it, and `exact` through the float ones."""
     weights = {name: exported.weights[name].read() for name in step.matrices}
-    balance = balance_for(list(weights.values()))
+    balance = balance_for(weights.values())
     moments = np.zeros((len(balance), len(balance)), np.float32)
     for batch in inputs:
         x = batch.x * balance
@@ -40,8 +65,7 @@ def fit_step(
     factored = factor(moments)
     del moments
 
-    # A norm on the branch would rescale whatever we add to mend the residual.
-    mends_residual = step.adds_to_residual and not exported.architecture.branch_norms
+    mends_residual = _mends_residual(exported.architecture, step)
     shortfalls = _shortfalls(weights, inputs, exact, mends_residual) if exact else {}
     rounded = {}
     for name, weight in weights.items():
@@ -51,6 +75,13 @@ def fit_step(
         scheme = schemes[name]
         rounded[name] = Rounded(quantize_gptq(weight, factored, scheme), scheme.bits, balance)
     return rounded
+
+
+def _mends_residual(architecture: Architecture, step: LayerStep) -> bool:
+    """A norm on the branch would rescale whatever we add to mend the residual."""
+    mlp = architecture.layers[step.layer].mlp
+    own_norm = step.role == "down" and isinstance(mlp, Experts) and mlp.own_norms
+    return step.adds_to_residual and not (architecture.branch_norms or own_norm)
 
 
 def _shortfalls(
@@ -95,9 +126,7 @@ def calibrate_layers(
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
         for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
-            rounded = fit_step(exported, step, schemes, quantized, exact)
-            for name, matrix in rounded.items():
-                checkpoints.save_matrix(name, matrix)
+            rounded = fit_step(exported, bench, step, schemes, checkpoints, quantized, exact)
             bench.advance(step, quantized, rounded, in_int8)
             bench.advance(step, exact, in_int8=in_int8)
         done = layer + 1

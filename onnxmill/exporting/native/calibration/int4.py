@@ -20,10 +20,10 @@ from onnxmill.exporting.native.calibration.sensitivity import PROBE_TOKENS, meas
 from onnxmill.exporting.native.calibration.text import check_token_ids, write_text
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.exporting.native.exporter import Exported
-from onnxmill.exporting.native.schemes import Scheme, block_scheme
-from onnxmill.exporting.native.weights_file import Rounded
+from onnxmill.exporting.native.schemes import block_scheme, choose_scheme
+from onnxmill.exporting.native.weights_file import StackRounding
 from onnxmill.exporting.room import require_room
-from onnxmill.graph.decoder import layer_steps
+from onnxmill.graph.steps import layer_steps
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.source.tokenizer_files import convert_tokenizer
@@ -71,16 +71,16 @@ class Int4Build:
             rows = self._text(saved, out, progress)
             with open_workbench(exported, out) as bench:
                 if budget:
-                    arguments = (exported, bench, rows, schemes, self.method, progress)
+                    arguments = (exported, bench, rows, schemes, self.method, saved, progress)
                     losses = saved.remembered("losses", lambda: measure_losses(*arguments))
                     schemes = budget.spend(losses)
                 if self.method == "gptq":
                     calibrate_layers(exported, bench, rows, schemes, saved, progress)
 
-        def encoding(name: str) -> Scheme | Rounded:
+        def encoding(name: str) -> StackRounding:
             if name not in schemes:
-                return block_scheme(name, exported.weights[name].shape[1])
-            return saved.matrix(name) if self.method == "gptq" else schemes[name]
+                return choose_scheme(name, exported.weights[name].shape[1], "int4")
+            return saved.rounding(name) if self.method == "gptq" else schemes[name]
 
         return native.write_artifact(
             exported, out, "int4", self.provider, progress, encoding, self.fit_cache

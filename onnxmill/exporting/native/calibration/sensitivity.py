@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from onnxmill.config.calibration import Method
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.fitting import fit_step
 from onnxmill.exporting.native.calibration.workbench import Batch, Workbench
 from onnxmill.exporting.native.exporter import Exported
-from onnxmill.exporting.native.schemes import Scheme
-from onnxmill.exporting.native.weights_file import Rounded
-from onnxmill.graph.decoder import layer_steps
+from onnxmill.exporting.native.weights_file import StackRounding
+from onnxmill.graph.steps import layer_steps
 from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 
@@ -27,10 +27,12 @@ def measure_losses(
     rows: NDArray[np.int64],
     schemes: Mapping[str, BlockScheme],
     method: Method,
+    checkpoints: Checkpoints,
     progress: Progress,
 ) -> dict[str, float]:
     """Mean KL by matrix. At each one, a copy of the probe branches off through its rounded form,
     and goes on through the exact layers. So the weights are still read once, a step at a time.
+    A stack of experts counts as one matrix. Calibration will overwrite what this saves.
     """
     probed = np.linspace(0, len(rows) - 1, min(_PROBE_ROWS, len(rows) // 2), dtype=int)
     # Half of the other rows show well enough what calibration will make of a matrix.
@@ -40,13 +42,13 @@ def measure_losses(
     chain = layer_steps(exported.architecture)
     for done, step in enumerate(chain):
         progress("Measuring sensitivity", done**2, len(chain) ** 2)  # as the branches add up
-        encodings: Mapping[str, Scheme | Rounded] = (
-            fit_step(exported, step, schemes, fitted) if fitted else schemes
+        roundings: Mapping[str, StackRounding] = (
+            fit_step(exported, bench, step, schemes, checkpoints, fitted) if fitted else schemes
         )
         branches: list[Batch] = []
         for name in step.matrices:
             branch = probes[:1]
-            bench.advance(step, branch, {name: encodings[name]})
+            bench.advance(step, branch, {name: roundings[name]})
             branches += branch
         bench.advance(step, probes)
         probes += branches
