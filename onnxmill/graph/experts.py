@@ -38,6 +38,7 @@ class ExpertBranch:
         with tape.scope(self._name("experts")):
             chosen, weights = self.route(hidden, x)
             choices = tape.op("Reshape", chosen, [-1])
+            choices.dtype = ir.DataType.INT64  # ONNX's checker loses types past other domains.
             taken = tape.op("Unique", choices, sorted=1)
 
             def outputs_of(index: ir.Value) -> ir.Value:

@@ -17,6 +17,7 @@ from onnxmill.graph.experts import ExpertBranch
 from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.linear import Products
 from onnxmill.graph.plain_attention import PlainAttention
+from onnxmill.graph.states import PlainStates
 from onnxmill.graph.steps import LayerStep, Stream, layer_steps
 from onnxmill.graph.tape import Tape
 
@@ -119,7 +120,10 @@ class _Piece:
         decoder = self.decoder
         arguments = (decoder.tape, decoder.architecture, decoder.weights, self.input("mask"))
         mixer = decoder.architecture.layers[layer].mixer
-        assert isinstance(mixer, Attention)
+        if not isinstance(mixer, Attention):
+            return PlainStates(*arguments)(layer, x)
         attention = PlainAttention(*arguments)
+        if mixer.reads_layer is not None:
+            attention.keep(mixer.reads_layer, self.input(f"qkv_{mixer.reads_layer}"))
         self.seen[f"qkv_{layer}"] = x
         return attention(layer, x)

@@ -14,7 +14,7 @@ from onnxmill.exporting.room import require_room
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
 from onnxmill.families.weights import weight_shapes
-from onnxmill.graph.providers import check_provider
+from onnxmill.graph.providers import check_int8_cache, check_provider
 from onnxmill.progress import Progress
 from onnxmill.system.resources import parse_size
 
@@ -33,6 +33,8 @@ _GATE_BASE_MEMORY = 500_000_000
 def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
     architecture, layout = describe(Config.read(model))
     check_provider(architecture, recipe.provider)
+    if recipe.kv_cache == "int8":
+        check_int8_cache(architecture)
     if not recipe.max_size:
         return
     from onnxmill.exporting.native.calibration.budget import least_size, too_small
