@@ -12,6 +12,8 @@ _PROBE_TOKENS = 32
 # How far past a window a probe goes, so that enough keys are hidden to matter. With Phi-3-small's
 # blocks of 64, this reaches each of its eight vertical patterns.
 _WINDOW_MARGIN = 512
+# A prompt that the engine prefills in three calls or more, carrying a state from each to the next.
+_STATE_PROMPT = 600
 _SHORT_ROWS = 4
 _SHORT_ROW_TOKENS = 96
 _SHORT_ROW_POSITIONS = 32
@@ -49,6 +51,7 @@ def probe_cases(
         "RoPE switch": spec.rope_switch,
         "sliding window": spec.sliding_window,
         "sparse window": spec.sparse_window,
+        "growth of queries": spec.query_period,
     }
     probes: list[Case] = []
     notes = []
@@ -70,11 +73,20 @@ def probe_cases(
             # The prompt crosses the window, so prefill and decoding both have to honour it.
             end = min(boundary + min(boundary, _WINDOW_MARGIN) + _PROBE_TOKENS, longest)
             start = max(end - _PROBE_TOKENS, boundary + 1)
-        reach = max((len(probe.prompt) + probe.new_tokens for probe in probes), default=0)
-        if reach < end:
+        if _reach(probes) < end:
             probes.append(Case(f"probe/{name}", PROBE, filler(start), end - start))
-        notes.append(f"The {name} at {boundary:,} tokens was probed to {max(reach, end):,}.")
+        notes.append(f"The {name} at {boundary:,} tokens was probed to {_reach(probes):,}.")
+    if spec.state_shapes:
+        end = min(_STATE_PROMPT + _PROBE_TOKENS, longest)
+        start = max(end - _PROBE_TOKENS, 1)
+        if _reach(probes) < end:
+            probes.append(Case("probe/state", PROBE, filler(start), end - start))
+        notes.append(f"The layers' states were probed to {_reach(probes):,} tokens.")
     return probes, notes
+
+
+def _reach(probes: list[Case]) -> int:
+    return max((len(probe.prompt) + probe.new_tokens for probe in probes), default=0)
 
 
 def text_case(filler: Callable[[int], list[int]], spec: ModelSpec, settings: GateSettings) -> Case:

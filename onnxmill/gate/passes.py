@@ -65,6 +65,9 @@ class ReferencePlan:
             start = source.positions.index(positions.start)
             yield from logits[start : start + len(positions)]
 
+    def pass_number(self, trace: Trace) -> int:
+        return self.passes.index(self._planned(trace.tokens))
+
     def keep_stream(self, trace: Trace) -> None:
         source = self._planned(trace.tokens)
         source.stream_tokens = max(source.stream_tokens, len(trace.tokens))

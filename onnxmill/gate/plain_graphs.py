@@ -124,7 +124,8 @@ class SharedCache:
         self._binding.bind_output(self._output)
         for name in self._inputs:
             if name.startswith(_PAST):
-                zeros = np.zeros((rows, spec.kv_heads, capacity, spec.head_size), spec.float_type)
+                heads, head_size = spec.kv_shapes[int(name.split(".")[1])]
+                zeros = np.zeros((rows, heads, capacity, head_size), spec.float_type)
                 buffer = ort.OrtValue.ortvalue_from_numpy(zeros)
                 self._binding.bind_ortvalue_input(name, buffer)
                 self._binding.bind_ortvalue_output(f"present.{name.removeprefix(_PAST)}", buffer)

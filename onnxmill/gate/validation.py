@@ -7,16 +7,17 @@ them rather than their sum.
 import logging
 import tempfile
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
+from math import inf
 from pathlib import Path
 from typing import Protocol
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_GRAPH, ModelSpec
-from onnxmill.config.gate import GateSettings
+from onnxmill.config.gate import GateLimits, GateSettings
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
-from onnxmill.gate import answers, metrics, verdict
+from onnxmill.gate import answers, metrics, ties, verdict
 from onnxmill.gate.cases import (
     SHORT_POSITIONS,
     SHORT_TOKENS,
@@ -27,13 +28,13 @@ from onnxmill.gate.cases import (
 )
 from onnxmill.gate.engine_graph import follow_on_our_kernels, run_engine
 from onnxmill.gate.figures import OUR_KERNELS, LayerDeviation, Perplexity
-from onnxmill.gate.layers import measure_layers
+from onnxmill.gate.layers import layers_graph, measure_layers
 from onnxmill.gate.metrics import TraceDistances, UnscorableError
-from onnxmill.gate.passes import ReferencePlan
+from onnxmill.gate.passes import ReferencePlan, Tie
 from onnxmill.gate.plain_graphs import run_genai_graph, run_logits_graph
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, filler
-from onnxmill.gate.reference import runs_remote_code
-from onnxmill.gate.reference.scoring import run_reference
+from onnxmill.gate.reference import check_transformers, runs_remote_code
+from onnxmill.gate.reference.scoring import rerun_reference, run_reference
 from onnxmill.gate.report import Report
 from onnxmill.gate.traces import PROBE, TEXT, Case, Trace
 from onnxmill.graph.read_back import UnknownGraphError, read_back
@@ -75,7 +76,9 @@ def validate(
 
     A caller that has already read the prompts that `settings` name passes them as `prompts`.
     """
-    runs_remote_code(model, trust_remote_code)  # Refuse untrusted code before the long part.
+    # Refuse what PyTorch cannot run before the long part.
+    check_transformers(model)
+    runs_remote_code(model, trust_remote_code)
     spec = ModelSpec.read(artifact)
     tokenizer = Tokenizer(artifact)
     prompts = prompts or choose_prompts(settings)
@@ -114,6 +117,15 @@ def validate(
             progress=progress,
         )
         scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
+        if any(findings.ties):
+            rerun = partial(run_isolated, rerun_reference, model, trust_remote_code)
+            suspects = _suspects(scores, plan, findings.ties, limits)
+            settled = ties.settle(
+                suspects, partial(rerun, progress=progress), scratch, spec.masked_token_ids
+            )
+            nearest = (row.score for row in settled)
+            scores = {graph: list(islice(nearest, len(own))) for graph, own in scores.items()}
+            notes += ties.notes(settled)
         layers, unmeasured = _measure_layers(artifact, spec, short, plan, progress)
 
     for warning in unchecked + findings.warnings:
@@ -251,13 +263,30 @@ def _score_graphs(
     return scores, perplexity, unscorable
 
 
+def _suspects(
+    scores: dict[str, list[TraceDistances]],
+    plan: ReferencePlan,
+    found: list[list[Tie]],
+    limits: GateLimits,
+) -> list[ties.Suspect]:
+    # With a looser limit on logits, a tie could still break the limits on KL.
+    limit = min(one.max_logit_error or inf for one in (limits, GateSettings().limits("fp32")))
+    return [
+        ties.Suspect(score, found[plan.pass_number(score.trace)], limit)
+        for score in chain(*scores.values())
+    ]
+
+
 def _measure_layers(
     artifact: Path, spec: ModelSpec, rows: list[Trace], plan: ReferencePlan, progress: Progress
 ) -> tuple[list[LayerDeviation], list[str]]:
     """The errors, or a note on why there are none. They explain a verdict, and never decide it."""
     if spec.exporter != "native":
         return [], ["Error by layer is measured only for the native exporter."]
+    notes = []
+    if layers_graph(spec) == LOGITS_GRAPH and spec.precision != "fp32":
+        notes = [f"Error by layer is that of {LOGITS_GRAPH}, which rounds only the weights."]
     try:
-        return run_isolated(measure_layers, artifact, rows, plan, progress=progress), []
+        return run_isolated(measure_layers, artifact, rows, plan, progress=progress), notes
     except (ChildFailedError, ChildDiedError) as error:
         return [], [f"Error by layer could not be measured: {error}"]

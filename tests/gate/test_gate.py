@@ -30,10 +30,7 @@ QUICK = {"prompt_count": 4, "positions": 64}
 
 
 @pytest.fixture
-def judge(tmp_path, monkeypatch):
-    """The gate without child processes, since each would spend seconds importing torch."""
-    monkeypatch.setattr(gate, "run_isolated", lambda job, *args, **kwargs: job(*args, **kwargs))
-
+def judge(tmp_path, in_process):
     def validate(artifact, source, trust=False, **settings):
         settings = GateSettings(**QUICK | settings)
         return gate.validate(artifact, source, settings, tmp_path / "work", trust_remote_code=trust)

@@ -91,6 +91,16 @@ def test_probes_pass_each_boundary_in_as_few_rows_as_possible():
     assert len(notes) == 2
 
 
+def test_probes_pass_the_growth_of_queries_and_carry_a_state_through_chunks():
+    assert probes_of(query_period=8192, context_length=131072)[0] == [(8704, 8736)]
+    assert "not probed" in probes_of(query_period=16384, context_length=131072)[1][0]
+
+    memories = [{"states": {"convolution": (8, 2)}}]
+    assert probes_of(memories=memories)[0] == [(600, 632)]
+    assert probes_of(memories=memories, sliding_window=1024)[0] == [(1536, 1568)]
+    assert probes_of(GateSettings(max_length=16), memories=memories)[0] == [(1, 16)]
+
+
 def test_a_boundary_beyond_max_length_is_reported():
     rows, notes = probes_of(GateSettings(max_length=1000), sliding_window=4096)
     assert rows == []

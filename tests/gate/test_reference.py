@@ -43,6 +43,9 @@ def assert_equals_whole_model(folder, remote=False):
         "gemma-2-2b-it",
         "Qwen2.5-7B",
         "Qwen3-4B",
+        # transformers 4.57 lays these out otherwise than 5 does.
+        "gemma-3-1b-it",
+        "Mixtral-8x7B-v0.1",
     ],
 )
 def test_families(tmp_path, name):

@@ -4,16 +4,21 @@ import os
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.limits import choose_threads
-from onnxmill.gate.passes import Pass
+from onnxmill.gate.passes import Pass, Tie
 from onnxmill.gate.prompts import GatePrompt
 from onnxmill.gate.traces import append_logits
 from onnxmill.progress import Progress
+
+if TYPE_CHECKING:
+    from onnxmill.gate.reference.layerwise import LayerwiseModel
+    from onnxmill.gate.reference.whole import WholeModel
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class ReferenceFindings:
     warnings: list[str]
     # The largest magnitude, and the module that saw it. Only fp16 artifacts need it.
     peak_activation: tuple[float, str] | None
+    # For each pass, its routers' near-ties. Only fp32 artifacts need them.
+    ties: list[list[Tie]]
 
 
 def run_reference(
@@ -37,35 +44,18 @@ def run_reference(
 ) -> ReferenceFindings:
     """Compare the tokenizers, then write each pass's logits to its file."""
     progress("Loading PyTorch", 0, 1)
-    # Threads that spin while they wait make thousands of small products crawl on a busy machine.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    import torch
-
-    from onnxmill.gate.reference.layerwise import LayerwiseModel
+    _start_torch()
     from onnxmill.gate.reference.loading import ActivationPeak, load_reference
     from onnxmill.gate.reference.tokenizer import compare_tokenizers
     from onnxmill.gate.reference.weights import checkpoint_size
 
-    torch.set_num_threads(choose_threads())
     cases, faults, warnings = compare_tokenizers(artifact, model, prompts, trust_remote_code)
     reference = load_reference(model, trust_remote_code)
     progress("Loading PyTorch", 1, 1)
 
-    half = ModelSpec.read(artifact).float_type == "float16"
-    watcher = ActivationPeak(reference.module) if half else None
-    rows, positions = [one.tokens for one in passes], [one.positions for one in passes]
-
-    def keep(streams: list[NDArray[np.float32]]) -> None:
-        for one, stream in zip(passes, streams, strict=True):
-            if one.stream_tokens:
-                append_logits(one.stream_file, stream[: one.stream_tokens])
-
-    if isinstance(reference, LayerwiseModel):
-        results = reference.logits(rows, positions, progress, keep)
-    else:
-        results = reference.logits(rows, positions, progress)
-    for one, logits in zip(passes, results, strict=True):
-        append_logits(one.file, logits)
+    spec = ModelSpec.read(artifact)
+    watcher = ActivationPeak(reference.module) if spec.float_type == "float16" else None
+    ties = _run_passes(reference, passes, spec.precision == "fp32", progress)
     return ReferenceFindings(
         description=f"{type(reference.module).__name__} in fp32, with transformers "
         f"{version('transformers')} and torch {version('torch')}",
@@ -74,4 +64,49 @@ def run_reference(
         tokenizer_faults=faults,
         warnings=warnings,
         peak_activation=watcher.peak if watcher else None,
+        ties=ties,
     )
+
+
+def rerun_reference(
+    model: Path, trust_remote_code: bool, passes: list[Pass], progress: Progress
+) -> list[list[Tie]]:
+    """Only write the logits of further passes, and return their near-ties."""
+    _start_torch()
+    from onnxmill.gate.reference.loading import load_reference
+
+    return _run_passes(load_reference(model, trust_remote_code), passes, True, progress)
+
+
+def _start_torch() -> None:
+    # Threads that spin while they wait make thousands of small products crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    import torch
+
+    torch.set_num_threads(choose_threads())
+
+
+def _run_passes(
+    reference: "LayerwiseModel | WholeModel",
+    passes: list[Pass],
+    find_ties: bool,
+    progress: Progress,
+) -> list[list[Tie]]:
+    from onnxmill.gate.reference.layerwise import LayerwiseModel
+    from onnxmill.gate.reference.routing import Routing
+
+    rows, positions = [one.tokens for one in passes], [one.positions for one in passes]
+    routings = [Routing(one.overruled) for one in passes]
+
+    def keep(streams: list[NDArray[np.float32]]) -> None:
+        for one, stream in zip(passes, streams, strict=True):
+            if one.stream_tokens:
+                append_logits(one.stream_file, stream[: one.stream_tokens])
+
+    if isinstance(reference, LayerwiseModel):
+        results = reference.logits(rows, positions, progress, keep, routings if find_ties else ())
+    else:
+        results = reference.logits(rows, positions, progress)
+    for one, logits in zip(passes, results, strict=True):
+        append_logits(one.file, logits)
+    return [routing.ties for routing in routings]

@@ -1,6 +1,7 @@
 """Compares an artifact's tokenizer and chat template with transformers'."""
 
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def compare_tokenizers(
             text for text in texts if ours.encode(text) != _encode(theirs, text, ends)
         ],
         "chats get other token ids": [
-            chat[-1]["content"] for chat in chats if _our_chat(ours, chat) != _chat(theirs, chat)
+            chat[-1]["content"] for chat in chats if not _same_chat(ours, theirs, chat)
         ],
         "tokens have another id": list(_moved_tokens(ours, theirs)),
     }
@@ -114,6 +115,12 @@ def _encode(tokenizer: Any, text: str, ends: Collection[int]) -> list[int]:
     return bare if bare[:1] == [bos] and ids == [bos, *bare] else ids
 
 
+def _same_chat(ours: Tokenizer, theirs: Any, messages: list[dict[str, str]]) -> bool:
+    """A template may print the date, and transformers reads the clock for itself."""
+    before, expected, after = datetime.now(), _chat(theirs, messages), datetime.now()
+    return any(_our_chat(ours, messages, now) == expected for now in (before, after))
+
+
 def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int] | None:
     """None if there is no template, or it refuses these messages."""
     if not tokenizer.chat_template:
@@ -125,9 +132,12 @@ def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int] | None:
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
-def _our_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int] | None:
+def _our_chat(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], now: datetime
+) -> list[int] | None:
     try:
-        return tokenizer.encode_chat(messages, parse_special_tokens=True)  # as transformers does
+        # As transformers does, let a message spell special tokens.
+        return tokenizer.encode_chat(messages, now, parse_special_tokens=True)
     except RequestError:
         return None
 

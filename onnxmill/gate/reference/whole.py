@@ -66,7 +66,8 @@ def _load(folder: Path, files: WeightFiles, trust_remote_code: bool) -> Any:
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     config = float_config(folder, trust_remote_code)
     tied_head = getattr(config, "tie_word_embeddings", False) and _HEAD in files.names
-    if files.wrapped or tied_head:
+    as_stored = not (files.wrapped or files.derived)
+    if tied_head or not as_stored:
         with torch.device("meta"):
             outline = AutoModelForCausalLM.from_config(
                 config, attn_implementation="eager", trust_remote_code=trust_remote_code
@@ -75,7 +76,7 @@ def _load(folder: Path, files: WeightFiles, trust_remote_code: bool) -> Any:
         table = f"{paths[outline.get_input_embeddings()]}.weight"
         # A bare decoder's names lack the causal LM's prefix.
         head_alone = tied_head and not any(table.endswith(name) for name in files.names)
-        if files.wrapped or head_alone:
+        if head_alone or not as_stored:
             tensors = files.read_all()
             tensors |= {table: tensors[_HEAD]} if head_alone else {}
             return type(outline).from_pretrained(None, config=config, state_dict=tensors, **options)
