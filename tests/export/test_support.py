@@ -1,6 +1,7 @@
 """What is accepted and refused from `config.json` alone, with the real configs."""
 
 import json
+import math
 import shutil
 from types import SimpleNamespace
 
@@ -13,26 +14,39 @@ from onnxmill.exporting.native import steps as native
 from onnxmill.exporting.optimum import steps as optimum
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
+from onnxmill.families.weights import weight_shapes
 from tests.support.models import real_config
 
 LLAMA, PHI3_SMALL = "Llama-3.1-8B-Instruct", "Phi-3-small-8k-instruct"
+GEMMA4, MIXTRAL, QWEN3_5 = "gemma-4-E2B-it", "Mixtral-8x7B-v0.1", "Qwen3.5-35B-A3B"
 
 
 def check(folder, name, precision="int8", provider="cpu", **overrides):
-    (folder / "config.json").write_text(json.dumps(real_config(name) | overrides))
+    config = real_config(name)
+    config.get("text_config", config).update(overrides)
+    (folder / "config.json").write_text(json.dumps(config))
     recipe = resolve_recipe("team/bot", precision=precision, provider=provider)
     native.check_support(recipe, folder, has_tokenizer=False)
 
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [(PHI3_SMALL, 7_392_272_384), (LLAMA, 8_030_261_248), ("SmolLM2-135M-Instruct", 134_515_008)],
+    [
+        (PHI3_SMALL, 7_392_272_384),
+        (LLAMA, 8_030_261_248),
+        ("SmolLM2-135M-Instruct", 134_515_008),
+        ("SmolLM3-3B", 3_075_098_624),
+        ("granite-3.1-1b-a400m-instruct", 1_334_628_352),
+        ("gemma-3-1b-it", 999_885_952),
+        (MIXTRAL, 46_702_792_704),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("LFM2-1.2B", 1_170_340_608),
+    ],
 )
 def test_a_real_config_implies_the_published_parameter_count(name, parameters):
-    architecture, layout = describe(Config(real_config(name)))
-    rows = (piece for pieces in layout.values() for piece in pieces)
-    tables = architecture.vocab_size * architecture.hidden_size * (2 - architecture.tied_head)
-    assert tables + sum(len(r.indices) * (*r.shape, 1)[1] for r in rows) == parameters
+    shapes = weight_shapes(*describe(Config(real_config(name))))
+    assert sum(map(math.prod, shapes.values())) == parameters
 
 
 @pytest.mark.parametrize(
@@ -71,6 +85,21 @@ def test_real_windows(name, window):
         ("Phi-4-mini-instruct", {"partial_rotary_factor": 1.0}, "list of 64 positive numbers"),
         (PHI3_SMALL, {"hidden_act": "gelu"}, "hidden_act"),
         (PHI3_SMALL, {"dummy_token_indices": [-1]}, "must be a list of token ids"),
+        (LLAMA, {"rope_scaling": {"type": "yarn", "factor": "4"}}, "factor must be a positive"),
+        ("SmolLM3-3B", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("gemma-3-27b-it", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("gemma-3-27b-it", {"layer_types": ["full_attention"]}, "a list of 62 names"),
+        (GEMMA4, {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4, {"num_kv_shared_layers": 32}, "num_kv_shared_layers"),
+        (GEMMA4, {"per_layer_config": {"04": {"skip": ["mlp"]}}}, "per_layer_config"),
+        (GEMMA4, {"vocab_size": 262_150}, "no per-layer embedding"),
+        ("Ministral-3-3B-2512", {"model_type": "mistral4"}, "no family for model_type 'mistral4'"),
+        (MIXTRAL, {"num_experts_per_tok": 9}, r"must not exceed num_local_experts \(8\)"),
+        ("gpt-oss-20b", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        (QWEN3_5, {"attn_output_gate": False}, "attn_output_gate"),
+        (QWEN3_5, {"linear_num_key_heads": 5}, "must divide linear_num_value_heads"),
+        (QWEN3_5, {"quantization_config": {"quant_method": "gptq"}}, r"already \(gptq\)"),
+        ("LFM2-1.2B", {"conv_bias": True}, "conv_bias"),
     ],
 )
 def test_a_setting_that_we_do_not_implement_is_refused(tmp_path, name, overrides, message):
