@@ -59,11 +59,11 @@ def run_engine(artifact: Path, cases: list[Case], out: Path, progress: Progress)
     return [traces[index] for index in range(len(cases))]
 
 
-def follow_on_our_kernels(
-    artifact: Path, generated: list[Trace], out: Path, progress: Progress
+def follow(
+    artifact: Path, generated: list[Trace], kernels: KernelPath, out: Path, progress: Progress
 ) -> list[Trace]:
-    """Decodes the tokens that the stock operators chose, so that PyTorch's logits serve both."""
-    model = _load(artifact, len(generated), "onnxmill")
+    """Decodes the tokens that another run chose, so that PyTorch's logits serve both."""
+    model = _load(artifact, len(generated), kernels)
     traces = [replace(trace, file=out / f"{i}.f32") for i, trace in enumerate(generated)]
     total = sum(len(trace.positions) for trace in traces)
     try:

@@ -17,7 +17,6 @@ from onnxmill.progress import Progress
 
 # model.onnx returns logits for every prompt position, so this bounds a call's memory.
 _BATCH_TOKENS = 2048
-_PAST = "past_key_values."
 
 
 def run_logits_graph(
@@ -122,13 +121,11 @@ class SharedCache:
         self._mask = np.zeros((rows, 0), dtype=np.int64)
         self._buffers = []  # The binding does not keep them alive.
         self._binding.bind_output(self._output)
-        for name in self._inputs:
-            if name.startswith(_PAST):
-                heads, head_size = spec.kv_shapes[int(name.split(".")[1])]
-                zeros = np.zeros((rows, heads, capacity, head_size), spec.float_type)
+        for past, present, zeros in _memories(spec, rows, capacity):
+            if past in self._inputs:
                 buffer = ort.OrtValue.ortvalue_from_numpy(zeros)
-                self._binding.bind_ortvalue_input(name, buffer)
-                self._binding.bind_ortvalue_output(f"present.{name.removeprefix(_PAST)}", buffer)
+                self._binding.bind_ortvalue_input(past, buffer)
+                self._binding.bind_ortvalue_output(present, buffer)
                 self._buffers.append(buffer)
 
     def run_row(self, tokens: list[int]) -> NDArray[np.floating]:
@@ -155,6 +152,16 @@ class SharedCache:
         self._session.run_with_iobinding(self._binding)
         logits: NDArray[np.floating] = self._binding.get_outputs()[0].numpy()
         return logits  # [B, S, vocab]
+
+
+def _memories(spec: ModelSpec, rows: int, capacity: int) -> Iterator[tuple[str, str, NDArray[Any]]]:
+    """Each cache and state: its names as an input and as an output, and how it starts."""
+    for layer, (heads, head_size) in spec.kv_shapes.items():
+        for name in (f"{layer}.key", f"{layer}.value"):
+            zeros = np.zeros((rows, heads, capacity, head_size), spec.float_type)
+            yield f"past_key_values.{name}", f"present.{name}", zeros
+    for name, shape in spec.state_shapes.items():
+        yield f"past_state.{name}", f"present_state.{name}", np.zeros((rows, *shape), np.float32)
 
 
 def _pad(

@@ -26,7 +26,7 @@ from onnxmill.gate.cases import (
     short_cases,
     text_case,
 )
-from onnxmill.gate.engine_graph import follow_on_our_kernels, run_engine
+from onnxmill.gate.engine_graph import follow, run_engine
 from onnxmill.gate.figures import OUR_KERNELS, LayerDeviation, Perplexity
 from onnxmill.gate.layers import layers_graph, measure_layers
 from onnxmill.gate.metrics import TraceDistances, UnscorableError
@@ -238,7 +238,7 @@ def _why_not_our_kernels(artifact: Path, spec: ModelSpec) -> list[str]:
 def _follow(artifact: Path, stock: list[Trace], scratch: Path, progress: Progress) -> list[Trace]:
     (out := scratch / OUR_KERNELS).mkdir()
     rows = [trace for trace in stock if trace.kind != TEXT]
-    return run_isolated(follow_on_our_kernels, artifact, rows, out, progress=progress)
+    return run_isolated(follow, artifact, rows, "onnxmill", out, progress=progress)
 
 
 def _score_graphs(
