@@ -22,9 +22,9 @@ from onnxmill.artifact import WEIGHTS
 from onnxmill.engine.runners.session import WEIGHTS_FOLDER, register_library, session_options
 from onnxmill.graph.index import BlockMatrix, Int8Matrix, StoredMatrix, StoredTensor, WeightIndex
 from onnxmill.graph.tape import Operand, Tape
-from onnxmill.kernels.decoder import Activation
 from onnxmill.kernels.library import Library, load_library
 from onnxmill.kernels.memory import zeroed_bytes
+from onnxmill.kernels.nodes import Activation
 from onnxmill.kernels.pages import PAGE_TOKENS, PageLayout
 from onnxmill.kernels.weights import pack_weights
 
@@ -159,7 +159,8 @@ def attention(graph: Graph, int8: bool, rows: int, tokens: int) -> None:
                 **(kinds | {"kv_cache_bit_width": 8} if int8 else {}),
             )
         return
-    layout, own = PageLayout(copies, KV_HEADS, HEAD_SIZE, int8), CONTEXT // PAGE_TOKENS
+    layout = PageLayout(dict.fromkeys(range(copies), (KV_HEADS, HEAD_SIZE)), int8)
+    own = CONTEXT // PAGE_TOKENS
     cache = zeroed_bytes(rows * own * layout.page_bytes).reshape(rows * own, -1)
     cache[:] = 0x3C  # an ordinary number, as a code, a step or a float
     chunks = np.int32([(tokens, CONTEXT - tokens, row * own, 0) for row in range(rows)])

@@ -216,7 +216,7 @@ def _weight_bytes(folder: Path) -> int:
 def _load_ours(
     folder: Path, spec: ModelSpec, options: ort.SessionOptions, choose: Callable[..., BatchLimits]
 ) -> _Loaded:
-    page = PageLayout(spec.layers, spec.kv_heads, spec.head_size, spec.kv_type == "int8")
+    page = PageLayout.of(spec)
     limits = choose(page_bytes=page.page_bytes)  # First, since the weights may not fit.
     return limits, partial(PagedRunner, FusedGraph(folder, spec, options))
 

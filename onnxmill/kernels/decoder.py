@@ -1,121 +1,122 @@
-"""The decoder in our operators: five to a layer. It is built at load, and never stored.
+"""The decoder in our operators. It is built at load, and never stored.
 
-Its inputs are
-    tokens   int32 [tokens]: the chunks, end to end
-    chunks   int32 [chunks, 4]: length, tokens cached, first entry in `pages`, first RoPE row
-    pages    int32: each row's page numbers, end to end
-    wanted   int32: the tokens that get logits
-    cache    uint8 [pages, page bytes], which it writes to
-and `weights`, `cos` and `sin`, which are inputs so that ONNX Runtime makes no copy of them.
+Its inputs are those that the model needs of
+    tokens          int32 [tokens]: the chunks, end to end
+    chunks          int32 [chunks, 4]: length, tokens cached, first entry in `pages`, first RoPE row
+    pages           int32: each row's page numbers, end to end
+    slots           int32 [chunks]: each row's place in `states`
+    wanted          int32: the tokens that get logits
+    wanted_chunks   as `chunks`, of only those tokens
+    cache           uint8 [pages, page bytes], which it writes to
+    states          float32 [slots, floats], which it writes to
+and `weights` and the rotary tables, which are inputs so that ONNX Runtime makes no copy of them.
+
+The stock operators in it only copy, or round one sum or product, so their bits cannot vary.
 """
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from enum import IntEnum
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from onnxmill.families.architecture import Architecture, DenseMlp
-from onnxmill.graph.index import BlockMatrix, StoredTensor, WeightIndex, cache_scale_names
-from onnxmill.graph.tape import Operand, Tape
-from onnxmill.kernels.pages import PageLayout
-
-_INT32, _UINT8, _FLOAT = ir.DataType.INT32, ir.DataType.UINT8, ir.DataType.FLOAT
-_INPUTS = {
-    **dict.fromkeys(("tokens", "chunks", "pages", "wanted"), _INT32),
-    **{"cache": _UINT8, "weights": _UINT8, "cos": _FLOAT, "sin": _FLOAT},
-}
+from onnxmill.families.architecture import Architecture, Experts, TokenInput
+from onnxmill.kernels.mixers import Mixers
+from onnxmill.kernels.nodes import Activation, Nodes
 
 
-class Activation(IntEnum):
-    """As in c/target.h."""
-
-    IDENTITY = 0
-    SILU = 1
-    GELU = 2
-    GELU_TANH = 3
-    GEGELU = 4
-    SOFTCAP = 5
-
-
-@dataclass
+@dataclass(frozen=True)
 class FusedDecoder:
+    nodes: Nodes
     architecture: Architecture
-    index: WeightIndex
-    offsets: dict[str, int]  # of the packed matrices
-    read: Callable[[StoredTensor], NDArray[Any]]
-    page_layout: PageLayout
-    target: int
-    threads: int
-
-    _tape: Tape = field(default_factory=Tape)
-    _inputs: dict[str, ir.Value] = field(
-        default_factory=lambda: {name: ir.val(name, dtype) for name, dtype in _INPUTS.items()}
-    )
+    mixers: Mixers
 
     def model(self) -> ir.Model:
-        architecture, inputs = self.architecture, self._inputs
-        hidden = self._op(
-            "LookUp",
-            *(inputs["tokens"], inputs["weights"]),
-            matrix=self.offsets["embedding"],
-            scale=float(architecture.embedding_scale),
-        )
+        nodes, architecture = self.nodes, self.architecture
+        tokens, chunks = nodes.input("tokens"), nodes.input("chunks")
+        hidden = embedded = nodes.look_up("embedding", tokens, architecture.embedding_scale)
+        last_writer = self._last_writer()
         for number, layer in enumerate(architecture.layers):
             name = f"layers.{number}"
-            qkv = self._linear(f"{name}.qkv", hidden, norm=f"{name}.attention_norm")
-            x = self._attend(number, qkv)
-            if number == len(architecture.layers) - 1:
-                # The other tokens have left their keys and values, and nothing else reads them.
-                hidden, x = (self._tape.op("Gather", v, inputs["wanted"]) for v in (hidden, x))
+            if number == last_writer + 1:
+                chunks = nodes.input("wanted_chunks")
+            norm = self._input_norm(f"{name}.attention_norm")
+            x = self.mixers.mix(number, hidden, norm, chunks)
+            if number == last_writer:
+                # The other tokens have left all that later ones will read of them.
+                hidden, x = self._wanted(hidden), self._wanted(x)
+                if any(later.token_input for later in architecture.layers[number:]):
+                    tokens, embedded = self._wanted(tokens), self._wanted(embedded)
+            x = self.mixers.gate(number, x, hidden, norm)
             hidden = self._add(hidden, f"{name}.attention_out", x, f"{name}.attention_out_norm")
-            x = self._gated(name, layer.mlp, hidden)
-            hidden = self._add(hidden, f"{name}.down", x, f"{name}.mlp_out_norm")
+            if isinstance(layer.mlp, Experts):
+                hidden = self._add_experts(name, layer.mlp, hidden)
+            else:
+                x = nodes.gated(name, layer.mlp, hidden, self._input_norm(f"{name}.mlp_norm"))
+                hidden = self._add(hidden, f"{name}.down", x, f"{name}.mlp_out_norm")
+            if layer.token_input:
+                hidden = self._add_token(name, layer.token_input, hidden, tokens, embedded)
+            if architecture.layer_scales:
+                hidden = nodes.tape.op("Mul", hidden, nodes.vector(f"{name}.scale"))
         logits = self._head(hidden)
-        logits.name, logits.dtype = "logits", _FLOAT
-        return self._tape.model(list(inputs.values()), [logits])
+        logits.name, logits.dtype = "logits", ir.DataType.FLOAT
+        return nodes.tape.model(list(nodes.inputs.values()), [logits])
 
-    def _attend(self, number: int, qkv: ir.Value) -> ir.Value:
-        mixer, name = self.architecture.layers[number].mixer, f"layers.{number}"
-        small = (*cache_scale_names(number), f"{name}.query_norm", f"{name}.key_norm")
-        with self._tape.scope(f"{name}.attention"):
-            return self._op(
-                "PagedAttention",
-                qkv,
-                *(self._inputs[key] for key in ("cache", "chunks", "pages", "cos", "sin")),
-                *map(self._vector, small),
-                heads=mixer.heads,
-                kv_heads=mixer.kv_heads,
-                offset=self.page_layout.offset(number),
-                scale=float(mixer.scale),
-                softcap=float(mixer.softcap or 0),
-                epsilon=self.architecture.norm_epsilon,
-                window=mixer.window,
-                **(asdict(mixer.sparsity) if mixer.sparsity else {}),
-            )
+    def _last_writer(self) -> int:
+        """The last layer that keeps anything of a token."""
+        attentions = self.architecture.attentions.items()
+        readers = {number for number, mixer in attentions if mixer.reads_layer is not None}
+        return max(set(range(len(self.architecture.layers))) - readers)
 
-    def _gated(self, layer: str, mlp: DenseMlp, hidden: ir.Value) -> ir.Value:
-        return self._linear(
-            f"{layer}.gate",
-            hidden,
-            norm=f"{layer}.mlp_norm",
-            up=f"{layer}.up",
-            activation=Activation[mlp.activation.upper()],
-            limit=mlp.limit,
-        )
+    def _wanted(self, x: ir.Value) -> ir.Value:
+        return self.nodes.tape.op("Gather", x, self.nodes.input("wanted"))
+
+    def _input_norm(self, name: str) -> str | None:
+        return name if self.architecture.input_norms else None
 
     def _add(self, hidden: ir.Value, matrix: str, x: ir.Value, norm: str) -> ir.Value:
         if not self.architecture.branch_norms:
-            return self._linear(matrix, x, residual=hidden)
-        branch, epsilon = self._linear(matrix, x), self.architecture.norm_epsilon
-        return self._op("AddNorm", branch, hidden, *self._norm(norm), epsilon=epsilon)
+            return self.nodes.linear(matrix, x, residual=hidden)
+        return self.nodes.add_norm(norm, self.nodes.linear(matrix, x), hidden)
+
+    def _add_experts(self, layer: str, mlp: Experts, hidden: ir.Value) -> ir.Value:
+        nodes, norm = self.nodes, self._input_norm(f"{layer}.mlp_norm")
+        total = None if self.architecture.branch_norms else hidden
+        if mlp.shared:
+            shared = nodes.linear(f"{layer}.down", nodes.gated(layer, mlp.shared, hidden, norm))
+            if mlp.shared_gated:
+                sigmoid = Activation.SIGMOID
+                gate = nodes.linear(f"{layer}.shared_gate", hidden, norm, activation=sigmoid)
+                shared = nodes.tape.op("Mul", shared, gate)
+            if mlp.own_norms:
+                total = nodes.add_norm(f"{layer}.shared_out_norm", shared, total)
+            else:
+                total = shared if total is None else nodes.tape.op("Add", total, shared)
+        if mlp.own_norms:
+            logits = nodes.linear(f"{layer}.router", hidden, f"{layer}.router_norm")
+            routed = nodes.experts(layer, mlp, hidden, logits, f"{layer}.experts_norm", None)
+            total = nodes.add_norm(f"{layer}.experts_out_norm", routed, total)
+        else:
+            logits = nodes.linear(f"{layer}.router", hidden, norm)
+            total = nodes.experts(layer, mlp, hidden, logits, norm, total)
+        if not self.architecture.branch_norms:
+            return total
+        return nodes.add_norm(f"{layer}.mlp_out_norm", total, hidden)
+
+    def _add_token(
+        self, layer: str, branch: TokenInput, hidden: ir.Value, tokens: ir.Value, embedded: ir.Value
+    ) -> ir.Value:
+        nodes, activation = self.nodes, Activation[branch.activation.upper()]
+        projected = nodes.linear(f"{layer}.token_projection", embedded)
+        looked_up = nodes.look_up(f"{layer}.token_table", tokens)
+        both = nodes.add_norm(f"{layer}.token_norm", projected, looked_up)
+        gate = nodes.linear(f"{layer}.token_gate", hidden, activation=activation)
+        x = nodes.tape.op("Mul", gate, nodes.tape.op("Mul", both, 0.5**0.5))
+        out = nodes.linear(f"{layer}.token_out", x)
+        return nodes.add_norm(f"{layer}.token_out_norm", out, hidden)
 
     def _head(self, hidden: ir.Value) -> ir.Value:
         architecture, cap = self.architecture, self.architecture.logit_softcap
-        logits = self._linear(
+        logits = self.nodes.linear(
             "embedding" if architecture.tied_head else "head",
             hidden,
             norm="final_norm",
@@ -126,47 +127,4 @@ class FusedDecoder:
         if not architecture.masked_token_ids:
             return logits
         masked = np.isin(np.arange(architecture.vocab_size), architecture.masked_token_ids)
-        return self._tape.op("Where", masked, np.finfo(np.float32).min, logits)
-
-    def _linear(
-        self,
-        matrix: str,
-        x: ir.Value,
-        norm: str | None = None,
-        up: str | None = None,
-        residual: ir.Value | None = None,
-        scale: float = 1,
-        activation: Activation = Activation.IDENTITY,
-        limit: float | None = None,
-    ) -> ir.Value:
-        with self._tape.scope(matrix):
-            return self._op(
-                "Linear",
-                *(x, self._inputs["weights"]),
-                *(self._norm(norm) if norm else (None, None)),
-                *(self._balance(matrix), self._balance(up) if up else None, residual),
-                matrix=self.offsets[matrix],
-                up_matrix=self.offsets[up] if up else None,
-                epsilon=self.architecture.norm_epsilon,
-                scale=float(scale),
-                activation=int(activation),
-                limit=float(limit or 0),
-            )
-
-    def _norm(self, name: str) -> tuple[Operand, Operand]:
-        return self._floats(self.index.tensors[name]), self._vector(f"{name}.bias")
-
-    def _balance(self, name: str) -> Operand:
-        matrix = self.index.matrices[name]
-        return self._floats(matrix.balance if isinstance(matrix, BlockMatrix) else None)
-
-    def _vector(self, name: str) -> Operand:
-        return self._floats(self.index.tensors.get(name))
-
-    def _floats(self, tensor: StoredTensor | None) -> Operand:
-        return np.array(self.read(tensor), np.float32) if tensor else None
-
-    def _op(self, name: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        return self._tape.op(
-            f"onnxmill.{name}", *inputs, target=self.target, threads=self.threads, **attributes
-        )
+        return self.nodes.tape.op("Where", masked, np.finfo(np.float32).min, logits)

@@ -51,7 +51,7 @@ def _open(path: Path) -> tuple[ctypes.CDLL, dict[str, int]]:
         _declare(functions.onnxmill_target_name, ctypes.c_char_p, number)
         _declare(functions.onnxmill_target_runs, ctypes.c_bool, number)
         _declare(functions.onnxmill_packed_bytes, number, number, pointer)
-        _declare(functions.onnxmill_pack, None, number, pointer, pointer)
+        _declare(functions.onnxmill_pack_one, None, number, pointer, number, pointer)
     except (OSError, AttributeError) as error:  # A library from other sources may lack a function.
         raise KernelsUnavailable(
             f"onnxmill's kernel library cannot be loaded ({error}). Installing onnxmill with pip "

@@ -1,5 +1,7 @@
 """The size of a cache page, and where each layer lies in it. c/micro/cache.h has the rest."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +9,7 @@ from onnxmill.artifact import ModelSpec
 
 PAGE_TOKENS = 16
 _LANES = 16
+_CACHE_LINE = 64
 
 
 def whole_vectors(count: int) -> int:
@@ -15,24 +18,27 @@ def whole_vectors(count: int) -> int:
 
 @dataclass(frozen=True)
 class PageLayout:
-    layers: int
-    kv_heads: int
-    head_size: int
+    kv_shapes: Mapping[int, tuple[int, int]]  # as in `ModelSpec`
     int8: bool
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
-        return cls(spec.layers, spec.kv_heads, spec.head_size, spec.kv_type == "int8")
+        return cls(spec.kv_shapes, spec.kv_type == "int8")
 
     @property
     def page_bytes(self) -> int:
         # With an even count, one head's pages would compete for a few sets of the CPU's cache.
-        return (self.layers * self.kv_heads | 1) * self._head_bytes
+        unit = math.gcd(*(self._head_bytes(size) for _, size in self.kv_shapes.values()))
+        unit = unit or _CACHE_LINE  # No layer attends.
+        return (sum(map(self._layer_bytes, self.kv_shapes)) // unit | 1) * unit
 
     def offset(self, layer: int) -> int:
-        return layer * self.kv_heads * self._head_bytes
+        return sum(self._layer_bytes(other) for other in self.kv_shapes if other < layer)
 
-    @property
-    def _head_bytes(self) -> int:
-        padded_size = whole_vectors(self.head_size)
+    def _layer_bytes(self, layer: int) -> int:
+        heads, size = self.kv_shapes[layer]
+        return heads * self._head_bytes(size)
+
+    def _head_bytes(self, size: int) -> int:
+        padded_size = whole_vectors(size)
         return 2 * PAGE_TOKENS * (padded_size + 4 if self.int8 else 4 * padded_size)  # 4: a step

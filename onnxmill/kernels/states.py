@@ -21,6 +21,6 @@ class StateLayout:
 
     def _floats(self, name: str) -> int:
         if name.endswith(".recurrent"):
-            heads, value_size, key_size = self.shapes[name]
+            heads, key_size, value_size = self.shapes[name]
             return heads * whole_vectors(value_size) * key_size
         return whole_vectors(math.prod(self.shapes[name]))

@@ -6,7 +6,7 @@ Each is mapped only while it is packed, so the weights are in memory once.
 import ctypes
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate
 from pathlib import Path
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from onnxmill.graph.index import (
     BlockMatrix,
+    ExpertMatrices,
     FloatMatrix,
     Int8Matrix,
     StoredMatrix,
@@ -28,6 +29,7 @@ from onnxmill.kernels.library import Library
 from onnxmill.kernels.memory import zeroed_bytes
 
 _GROUP = 64
+_EXPERT_BYTES_AT_ONCE = 16 << 20  # A mapping for each small expert would take longer than packing.
 _FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 
@@ -43,6 +45,7 @@ class _Shape(NamedTuple):
     inputs: int
     outputs: int
     block: int
+    experts: int = 1
 
 
 class _CStoredMatrix(ctypes.Structure):
@@ -57,7 +60,7 @@ class _CStoredMatrix(ctypes.Structure):
 @dataclass(frozen=True)
 class PackedWeights:
     data: NDArray[np.uint8]
-    offsets: dict[str, int]  # by matrix; its bias is packed with it
+    offsets: dict[str, int]  # by matrix, or stack of experts; its bias is packed with it
 
 
 def read_tensor(file: Path, tensor: StoredTensor) -> NDArray[Any]:
@@ -68,7 +71,7 @@ def read_tensor(file: Path, tensor: StoredTensor) -> NDArray[Any]:
 def pack_weights(library: Library, file: Path, index: WeightIndex, threads: int) -> PackedWeights:
     functions, target = library.functions, library.target_number
     # The embedding goes first, so that an offset of 0 can mean that a product has no gate.
-    names = sorted(index.matrices, key=lambda name: name != "embedding")
+    names = sorted([*index.matrices, *index.experts], key=lambda name: name != "embedding")
     described = {name: _describe(index, name) for name in names}
     sizes = {
         name: functions.onnxmill_packed_bytes(target, ctypes.byref(_CStoredMatrix(*shape)))
@@ -79,28 +82,45 @@ def pack_weights(library: Library, file: Path, index: WeightIndex, threads: int)
     *starts, end = accumulate(sizes.values(), initial=0)
     packed = PackedWeights(zeroed_bytes(end), dict(zip(sizes, starts, strict=True)))
 
-    def pack(name: str) -> None:
+    def pack(name: str, experts: range) -> None:
         shape, tensors = described[name]
-        arrays = {field: read_tensor(file, tensor) for field, tensor in tensors.items()}
-        stored = _CStoredMatrix(*shape, **{field: a.ctypes.data for field, a in arrays.items()})
+        arrays = {
+            field: read_tensor(file, tensor)[experts.start : experts.stop]
+            for field, tensor in tensors.items()
+        }
         to = packed.data.ctypes.data + packed.offsets[name]
-        functions.onnxmill_pack(target, ctypes.byref(stored), to)
+        for row, expert in enumerate(experts):
+            addresses = {field: a.ctypes.data + row * a.strides[0] for field, a in arrays.items()}
+            stored = _CStoredMatrix(*shape, **addresses)
+            functions.onnxmill_pack_one(target, ctypes.byref(stored), expert, to)
 
+    jobs = list[tuple[str, range]]()
     # The largest go first, while there is still room to hold them twice.
+    for name in sorted(names, key=lambda n: sizes[n] // described[n][0].experts, reverse=True):
+        experts = range(described[name][0].experts)
+        step = max(1, _EXPERT_BYTES_AT_ONCE * len(experts) // sizes[name])
+        jobs += [(name, experts[start : start + step]) for start in experts[::step]]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(pack, sorted(sizes, key=sizes.__getitem__, reverse=True)))
+        list(pool.map(lambda job: pack(*job), jobs))
     return packed
 
 
 def _describe(index: WeightIndex, name: str) -> tuple[_Shape, dict[str, StoredTensor]]:
-    """Also the tensors by their field in C, each checked to hold what packing will read."""
-    shape, parts = _parts(index.matrices[name])
+    """Also the tensors by their field in C, as [experts, what packing will read of each]."""
+    stack = index.experts.get(name) or ExpertMatrices(1, index.matrices[name])
+    shape, parts = _parts(stack[0])
+    _, stacked = _parts(stack.stacked)
+    tensors = {field: (stacked[field][0], *part[1:]) for field, part in parts.items()}
     if bias := index.tensors.get(f"{name}.bias"):
-        parts["bias"] = (bias, _FLOAT, shape.outputs)
-    for tensor, dtype, count in parts.values():
-        if (tensor.dtype, math.prod(tensor.shape)) != (dtype, count) or tensor.offset % 4:
+        tensors["bias"] = (bias, _FLOAT, shape.outputs)
+    for tensor, dtype, count in tensors.values():
+        size = math.prod(tensor.shape)
+        if (tensor.dtype, size) != (dtype, stack.count * count) or tensor.offset % 4:
             raise ValueError(f"{tensor.name} does not fit its matrix.")
-    return shape, {field: tensor for field, (tensor, _, _) in parts.items()}
+    return shape._replace(experts=stack.count), {
+        field: replace(tensor, shape=(stack.count, count))
+        for field, (tensor, _, count) in tensors.items()
+    }
 
 
 def _parts(matrix: StoredMatrix) -> tuple[_Shape, dict[str, tuple[StoredTensor, ir.DataType, int]]]:

@@ -7,8 +7,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from onnxmill.kernels.decoder import Activation
-from tests.kernels import reference
+from onnxmill.kernels.nodes import Activation
+from tests.kernels import reference, slots
 from tests.kernels.matrices import (
     ENCODINGS,
     INT4,
@@ -18,7 +18,7 @@ from tests.kernels.matrices import (
     normal,
     random_matrix,
 )
-from tests.kernels.paging import Row, attend_in_turns, off_ties, random_layer, random_row
+from tests.kernels.paging import Cache, Row, attend_in_turns, off_ties, random_layer, random_row
 
 # Errors that are allowed, as shares of the largest value in the result's row.
 FLOAT = 5e-6
@@ -26,7 +26,14 @@ SIXTEEN_BITS = 5e-4  # the queries and the weights that meet an int8 cache
 EIGHT_BITS = 0.03  # activations that are not lossless
 
 CASES = {}  # by name, a function that makes the case
-_ANSWERS = {"LookUp": reference.look_up, "Linear": reference.linear, "AddNorm": reference.add_norm}
+_ANSWERS = {
+    "LookUp": reference.look_up,
+    "Linear": reference.linear,
+    "Experts": reference.experts,
+    "AddNorm": reference.add_norm,
+    "Convolution": reference.convolution,
+    "DeltaRule": reference.delta_rule,
+}
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,11 @@ def look_up(random, encoding, width, tokens=(0, 36, 15, 16, 31, 32, 5, 5)):
     return _one_call("LookUp", {"tokens": np.array(tokens, "i4"), "matrix": matrix, "scale": 2.5})
 
 
-def add_norm(random, width, rows=5, layer_norm=False):
+def add_norm(random, width, rows=5, layer_norm=False, adds=True):
     x, residual = normal(random, 2, rows, width) + 1
     x[:1], x[1:2, -1] = 0, np.nan
-    call = {"x": x, "residual": residual, "gain": near_one(random, width), "epsilon": 0.1}
+    call = {"x": x, "gain": near_one(random, width), "epsilon": 0.1}
+    call |= {"residual": residual} if adds else {}
     return _one_call("AddNorm", call | ({"bias": normal(random, width)} if layer_norm else {}))
 
 
@@ -124,10 +132,73 @@ def activation(_, kind, limit):
     return Case(case.run, case.expected, 1e-6 * (abs(case.expected) + 2 + limit))
 
 
-def _attended(layer, rows):
+def experts_call(random, gate, up, down, rows=9, width=64, size=64, count=5, **more):
+    """The rows are lossless, but what `down` multiplies is not."""
+    gain, balance = near_one(random, 2, width)
+    shapes = {"matrix": (gate, size, width), "up_matrix": (up, size, width)}
+    call = {
+        name: [random_matrix(random, *shape, bias=True) for _ in range(count)]
+        for name, shape in (shapes | {"down_matrix": (down, width, size)}).items()
+    }
+    call |= {
+        "x": lossless_rows(random, rows, width) / gain / balance,
+        **{"logits": 2 * normal(random, rows, count), "scales": near_one(random, count)},
+        **{"gain": gain, "epsilon": 0.1, "balance": balance, "up_balance": balance},
+        **{"down_balance": near_one(random, size), "residual": normal(random, rows, width)},
+        **{"active": 2, "activation": Activation.SILU},
+    }
+    return {key: value for key, value in (call | more).items() if value is not None}
+
+
+def experts(random, gate="fp32", up="fp32", down="fp32", **options):
+    call = experts_call(random, gate, up, down, **options)
+    return _one_call("Experts", call, FLOAT if down == "fp32" else EIGHT_BITS)
+
+
+def odd_logits(random):
+    """Ties, a choice that takes all, and a NaN that must reach its own row and no other."""
+    logits = [[1, 1, 1, 1, 1], [0, 3, 1, 3, 3], [0, 0, 0, 0, 2], [-1e4, 0, 1e4, 0, 0]]
+    logits += [[-300, -302, -301, -400, -301], [3, 2, 1, np.nan, 0]]
+    return experts(random, rows=6, logits=np.float32(logits))
+
+
+def _cuts(lengths):
     """Each row is prefilled in two chunks, and its last two tokens are decoded."""
-    lengths = (len(row.qkv) for row in rows)
-    cuts = [(length // 3, max(length - 2, 0), length - 1) for length in lengths]
+    return [(length // 3, max(length - 2, 0), length - 1) for length in lengths]
+
+
+def with_state(random, make_layer, **options):
+    layer = make_layer(random, **options)
+    expected = [_ANSWERS[layer.operator](**layer.fixed, **row) for row in layer.rows]
+    run = partial(layer.run_in_turns, cuts=_cuts(layer.lengths))
+    return _case(run, np.concatenate(expected), FLOAT)
+
+
+def reads_another_layer(random):
+    """Other queries, and only those of each row's last tokens."""
+    layer, rows = layer_and_rows(random, False, window=21)
+    chunks, width = [(row, 0, len(row.qkv)) for row in rows], layer["heads"] * 16
+    late = [(row, end * 2 // 3, end) for row, _, end in chunks]
+    queries = [normal(random, end, width) for _, _, end in chunks]
+
+    def run(machine):
+        cache = Cache(machine, layer, rows)
+        cache.attend(*chunks)
+        written = cache.pages.copy()
+        qkv = np.concatenate([x[start:] for x, (_, start, _) in zip(queries, late, strict=True)])
+        y = machine.run("PagedAttention", cache.call(*late) | {"qkv": qkv, "only_reads": 1})
+        assert np.array_equal(cache.pages, written)
+        return y
+
+    expected = [
+        reference.attention(np.hstack([x, row.qkv[:, width:]]), row.rope_offset, **layer)[start:]
+        for x, (row, start, _) in zip(queries, late, strict=True)
+    ]
+    return _case(run, np.concatenate(expected), FLOAT)
+
+
+def _attended(layer, rows):
+    cuts = _cuts(len(row.qkv) for row in rows)
     expected = np.concatenate([reference.attention(r.qkv, r.rope_offset, **layer) for r in rows])
     run = partial(attend_in_turns, layer=layer, rows=rows, cuts=cuts)
     return _case(run, expected, SIXTEEN_BITS if "gains" in layer else FLOAT)
@@ -205,6 +276,39 @@ for width in (3, 16, 100, 2560):
     add(f"RMS norm, {width} wide", add_norm, width)
     add(f"layer norm, {width} wide", add_norm, width, layer_norm=True)
 add("norm of no rows", add_norm, 16, rows=0)
+add("norm with no residual", add_norm, 100, adds=False)
+
+_NOTHING_OPTIONAL = ("scales", "gain", "balance", "up_balance", "down_balance", "residual")
+EXPERTS = {
+    **{f"in {name}": dict.fromkeys(("gate", "up", "down"), name) for name in ("int8", INT4)},
+    "gate and up unlike": {"gate": "4-bit blocks of 16", "up": "8-bit blocks of 64"},
+    "odd sizes": {"gate": "int8", "up": "int8", "width": 72, "size": 37},
+    "nothing optional": dict.fromkeys(_NOTHING_OPTIONAL),
+    "layer norm": {"bias": np.linspace(-1, 1, 64, dtype=np.float32)},
+    "gegelu": {"activation": Activation.GEGELU, "limit": 1.0},
+    "softmax over all": {"count": 19, "width": 8, "size": 8, "softmax_over_all": 1},
+    "all 17 active": {"count": 17, "active": 17, "width": 8, "size": 8},
+    "one token, one active": {"rows": 1, "active": 1},
+    "no tokens": {"rows": 0},
+    "more rows than a cache holds": {"rows": 52, "count": 2, "width": 2112, "size": 3},
+}
+for name, options in EXPERTS.items():
+    add(f"experts, {name}", experts, **options)
+add("experts, odd logits", odd_logits)
+
+STATES = {
+    "convolution": (slots.convolution, {}),
+    "convolution, gated": (slots.convolution, {"taps": 3, "gated": True, "bias": True}),
+    "convolution, two taps": (slots.convolution, {"taps": 2, "channels": 530}),
+    "delta rule": (slots.delta_rule, {}),
+    "delta rule, steep gates": (slots.delta_rule, {"heads": (3, 3), "spread": 40, "lengths": [9]}),
+    "delta rule, widest keys": (
+        slots.delta_rule,
+        {"heads": (1, 2), "sizes": (512, 16), "lengths": [27]},
+    ),
+}
+for name, (make_layer, options) in STATES.items():
+    add(name, with_state, make_layer, **options)
 
 
 def _sparse(*numbers):
@@ -220,6 +324,8 @@ LAYERS = {
     "partial RoPE": {"size": 80, "pairs": 18},
     "head norms": {"size": 24, "norms": True},
     "softcap": {"softcap": 2.0},
+    "no RoPE": {"cos": None, "sin": None},
+    "sinks, and queries that grow": {"sinks": np.float32([-200, 0, 3, 9]), "period": 7},
     **{f"window of {window}": {"window": window} for window in (1, 16, 21)},
     "sparse blocks of 3": _sparse(3, 2, 4, 1),
     "sparse blocks of 8, in a window": _sparse(8, 1, 2, 1) | {"window": 27},
@@ -233,3 +339,4 @@ for int8, kind in ((True, "int8 cache"), (False, "float cache")):
     add(f"{kind}, NaN in a query", nan_query, int8)
     add(f"{kind}, heavy first token", heavy_first_token, int8)
 add("int8 cache, fullest sums", fullest_sums)
+add("another layer's cache", reads_another_layer)

@@ -12,9 +12,9 @@
 
 const char *onnxmill_target_name(int64_t number);
 int64_t onnxmill_packed_bytes(int64_t target, const StoredMatrix *);
-void onnxmill_pack(int64_t target, const StoredMatrix *, Matrix *);
+void onnxmill_pack_one(int64_t target, const StoredMatrix *, int64_t expert, Matrix *);
 
-static void *owned[64];
+static void *owned[256];
 static size_t owned_count;
 
 // Until the request has been answered. Null for no bytes.
@@ -51,12 +51,14 @@ static void pack(void) {
     int64_t target = read_number();
     StoredMatrix m;
     m.encoding = read_number(), m.inputs = read_number();
-    m.outputs = read_number(), m.block = read_number();
-    m.codes = read_bytes(), m.zeros = read_bytes(), m.scales = read_bytes();
-    m.units = read_bytes(), m.bias = read_bytes();
+    m.outputs = read_number(), m.block = read_number(), m.count = read_number();
     int64_t size = onnxmill_packed_bytes(target, &m);
     Matrix *packed = allocate(size, _Alignof(Matrix), 0);
-    if (packed) onnxmill_pack(target, &m, packed);
+    for (int64_t expert = 0; expert < m.count; expert++) {
+        m.codes = read_bytes(), m.zeros = read_bytes(), m.scales = read_bytes();
+        m.units = read_bytes(), m.bias = read_bytes();
+        if (packed) onnxmill_pack_one(target, &m, expert, packed);
+    }
     write_blob(packed, size);
 }
 
@@ -108,7 +110,8 @@ static void run(const Operator *operator) {
         Tensor *tensor = call->inputs + i;
         tensor->rows = read_number(), tensor->width = read_number();
         tensor->data = read_blob(is_named(name, "weights") ? 64 : sizeof(void *), &size);
-        if (is_named(name, "cache")) cache = tensor->data, cache_size = size;
+        if (is_named(name, "cache") || is_named(name, "states"))
+            cache = tensor->data, cache_size = size;
     }
     for (int64_t count = read_number(); count > 0; count--) {
         const char *name = read_bytes();
@@ -126,7 +129,8 @@ int main(void) {
     for (int64_t i = 0; onnxmill_target_name(i); i++)
         write_text(onnxmill_target_name(i)), write_number(runnable_target(i) != NULL);
     write_text(NULL);
-    const Operator *operators[] = {&LINEAR, &LOOK_UP, &ADD_NORM, &ATTENTION};
+#define ADDRESS(name) &name,
+    const Operator *operators[] = {OPERATORS(ADDRESS)};
     while (!fflush(stdout)) {
         const char *name = read_bytes();
         if (is_named(name, "pack")) pack();

@@ -11,6 +11,7 @@ import numpy as np
 from onnxmill.kernels import build
 from onnxmill.kernels.weights import Encoding
 from tests.kernels.machines import Machine, Refused
+from tests.kernels.matrices import members
 
 
 def compile_driver(folder, triple, flags=()):
@@ -63,10 +64,12 @@ class Driver(Machine):
 
     def pack(self, matrices):
         weights, offsets = bytearray(), {}
-        for name, matrix in matrices.items():
+        for name, given in matrices.items():
+            matrix, *_ = stack = members(given)
             kind = "BLOCKS" if matrix.block else "FLOAT" if matrix.bits == 32 else "INT"
-            shape = (*matrix.weights.shape[::-1], matrix.block or 64)
-            parts = (matrix.parts.get(key) for key in ("codes", "zeros", "scales", "units", "bias"))
+            shape = (*matrix.weights.shape[::-1], matrix.block or 64, len(stack))
+            keys = ("codes", "zeros", "scales", "units", "bias")
+            parts = (one.parts.get(key) for one in stack for key in keys)
             encoding = Encoding[f"{kind}{matrix.bits}"]
             self.pipe.send("pack", self.target, encoding, *shape, *map(_bytes, parts))
             offsets[name] = len(weights)
@@ -82,7 +85,7 @@ class Driver(Machine):
         error, shape = pipe.blob(), (pipe.number(), pipe.number())
         y, cache = pipe.blob(), pipe.blob()
         if cache:
-            inputs[1][:] = np.frombuffer(cache, np.uint8).reshape(inputs[1].shape)
+            inputs[1][:] = np.frombuffer(cache, inputs[1].dtype).reshape(inputs[1].shape)
         if error:
             raise Refused(error.decode())
         return np.frombuffer(y, np.float32).reshape(shape)

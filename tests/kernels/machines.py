@@ -23,11 +23,17 @@ from tests.kernels.matrices import Matrix, write_matrices
 INPUTS = {
     "LookUp": ("tokens", "weights"),
     "Linear": ("x", "weights", "gain", "bias", "balance", "up_balance", "residual"),
+    "Experts": (
+        *("x", "weights", "logits", "scales", "gain", "bias"),
+        *("balance", "up_balance", "down_balance", "residual"),
+    ),
     "AddNorm": ("x", "residual", "gain", "bias"),
     "PagedAttention": (
         *("qkv", "cache", "chunks", "pages", "cos", "sin"),
-        *("gains", "steps", "query_norm", "key_norm"),
+        *("gains", "steps", "query_norm", "key_norm", "value_norm", "sinks", "growth"),
     ),
+    "Convolution": ("x", "states", "chunks", "slots", "kernel", "bias"),
+    "DeltaRule": ("qkv", "states", "chunks", "slots", "strength", "decay", "decay_log", "gain"),
 }
 
 
@@ -37,14 +43,14 @@ class Refused(Exception):
 
 class Machine:
     def run(self, operator, call):
-        """A cache is written in place."""
+        """A cache or the states are written in place."""
         attributes = self.packed(call)
         inputs = [attributes.pop(name, None) for name in INPUTS[operator]]
         return self.compute(operator, inputs, attributes)
 
     def packed(self, call):
         """The call with `weights`, and with an offset into them for each matrix."""
-        matrices = {key: x for key, x in call.items() if isinstance(x, Matrix)}
+        matrices = {key: x for key, x in call.items() if isinstance(x, Matrix | list)}
         if not matrices:
             return dict(call)
         weights, offsets = self.pack(matrices)

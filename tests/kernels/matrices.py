@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxmill.graph.index import BlockMatrix, FloatMatrix, Int8Matrix, StoredTensor, WeightIndex
+from onnxmill.graph.index import (
+    BlockMatrix,
+    ExpertMatrices,
+    FloatMatrix,
+    Int8Matrix,
+    StoredTensor,
+    WeightIndex,
+)
 from onnxmill.quantize.blocks import pack
 from tests.kernels.reference import rotate
 
@@ -52,6 +59,11 @@ def random_matrix(random, encoding, outputs, inputs, bias=False, extreme=False):
     return Matrix(bits, block, parts, weights)
 
 
+def members(matrix):
+    """A list stands for a stack of experts."""
+    return matrix if isinstance(matrix, list) else [matrix]
+
+
 def write_matrices(file, matrices):
     """As a `weights.data`, whose index this returns."""
     index = WeightIndex({}, {})
@@ -62,15 +74,22 @@ def write_matrices(file, matrices):
             out.write(array.tobytes() + bytes(-array.nbytes % 4))
             return StoredTensor(name, dtype, array.shape, offset, array.nbytes)
 
-        for name, matrix in matrices.items():
-            stored = {part: write(f"{name}.{part}", x) for part, x in matrix.parts.items()}
+        for name, given in matrices.items():
+            first, *_ = stack = members(given)
+            stored = {
+                part: write(f"{name}.{part}", np.concatenate([one.parts[part] for one in stack]))
+                for part in first.parts
+            }
             if bias := stored.pop("bias", None):
                 index.tensors[bias.name] = bias
-            if matrix.block:
-                index.matrices[name] = BlockMatrix(matrix.bits, matrix.block, **stored)
+            if first.block:
+                matrix = BlockMatrix(first.bits, first.block, **stored)
             else:
-                kind = FloatMatrix if matrix.bits == 32 else Int8Matrix
-                index.matrices[name] = kind(*stored.values())
+                matrix = (FloatMatrix if first.bits == 32 else Int8Matrix)(*stored.values())
+            if given is stack:
+                index.experts[name] = ExpertMatrices(len(stack), matrix)
+            else:
+                index.matrices[name] = matrix
     return index
 
 

@@ -25,13 +25,15 @@ def random_layer(random, int8, size, longest, heads=4, kv_heads=2, pairs=0, norm
     layer = {"heads": heads, "kv_heads": kv_heads, "scale": 1.5 / size**0.5}
     layer |= {wave.__name__: (1.1 * wave(angles)).astype(np.float32) for wave in (np.cos, np.sin)}
     if norms:
-        layer |= {f"{part}_norm": near_one(random, size) for part in ("query", "key")}
+        layer |= {f"{part}_norm": near_one(random, size) for part in ("query", "key", "value")}
         layer["epsilon"] = 0.1
     if int8:
         keys, values = 40 * near_one(random, 2, kv_heads, size)  # A few pass 127.
         queries, steps = near_one(random, 2, heads, size) / 45
         layer |= {"gains": np.concatenate([queries, keys, values]).ravel(), "steps": steps.ravel()}
-    return layer | more
+    if period := more.get("period"):
+        layer["growth"] = near_one(random, -(-longest // period))
+    return {key: value for key, value in (layer | more).items() if value is not None}
 
 
 def random_row(random, layer, size, length, rope_offset=0):
@@ -56,7 +58,8 @@ class Cache:
     def __init__(self, machine, layer, rows):
         self._machine, self._layer = machine, layer
         size = rows[0].qkv.shape[1] // (layer["heads"] + 2 * layer["kv_heads"])
-        self._layout = PageLayout(_LAYERS, layer["kv_heads"], size, "gains" in layer)
+        shapes = dict.fromkeys(range(_LAYERS), (layer["kv_heads"], size))
+        self._layout = PageLayout(shapes, "gains" in layer)
         counts = [-(-len(row.qkv) // PAGE_TOKENS) for row in rows]
         shuffled = np.random.default_rng(0).permutation(sum(counts))
         self.tables = dict(zip(rows, np.split(shuffled, np.cumsum(counts)[:-1]), strict=True))
@@ -84,15 +87,19 @@ class Cache:
         return np.split(y, np.cumsum([end - start for _, start, end in chunks])[:-1])
 
 
-def attend_in_turns(machine, layer, rows, cuts):
-    """All the rows' results, end to end. A call takes each row on to the next of its cuts."""
-    cache, results = Cache(machine, layer, rows), {row: [] for row in rows}
+def turns(lengths, cuts):
+    """The chunks of each call, which takes each row of `lengths` on to the next of its cuts."""
     plans = (
-        [(row, *ends) for ends in pairwise(sorted({0, *own, len(row.qkv)}))]
-        for row, own in zip(rows, cuts, strict=True)
+        [(row, *ends) for ends in pairwise(sorted({0, *own, length}))]
+        for (row, length), own in zip(lengths.items(), cuts, strict=True)
     )
-    for turn in zip_longest(*plans):
-        chunks = [chunk for chunk in turn if chunk]
+    return [[chunk for chunk in turn if chunk] for turn in zip_longest(*plans)]
+
+
+def attend_in_turns(machine, layer, rows, cuts):
+    """All the rows' results, end to end."""
+    cache, results = Cache(machine, layer, rows), {row: [] for row in rows}
+    for chunks in turns({row: len(row.qkv) for row in rows}, cuts):
         for (row, _, _), y in zip(chunks, cache.attend(*chunks), strict=True):
             results[row].append(y)
     return np.concatenate([y for row in rows for y in results[row]])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.kernels import reference
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, FLOAT, experts_call
 from tests.kernels.machines import Runtime, assert_same_bits, every_target
 from tests.kernels.matrices import ENCODINGS, normal, random_matrix
 
@@ -16,6 +16,21 @@ def test_every_target_gives_the_right_answer_with_the_same_bits(name):
     case.check(y := case.run(first))
     for machine in [*others, Runtime(threads=3)]:
         assert_same_bits(case.run(machine), y, machine)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_experts_round_as_linear_does(encoding):
+    """This needs no allowance for the rounding of what `down` multiplies."""
+    call = experts_call(np.random.default_rng(0), *3 * [encoding], size=128, count=3)
+    expected = reference.experts(**call, linear=lambda **one: Runtime().run("Linear", one))
+    y = Runtime().run("Experts", call)
+    np.testing.assert_allclose(y, expected, rtol=0, atol=FLOAT * abs(expected).max())
+
+
+def test_experts_that_are_packed_in_several_goes(monkeypatch):
+    monkeypatch.setattr("onnxmill.kernels.weights._EXPERT_BYTES_AT_ONCE", 10_000)  # two of five
+    case = CASES["experts, in int8"]()
+    case.check(case.run(Runtime(threads=3)))
 
 
 @pytest.mark.parametrize("encoding", sorted(ENCODINGS.keys() - {"fp32"}))

@@ -60,5 +60,5 @@ def test_x86_with_only_avx2_meets_no_later_instruction(x86):
     with x86("Haswell") as targets:
         assert list(targets) == ["avx2"]
         for name, make in CASES.items():
-            if re.search("gated|limit|96 wide|100 wide|heads of 24|softcap", name):
+            if re.search("gated|limit|96 wide|100 wide|heads of 24|softcap|odd sizes|rule$", name):
                 assert_same_bits(make().run(targets["avx2"]), make().run(Runtime()), name)

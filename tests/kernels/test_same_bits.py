@@ -1,11 +1,13 @@
 """A token's bits do not depend on its batch, its chunk, its pages or the threads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from tests.kernels.cases import CASES, LAYERS, gated_call, layer_and_rows
+from tests.kernels.cases import CASES, LAYERS, STATES, experts_call, gated_call, layer_and_rows
 from tests.kernels.machines import Runtime, assert_same_bits, every_target
-from tests.kernels.matrices import ENCODINGS, normal
+from tests.kernels.matrices import ENCODINGS, INT4, normal
 from tests.kernels.paging import Cache, Row, attend_in_turns
 
 both_caches = pytest.mark.parametrize("int8", [True, False], ids=["int8 cache", "float cache"])
@@ -28,6 +30,30 @@ def test_a_product_alone_or_in_any_batch(random, encoding):
             assert_same_bits(machine.run("Linear", part), whole[rows], machine)
 
 
+@pytest.mark.parametrize("encoding", ["fp32", "int8", INT4])
+def test_experts_alone_or_in_any_batch_on_any_threads(random, encoding):
+    call = experts_call(random, *3 * [encoding], rows=90, width=320, size=96, count=7, active=3)
+    whole = Runtime().run("Experts", call)
+    for machine in [*every_target(), *(Runtime(threads=count) for count in (2, 5, 16))]:
+        packed = machine.packed(call)
+        for count in (1, 2, 13, 90):
+            rows = random.permutation(90)[:count]
+            part = packed | {name: call[name][rows] for name in ("x", "logits", "residual")}
+            assert_same_bits(machine.run("Experts", part), whole[rows], machine)
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_state_prefilled_or_decoded_alone_or_in_a_batch(random, name):
+    make_layer, options = STATES[name]
+    layer = make_layer(random, **options | {"lengths": (50, 33, 2)})
+    rows = (replace(layer, rows=[row]) for row in layer.rows)
+    alone = np.concatenate([row.run_in_turns(Runtime(), [()]) for row in rows])
+    assert_same_bits(layer.run_in_turns(Runtime(), map(range, layer.lengths)), alone)
+    for machine in [*every_target(), Runtime(threads=5)]:
+        cuts = [random.integers(length, size=3) for length in layer.lengths]
+        assert_same_bits(layer.run_in_turns(machine, cuts), alone, machine)
+
+
 @pytest.mark.parametrize("threads", [2, 5, 16, 300])
 def test_any_number_of_threads(threads):
     large = ["more rows than a cache holds", "RMS norm, 2560 wide", "look-up in int8, 1088 wide"]
@@ -41,6 +67,7 @@ def test_any_number_of_threads(threads):
     "name",
     [
         *("heads of 24", "seven heads to a KV head", "softcap", "sparse blocks of 3"),
+        "sinks, and queries that grow",
         *(name for name in LAYERS if "spans" in name),
     ],
 )

@@ -13,9 +13,10 @@ from onnxmill.artifact import WEIGHTS, ModelSpec
 from onnxmill.engine.runners.interface import Chunk, Logits
 from onnxmill.engine.runners.session import register_library
 from onnxmill.graph.read_back import read_back
-from onnxmill.graph.rotary import COS, SIN
 from onnxmill.kernels.decoder import FusedDecoder
 from onnxmill.kernels.library import load_library
+from onnxmill.kernels.mixers import Mixers
+from onnxmill.kernels.nodes import Nodes
 from onnxmill.kernels.pages import PageLayout
 from onnxmill.kernels.states import StateLayout
 from onnxmill.kernels.weights import pack_weights, read_tensor
@@ -29,22 +30,23 @@ class FusedGraph:
         architecture, index = read_back(folder, spec)
         read = partial(read_tensor, folder / WEIGHTS)
         weights = pack_weights(library, folder / WEIGHTS, index, threads)
-        layout = PageLayout(spec.layers, spec.kv_heads, spec.head_size, index.has_int8_cache)
-        model = FusedDecoder(
-            architecture, index, weights.offsets, read, layout, library.target_number, threads
-        ).model()
+        pages = PageLayout(spec.kv_shapes, index.has_int8_cache)
+        states = StateLayout(spec.state_shapes)
+        nodes = Nodes(
+            index, weights.offsets, read, architecture.norm_epsilon, library.target_number, threads
+        )
+        mixers = Mixers(nodes, architecture, pages, states)
+        model = FusedDecoder(nodes, architecture, mixers).model()
         register_library(options, library.path)
         self._session = ort.InferenceSession(
             ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        self._constants = {
-            "weights": _shared(weights.data),
-            "cos": _shared(read(index.tensors[COS])),
-            "sin": _shared(read(index.tensors[SIN])),
-        }
+        self._input_names = set(nodes.inputs)
+        tables = {name: read(index.tensors[name]) for name in nodes.inputs.keys() & index.tensors}
+        constants = {"weights": weights.data, **tables}
+        self._constants = {name: _shared(array) for name, array in constants.items()}
         self._rope_switch = spec.rope_switch or 0
-        self.page_bytes = layout.page_bytes
-        self.state_floats = StateLayout(spec.state_shapes).floats
+        self.page_bytes, self.state_floats = pages.page_bytes, states.floats
 
     def run(
         self,
@@ -54,14 +56,26 @@ class FusedGraph:
         states: NDArray[np.float32] | None = None,
         slots: Sequence[int] = (),
     ) -> Logits:
-        tokens, pages, wanted, described = list[int](), list[int](), list[int](), []
+        """Writes to `cache`, and to each chunk's slot of `states`, [slots, state_floats]."""
+        tokens, pages, wanted = list[int](), list[int](), list[int]()
+        described, wanted_chunks = list[int](), list[int]()
         for (row, own, past, scored, _), table in zip(chunks, tables, strict=True):
-            described.append((len(own), past, len(pages), self._rope_switch * row.long_rope))
+            places = (len(pages), self._rope_switch * row.long_rope)
+            described += (len(own), past, *places)
+            if scored:
+                wanted_chunks += (scored, past + len(own) - scored, *places)
             tokens += own
             pages += table
             wanted += range(len(tokens) - scored, len(tokens))
-        lists = {"tokens": tokens, "chunks": described, "pages": pages, "wanted": wanted}
-        inputs = {name: np.array(values, np.int32) for name, values in lists.items()}
+        lists = {"tokens": tokens, "pages": pages, "slots": slots, "wanted": wanted}
+        rows = {"chunks": described, "wanted_chunks": wanted_chunks}
+        written = {"cache": cache, "states": states}
+        inputs = {
+            **{name: np.array(values, np.int32) for name, values in lists.items()},
+            **{name: np.array(values, np.int32).reshape(-1, 4) for name, values in rows.items()},
+            **{name: _shared(array) for name, array in written.items() if array is not None},
+        }
+        needed = {name: value for name, value in inputs.items() if name in self._input_names}
         logits: Logits
-        [logits] = self._session.run(None, inputs | self._constants | {"cache": _shared(cache)})
+        [logits] = self._session.run(None, needed | self._constants)
         return logits

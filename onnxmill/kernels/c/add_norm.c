@@ -1,4 +1,4 @@
-// AddNorm: y = residual + norm(x), for the norms that follow a product. Linear does the others.
+// AddNorm: y = norm(x) + any residual, for the norms that follow a product. Linear does the others.
 #include "operator.h"
 
 enum { X, RESIDUAL, GAIN, BIAS };
@@ -15,13 +15,14 @@ typedef struct {
 static void add_row(const void *data, int64_t row) {
     const Job *job = data;
     int64_t at = row * job->width;
-    job->target->add_norm(&job->norm, job->x + at, job->residual + at, job->width, job->y + at);
+    const float *residual = job->residual ? job->residual + at : NULL;
+    job->target->add_norm(&job->norm, job->x + at, residual, job->width, job->y + at);
 }
 
 static Error run(Call *call, const Target *target) {
     const Tensor *in = call->inputs;
     int64_t rows = in[X].rows, width = in[X].width;
-    REQUIRE(within(width, 1, LARGEST_SIZE) && has_shape(in[RESIDUAL], rows, width),
+    REQUIRE(within(width, 1, LARGEST_SIZE) && absent_or(in[RESIDUAL], rows, width),
             "the residual is not of x's shape");
     REQUIRE(has_shape(in[GAIN], 1, width) && absent_or(in[BIAS], 1, width),
             "the norm is not as wide as x");
@@ -38,7 +39,7 @@ const Operator ADD_NORM = {
     .inputs =
         {
             [X] = {"x", FLOAT},
-            [RESIDUAL] = {"residual", FLOAT},
+            [RESIDUAL] = {"residual", FLOAT, .optional = true},
             [GAIN] = {"gain", FLOAT},
             [BIAS] = {"bias", FLOAT, .optional = true},
         },

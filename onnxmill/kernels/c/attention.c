@@ -1,11 +1,26 @@
 // PagedAttention: writes the new keys and values into `cache`, in place, and then attends.
 //
-// The tokens are those of the chunks, laid end to end. A chunk may read what another one writes.
+// A chunk may read what another one writes. With `only_reads`, qkv has only the queries, and an
+// earlier call has written the rest.
 #include <stdlib.h>
 
-#include "operator.h"
+#include "chunks.h"
 
-enum { QKV, CACHE, CHUNKS, PAGES, COS, SIN, GAINS, STEPS, QUERY_NORM, KEY_NORM };
+enum {
+    QKV,
+    CACHE,
+    CHUNKS,
+    PAGES,
+    COS,
+    SIN,
+    GAINS,
+    STEPS,
+    QUERY_NORM,
+    KEY_NORM,
+    VALUE_NORM,
+    SINKS,
+    GROWTH
+};
 enum {
     HEADS,
     KV_HEADS,
@@ -17,13 +32,10 @@ enum {
     BLOCK_SIZE,
     LOCAL_BLOCKS,
     STRIDE,
-    HEAD_STEP
+    HEAD_STEP,
+    PERIOD,
+    ONLY_READS
 };
-
-// A row of `chunks`. `first_page` is where the row's own begin in `pages`.
-typedef struct {
-    int32_t tokens, past, first_page, rope_offset;
-} Chunk;
 
 typedef struct {
     const Target *target;
@@ -48,13 +60,16 @@ static Error describe(const Call *call, Attention *a) {
     int64_t heads = attributes[HEADS].whole, kv_heads = attributes[KV_HEADS].whole;
     REQUIRE(within(heads, 1, LARGEST_SIZE) && within(kv_heads, 1, heads) && heads % kv_heads == 0,
             "the KV heads do not divide the heads");
-    int64_t size = in[QKV].width / (heads + 2 * kv_heads), pairs = in[COS].width;
-    REQUIRE(within(size, 1, LARGEST_HEAD) && size * (heads + 2 * kv_heads) == in[QKV].width,
+    int64_t all_heads = heads + (attributes[ONLY_READS].whole ? 0 : 2 * kv_heads);
+    int64_t size = in[QKV].width / all_heads, pairs = in[COS].width;
+    REQUIRE(within(size, 1, LARGEST_HEAD) && size * all_heads == in[QKV].width,
             "qkv is not made of whole heads of at most 512");
-    REQUIRE(within(pairs, 1, size / 2) && has_shape(in[SIN], in[COS].rows, pairs),
+    REQUIRE(pairs <= size / 2 && has_shape(in[SIN], in[COS].rows, pairs),
             "the rotary tables do not fit a head");
-    REQUIRE(absent_or(in[QUERY_NORM], 1, size) && absent_or(in[KEY_NORM], 1, size),
-            "a norm is not as wide as a head");
+    for (int i = QUERY_NORM; i <= VALUE_NORM; i++)
+        REQUIRE(absent_or(in[i], 1, size), "a norm is not as wide as a head");
+    REQUIRE(absent_or(in[SINKS], 1, heads), "the sinks are not one for each head");
+    REQUIRE(!in[GROWTH].data || attributes[PERIOD].whole > 0, "the queries' growth has no period");
     REQUIRE(!in[GAINS].data == !in[STEPS].data && absent_or(in[GAINS], 1, in[QKV].width) &&
                 absent_or(in[STEPS], 1, heads * size),
             "the cache's scales do not fit the heads");
@@ -69,11 +84,16 @@ static Error describe(const Call *call, Attention *a) {
         .kv_heads = kv_heads,
         .head_size = size,
         .pairs = pairs,
+        .width = in[QKV].width,
         .qkv = in[QKV].data,
         .cos = in[COS].data,
         .sin = in[SIN].data,
         .query_norm = {in[QUERY_NORM].data, NULL, attributes[EPSILON].real},
         .key_norm = {in[KEY_NORM].data, NULL, attributes[EPSILON].real},
+        .value_norm = {in[VALUE_NORM].data, NULL, attributes[EPSILON].real},
+        .sinks = in[SINKS].data,
+        .growth = in[GROWTH].data,
+        .period = attributes[PERIOD].whole,
         .gains = in[GAINS].data,
         .steps = in[STEPS].data,
         .page_bytes = in[CACHE].width,
@@ -90,24 +110,23 @@ static Error describe(const Call *call, Attention *a) {
     return NULL;
 }
 
-static Error check_chunks(const Tensor *in) {
-    REQUIRE(in[CHUNKS].width == sizeof(Chunk) / sizeof(int32_t), "a chunk is not four numbers");
+static Error check_rows(const Tensor *in, const Attention *a) {
+    TRY_TO(check_chunks(in[CHUNKS], in[QKV].rows));
     const Chunk *chunks = in[CHUNKS].data;
     const int32_t *pages = in[PAGES].data;
-    int64_t tokens = 0, listed = in[PAGES].rows * in[PAGES].width;
+    int64_t listed = in[PAGES].rows * in[PAGES].width;
     for (int64_t i = 0; i < listed; i++)
         REQUIRE(within(pages[i], 0, in[CACHE].rows - 1), "a page is not in the cache");
     for (int64_t i = 0; i < in[CHUNKS].rows; i++) {
         Chunk chunk = chunks[i];
         int64_t length = (int64_t)chunk.past + chunk.tokens;
-        REQUIRE(chunk.tokens > 0 && chunk.past >= 0, "a chunk's length is out of range");
         REQUIRE(within(chunk.first_page, 0, listed - parts(length, PAGE_TOKENS)),
                 "a row has too few pages");
-        REQUIRE(within(chunk.rope_offset, 0, in[COS].rows - length),
+        REQUIRE(!a->pairs || within(chunk.rope_offset, 0, in[COS].rows - length),
                 "a row is longer than the rotary tables");
-        tokens += chunk.tokens;
+        REQUIRE(!a->growth || (length - 1) / a->period < in[GROWTH].width,
+                "a row is longer than the queries' growth");
     }
-    REQUIRE(tokens == in[QKV].rows, "the chunks do not add up to the tokens");
     return NULL;
 }
 
@@ -132,8 +151,8 @@ static int64_t cut(const Tensor *in, Job *job) {
 static Error run(Call *call, const Target *target) {
     Job job = {.target = target};
     Attention *a = &job.attention;
-    Error error = describe(call, a);
-    if (error || (error = check_chunks(call->inputs))) return error;
+    TRY_TO(describe(call, a));
+    TRY_TO(check_rows(call->inputs, a));
     int64_t tokens = call->inputs[QKV].rows;
     a->y = call->output(call, tokens, a->heads * a->head_size);
     if (!tokens) return NULL;
@@ -141,7 +160,8 @@ static Error run(Call *call, const Target *target) {
             NO_MEMORY);
 
     int64_t keys = cut(call->inputs, &job);
-    spread(call, job.count, tokens * a->kv_heads * a->head_size * 2, remember_segment, &job);
+    if (!call->attributes[ONLY_READS].whole)
+        spread(call, job.count, tokens * a->kv_heads * a->head_size * 2, remember_segment, &job);
     spread(call, job.count, keys * a->kv_heads * a->head_size / 8, attend_segment, &job);
     free(job.segments);
     return NULL;
@@ -155,12 +175,15 @@ const Operator ATTENTION = {
             [CACHE] = {"cache", UINT8},
             [CHUNKS] = {"chunks", INT32},
             [PAGES] = {"pages", INT32},
-            [COS] = {"cos", FLOAT},
-            [SIN] = {"sin", FLOAT},
+            [COS] = {"cos", FLOAT, .optional = true},
+            [SIN] = {"sin", FLOAT, .optional = true},
             [GAINS] = {"gains", FLOAT, .optional = true},
             [STEPS] = {"steps", FLOAT, .optional = true},
             [QUERY_NORM] = {"query_norm", FLOAT, .optional = true},
             [KEY_NORM] = {"key_norm", FLOAT, .optional = true},
+            [VALUE_NORM] = {"value_norm", FLOAT, .optional = true},
+            [SINKS] = {"sinks", FLOAT, .optional = true},
+            [GROWTH] = {"growth", FLOAT, .optional = true},
         },
     .attributes =
         {
@@ -175,6 +198,8 @@ const Operator ATTENTION = {
             [LOCAL_BLOCKS] = {"local_blocks", INT64},
             [STRIDE] = {"stride", INT64},
             [HEAD_STEP] = {"head_step", INT64},
+            [PERIOD] = {"period", INT64},
+            [ONLY_READS] = {"only_reads", INT64},
         },
     .run = run,
 };

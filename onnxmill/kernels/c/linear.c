@@ -1,16 +1,13 @@
 // Linear: y = activation(scale * W·norm(x)) * U·norm(x) + residual. All but W is optional.
 #include <stdlib.h>
 
-#include "operator.h"
+#include "matrix.h"
 
 enum { X, WEIGHTS, GAIN, BIAS, BALANCE, UP_BALANCE, RESIDUAL };
 enum { MATRIX, UP_MATRIX, EPSILON, SCALE, ACTIVATION, LIMIT };
 
-// A band of rows stays in the second-level cache while the strips pass by.
-enum { BAND_BYTES = 384 << 10 };
 // With this many rows each, threads had rather read all the weights than each other's rows.
 enum { OWN_ROWS = 40 };
-enum { ITEMS_PER_THREAD = 4 };
 
 typedef struct {
     const Target *target;
@@ -34,12 +31,8 @@ static void multiply_band(const void *data, int64_t item) {
     int64_t band = item / job->strips, tile_rows = job->target->tile_rows;
     int64_t first = job->tiles * band / job->bands * tile_rows;
     int64_t end = least(job->tiles * (band + 1) / job->bands * tile_rows, job->rows);
-    job->target->multiply(&job->product, item % job->strips, first, end);
-}
-
-static bool round_alike(const Factor *a, const Factor *b) {
-    return a->matrix->encoding == b->matrix->encoding && a->matrix->block == b->matrix->block &&
-           a->balance == b->balance;
+    int64_t strip = item % job->strips;
+    job->target->multiply(&job->product, strip, strip + 1, (Band){first, end});
 }
 
 static Error compute(Call *call, const Target *target, Product p, int64_t rows) {
@@ -58,8 +51,7 @@ static Error compute(Call *call, const Target *target, Product p, int64_t rows) 
     bands = least(most(bands, parts(ITEMS_PER_THREAD * call->threads, strips)), tiles);
     Job job = {target, p, rows, tiles, bands, strips};
     spread(call, tiles, rows * m->inputs / 2, prepare_tile, &job);
-    spread(call, bands * strips, m->inputs * m->outputs / 256 * least(rows + 10, 1000),
-           multiply_band, &job);
+    spread(call, bands * strips, product_cost(m, rows), multiply_band, &job);
     free(scratch);
     return NULL;
 }

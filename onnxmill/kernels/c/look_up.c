@@ -1,6 +1,6 @@
 // LookUp: the tokens' rows of a packed table, times a scale. A tied head multiplies by the same
 // bytes.
-#include "operator.h"
+#include "matrix.h"
 
 enum { TOKENS, WEIGHTS };
 enum { MATRIX, SCALE };

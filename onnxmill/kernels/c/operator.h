@@ -3,7 +3,7 @@
 
 #include "target.h"
 
-enum { MOST_INPUTS = 10, MOST_ATTRIBUTES = 11 };
+enum { MOST_INPUTS = 13, MOST_ATTRIBUTES = 13 };
 
 // Sizes stay below this, so that their products cannot overflow.
 static const int64_t LARGEST_SIZE = 1 << 24;
@@ -47,11 +47,19 @@ typedef struct {
     Error (*run)(Call *, const Target *);
 } Operator;
 
-extern const Operator LINEAR, LOOK_UP, ADD_NORM, ATTENTION;
+#define OPERATORS(X) \
+    X(LINEAR) X(EXPERTS) X(LOOK_UP) X(ADD_NORM) X(ATTENTION) X(CONVOLUTION) X(DELTA_RULE)
+#define DECLARE_OPERATOR(name) extern const Operator name;
+OPERATORS(DECLARE_OPERATOR)
 
 #define REQUIRE(condition, error) \
     do { \
         if (!(condition)) return error; \
+    } while (0)
+#define TRY_TO(check) \
+    do { \
+        Error failed = check; \
+        if (failed) return failed; \
     } while (0)
 #define NO_MEMORY "Failed to allocate memory"
 
@@ -70,6 +78,3 @@ static inline bool absent_or(Tensor tensor, int64_t rows, int64_t width) {
 // Does `work(job, item)` for each item. `cost` is the nanoseconds that one thread would take.
 void spread(Call *, int64_t items, int64_t cost, void (*work)(const void *job, int64_t item),
             const void *job);
-
-// The packed matrix at this offset, or null if there is no whole one for the call's target.
-const Matrix *matrix_at(const Call *, Tensor weights, int64_t offset);

@@ -149,10 +149,8 @@ static const OrtCustomOp CALLBACKS = {
 
 // Sessions keep pointers into the domain, so it lives as long as the process.
 static OrtStatus *make_domain(const OrtApiBase *base, OrtCustomOpDomain **made) {
-    static const CustomOp OPS[] = {{CALLBACKS, &LINEAR},
-                                   {CALLBACKS, &LOOK_UP},
-                                   {CALLBACKS, &ADD_NORM},
-                                   {CALLBACKS, &ATTENTION}};
+#define OFFER(name) {CALLBACKS, &name},
+    static const CustomOp OPS[] = {OPERATORS(OFFER)};
     const OrtFunction *api = base->GetApi(ORT_VERSION);
 #define FIND(position, Result, name, ...) ort.name = (Result (*)(__VA_ARGS__))api[position];
     ORT_FUNCTIONS(FIND)

@@ -221,7 +221,10 @@ static void attend_tile(const Attention *a, const Segment *s, int64_t rows, bool
 static void begin_query(const Attention *a, const Segment *s, int64_t index, int64_t head,
                         Query *q) {
     q->head = head, q->position = s->position + index, q->step = a->scale * LOG2_E;
-    q->top = splat(-__FLT_MAX__), q->weight = splat(0);
+    if (a->growth) q->step *= a->growth[q->position / a->period];
+    // A sink is a first key, with no value.
+    q->top = splat(a->sinks ? a->sinks[head] * LOG2_E : -__FLT_MAX__);
+    q->weight = (Floats){a->sinks ? 1 : 0};
     for (int64_t i = 0; i < padded(a->head_size, GROUP) / LANES; i++) q->result[i] = splat(0);
     read_head(a, s, index, head, q->words);
     if (a->gains) q->step *= narrow(q->words, parts(a->head_size, LANES));

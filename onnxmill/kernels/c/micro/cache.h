@@ -28,7 +28,7 @@ INLINE void scale_and_rotate(Head x, const float *factors, int64_t size) {
 
 // `index` counts tokens in the segment, and `head` those of Q, K and V side by side.
 INLINE const float *head_at(const Attention *a, const Segment *s, int64_t index, int64_t head) {
-    return a->qkv + ((s->token + index) * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+    return a->qkv + (s->token + index) * a->width + head * a->head_size;
 }
 
 INLINE void prefetch_heads(const Attention *a, const Segment *s, int64_t first, int64_t count) {
@@ -41,7 +41,7 @@ INLINE void prefetch_heads(const Attention *a, const Segment *s, int64_t first, 
 static void read_head(const Attention *a, const Segment *s, int64_t index, int64_t head, Head x) {
     int64_t size = a->head_size, pairs = a->pairs, turning = a->heads + a->kv_heads;
     const float *from = head_at(a, s, index, head);
-    Norm norm = head < a->heads ? a->query_norm : head < turning ? a->key_norm : (Norm){};
+    Norm norm = head < a->heads ? a->query_norm : head < turning ? a->key_norm : a->value_norm;
     Moments measured = moments(&norm, from, size);
     for (int64_t at = 0; at < padded(size, GROUP); at += LANES)
         x[at / LANES] = normalized(&norm, measured, from, at, size);

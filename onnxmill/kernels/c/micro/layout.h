@@ -37,7 +37,8 @@ INLINE int64_t strip_bytes(const Matrix *m) {
 INLINE int64_t strip_start(const Matrix *m, int64_t strip) {
     return (int64_t)sizeof *m + strip * strip_bytes(m);
 }
-static int64_t packed_bytes(const Matrix *m) { return strip_start(m, parts(m->outputs, STRIP)); }
+INLINE int64_t strip_count(const Matrix *m) { return parts(m->outputs, STRIP); } // of one expert
+static int64_t packed_bytes(const Matrix *m) { return strip_start(m, m->count * strip_count(m)); }
 
 INLINE int64_t tile_block_bytes(const Matrix *m) {
     return TILE_ROWS *

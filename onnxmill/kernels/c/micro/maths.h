@@ -36,6 +36,14 @@ INLINE Floats gelu(Floats x) {
     return x * choose(x < 0, tail, 1 - tail);
 }
 
+// ln(1 + eˣ), by the series of 2 artanh(s).
+INLINE Floats softplus(Floats x) {
+    Floats small = two_to(__builtin_elementwise_abs(x) * -LOG2_E), s = small / (2 + small);
+    Floats series = {};
+    UNROLLED_FOR (int n = 13; n > 0; n -= 2) series = fused(series, s * s, splat(2 / (float)n));
+    return fused(series, s, at_least(x, splat(0)));
+}
+
 INLINE Floats activate(Activation activation, float limit, Floats x) {
     switch (activation) {
     case SILU: return gated(x, x);
@@ -45,6 +53,7 @@ INLINE Floats activate(Activation activation, float limit, Floats x) {
         if (limit > 0) x = at_most(x, splat(limit));
         return gated(x, x * 1.702f);
     case SOFTCAP: return soft_cap(x, limit);
+    case SIGMOID: return gated(splat(1), x);
     default: return x;
     }
 }
@@ -84,7 +93,7 @@ static void add_norm(const Norm *norm, const float *x, const float *residual, in
     Moments m = moments(norm, x, width);
     for (int64_t at = 0; at < width; at += LANES) {
         Floats value = normalized(norm, m, x, at, width);
-        store_at(y, at, width, value + load_at(residual, at, width));
+        store_at(y, at, width, residual ? value + load_at(residual, at, width) : value);
     }
 }
 

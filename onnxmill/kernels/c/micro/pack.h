@@ -51,21 +51,22 @@ static void pack_block(const StoredMatrix *from, const Matrix *m, int64_t input,
     }
 }
 
-// `m` has its header, and zeros after it.
-static void pack(const StoredMatrix *from, Matrix *m) {
-    int64_t strips = parts(m->outputs, STRIP), blocks = block_count(m);
+// `packed` is where the header goes, and the expert's strips hold zeros.
+static void pack(const StoredMatrix *from, const Matrix *m, int64_t expert, uint8_t *packed) {
+    int64_t strips = strip_count(m), blocks = block_count(m);
+    packed += expert * strips * strip_bytes(m);
     for (int64_t i = 0; i < strips * blocks; i++) {
         // In the order of the file.
         int64_t strip = m->encoding == INT8 ? i % strips : i / blocks;
         int64_t block = m->encoding == INT8 ? i / strips : i % blocks;
-        uint8_t *to = (uint8_t *)m + strip_start(m, strip) + block * block_bytes(m);
+        uint8_t *to = packed + strip_start(m, strip) + block * block_bytes(m);
         if (m->encoding == INT8)
             pack_int8_block(from, block * m->block, strip * STRIP, to);
         else
             pack_block(from, m, block * m->block, strip * STRIP, to);
     }
     for (int64_t output = 0; output < m->outputs; output++) {
-        float *units = (float *)m + strip_start(m, output / STRIP + 1) / 4 - 2 * STRIP;
+        float *units = (float *)(packed + strip_start(m, output / STRIP + 1)) - 2 * STRIP;
         units[output % STRIP] = from->units ? from->units[output] : 1;
         units[STRIP + output % STRIP] = from->bias ? from->bias[output] : 0;
     }

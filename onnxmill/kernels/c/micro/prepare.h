@@ -86,3 +86,23 @@ static void prepare(const Factor *factor, int64_t row) {
         to += blocks * tile_block_bytes(&m);
     }
 }
+
+// A prepared row into other tiles, for the same matrix.
+static void copy_row(const Factor *from, int64_t from_row, const Factor *to, int64_t to_row) {
+    const Matrix m = *from->matrix;
+    const uint8_t *source = from->tiles + from_row / TILE_ROWS * tile_bytes(&m);
+    uint8_t *target = to->tiles + to_row / TILE_ROWS * tile_bytes(&m);
+    from_row %= TILE_ROWS, to_row %= TILE_ROWS;
+#define COPY(Piece) \
+    ({ \
+        memcpy(target + (size_t)to_row * sizeof(Piece), source + (size_t)from_row * sizeof(Piece), \
+               sizeof(Piece)); \
+        source += TILE_ROWS * sizeof(Piece), target += TILE_ROWS * sizeof(Piece); \
+    })
+    for (int64_t left = m.inputs; left > 0; left -= m.block) {
+        for (int64_t at = 0; at < m.block; at += LANES)
+            m.encoding == FLOAT32 ? COPY(Floats) : COPY(Bytes);
+        if (m.encoding != FLOAT32) COPY(BlockFacts);
+    }
+#undef COPY
+}

@@ -109,29 +109,30 @@ __attribute__((noinline)) static void multiply_tile(int64_t rows, Cursor *cursor
     cursor->tile += tile_bytes(cursor->matrix);
 }
 
-INLINE Cursor start(const Factor *factor, int64_t strip, int64_t first_row, int64_t end_row) {
+INLINE Cursor start(const Factor *factor, int64_t strip, int64_t next_strip, Band band) {
     const Matrix *m = factor->matrix;
-    const uint8_t *weights = (const uint8_t *)m + strip_start(m, strip);
     return (Cursor){
         .matrix = m,
-        .strip = weights,
-        .tile = factor->tiles + first_row / TILE_ROWS * tile_bytes(m),
-        .ahead = (uintptr_t)(weights + strip_bytes(m)),
-        .lines_per_block = parts(block_bytes(m), 64 * parts(end_row - first_row, TILE_ROWS)),
+        .strip = (const uint8_t *)m + strip_start(m, strip),
+        .tile = factor->tiles + band.first / TILE_ROWS * tile_bytes(m),
+        .ahead = (uintptr_t)m + (uintptr_t)strip_start(m, next_strip),
+        .lines_per_block = parts(block_bytes(m), 64 * parts(band.end - band.first, TILE_ROWS)),
     };
 }
 
-static void multiply(const Product *product, int64_t strip, int64_t first_row, int64_t end_row) {
+INLINE int64_t place(const Product *p, int64_t row) { return p->places ? p->places[row] : row; }
+
+static void multiply(const Product *product, int64_t strip, int64_t next_strip, Band band) {
     const Product p = *product;
-    int64_t outputs = p.first.matrix->outputs;
-    Cursor first = start(&p.first, strip, first_row, end_row);
-    Cursor second = p.second.matrix ? start(&p.second, strip, first_row, end_row) : (Cursor){};
-    for (int64_t row = first_row; row < end_row; row += TILE_ROWS) {
-        int64_t rows = least(TILE_ROWS, end_row - row);
+    int64_t outputs = p.first.matrix->outputs, column = strip % strip_count(p.first.matrix) * STRIP;
+    Cursor first = start(&p.first, strip, next_strip, band);
+    Cursor second = p.second.matrix ? start(&p.second, strip, next_strip, band) : (Cursor){};
+    for (int64_t row = band.first; row < band.end; row += TILE_ROWS) {
+        int64_t rows = least(TILE_ROWS, band.end - row);
         // Their place arrives while the results are computed.
         for (int64_t r = row; r < row + rows; r++)
             EACH_VECTOR (v) {
-                int64_t at = r * outputs + strip * STRIP + v * LANES;
+                int64_t at = place(&p, r) * outputs + column + v * LANES;
                 prefetch_to_write((uintptr_t)p.y + 4 * (uintptr_t)at);
                 if (p.residual) prefetch((uintptr_t)p.residual + 4 * (uintptr_t)at);
             }
@@ -140,9 +141,10 @@ static void multiply(const Product *product, int64_t strip, int64_t first_row, i
         if (second.matrix) multiply_tile(rows, &second, factors);
         for (int64_t r = 0; r < rows; r++)
             EACH_VECTOR (v) {
-                int64_t at = strip * STRIP + v * LANES, line = (row + r) * outputs;
+                int64_t at = column + v * LANES, line = place(&p, row + r) * outputs;
                 Floats y = activate(p.activation, p.limit, totals[r][v] * p.scale);
                 if (second.matrix) y *= gate_factor(p.activation, p.limit, factors[r][v]);
+                if (p.shares) y *= p.shares[row + r];
                 if (p.residual) y += load_at(p.residual + line, at, outputs);
                 store_at(p.y + line, at, outputs, y);
             }

@@ -3,6 +3,8 @@
 #include "pack.h"
 #include "prepare.h"
 #include "product.h"
+#include "route.h"
+#include "states.h"
 
 const Target TARGET = {
     .tile_rows = TILE_ROWS,
@@ -12,8 +14,12 @@ const Target TARGET = {
     .look_up = look_up,
     .tile_bytes = tile_bytes,
     .prepare = prepare,
+    .copy_row = copy_row,
     .multiply = multiply,
+    .route = route,
     .add_norm = add_norm,
     .remember = remember,
     .attend = attend,
+    .convolve = convolve,
+    .apply_delta_rule = apply_delta_rule,
 };
