@@ -16,7 +16,7 @@ from onnxmill.tasks.export import check_input, choose_version
 
 _PARAMETERS = (
     *("source", "input", "output", "revision", "precision", "trust_remote_code"),
-    *("max_tokens", "temperature", "limit", "store"),
+    *("max_tokens", "temperature", "limit", "store", "base"),
 )
 
 

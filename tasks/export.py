@@ -37,6 +37,8 @@ def inspect(run: ExportRun, force: bool) -> Inspection:
 @stage("download", timedelta(hours=6))
 def download(found: Inspection) -> Path:
     logger.info("Downloading %s at %s.", found.source.origin, found.source.revision[:12])
+    if base := found.plan.provenance.base:
+        logger.info("It is an adapter, and its base is %s at %s.", base.source, base.revision[:12])
     return stages.download(found, run_progress())
 
 

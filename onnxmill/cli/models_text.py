@@ -36,6 +36,7 @@ def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Seque
         "Tags": ", ".join(model.tags) or "none",
         "Published": _time(model.published),
         "Source": f"{made.source} at {made.revision}",
+        "Base": f"{made.base.source} at {made.base.revision}" if made.base else "",
         "Model": f"{manifest.model_type}, {model.precision} for {model.provider}, "
         f"{format_size(model.size)}, {manifest.kv_type} KV cache, {manifest.exporter} exporter",
         "Graphs": ", ".join(manifest.graphs),

@@ -28,6 +28,7 @@ from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
 
 SHIPPED = Path(configs.__file__).resolve().parent
+_MODEL_CONFIGS = ("config.json", "adapter_config.json")
 
 # The precisions that we build for each provider. The first is its default.
 TARGETS: dict[Provider, tuple[Precision, ...]] = {
@@ -46,7 +47,7 @@ PatchEntry = Annotated[
 class Recipe(StrictKeys):
     model_config = ConfigDict(str_strip_whitespace=True)
 
-    # A build follows the files that `source` and `revision` lead to, not these keys' text.
+    # A build follows the files that `source`, `revision` and `base` lead to, not these keys' text.
     source: Annotated[str, Mark.SAME_RESULT] = Field(min_length=1)
     name: Annotated[str, checked_by(check_name), Mark.OVERRIDABLE] = Field(
         description="The model's name in the registry."
@@ -54,6 +55,9 @@ class Recipe(StrictKeys):
     description: Annotated[str | None, Mark.SAME_RESULT] = None
     revision: Annotated[str | None, Mark.OVERRIDABLE, Mark.SAME_RESULT] = Field(
         None, description="A Hub branch, tag or commit."
+    )
+    base: Annotated[str | None, Mark.OVERRIDABLE, Mark.SAME_RESULT] = Field(
+        None, description="For a LoRA adapter: its base model, if not the Hub id that it names."
     )
     precision: Annotated[Precision, Mark.OVERRIDABLE] = Field(
         description="By default int8 on a CPU, and fp16 on a GPU."
@@ -165,7 +169,7 @@ def find_recipe(source: str) -> Path | None:
     if source.lower().endswith(SUFFIXES) and "://" not in source:
         return Path(source).expanduser().absolute()
     recipes = named_recipes()
-    if source in recipes and (Path(source) / "config.json").is_file():
+    if source in recipes and any((Path(source) / name).is_file() for name in _MODEL_CONFIGS):
         raise BadInputError(
             f"{source} names both a recipe and a model folder here. "
             f"Write ./{source} for the folder, or {recipes[source]} for the recipe."
@@ -239,17 +243,20 @@ def _allows_int8_cache(keys: dict[str, Any]) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     keys = {"name": default_name(path.stem), **read_keys(path)}
-    source = keys.get("source")
-    if isinstance(source, str) and (
-        source.startswith((".", "~")) or (path.parent / source).is_dir()
-    ):
-        keys["source"] = source and os.path.normpath(beside(path, source))
+    for key in ("source", "base"):
+        if isinstance(place := keys.get(key), str) and _is_local(place, path.parent):
+            keys[key] = place and os.path.normpath(beside(path, place))
     for section in (keys.get("gate"), keys.get("calibration")):
         if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
             section["prompts"] = (
                 prompts if "://" in prompts else os.path.normpath(beside(path, prompts))
             )
     return keys
+
+
+def _is_local(place: str, folder: Path) -> bool:
+    unpinned = place.rpartition("@")[0] or place
+    return place.startswith((".", "~")) or any((folder / p).is_dir() for p in (place, unpinned))
 
 
 def _name_of(source: str) -> str:

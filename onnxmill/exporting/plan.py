@@ -12,8 +12,9 @@ from onnxmill.engine.request import Request
 from onnxmill.exporting.advice import without_reader_flags
 from onnxmill.exporting.native.calibration.text import starting_prompts
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, shipped_prompts
+from onnxmill.source.adapters.bases import split_revision
 from onnxmill.source.patches import REMOTE_CODE, PatchRecord, RemoteCode, check_code_unchanged
-from onnxmill.store.manifest import Manifest, Provenance, fingerprint, library_versions
+from onnxmill.store.manifest import Base, Manifest, Provenance, fingerprint, library_versions
 from onnxmill.store.registry import Registry
 from onnxmill.system.resources import parse_size
 
@@ -79,14 +80,16 @@ def plan_export(
     registry: Registry,
     force: bool,
     repairs: tuple[str, ...] = (),
+    base: Base | None = None,
 ) -> ExportPlan:
-    """`repairs` are those that the model's tokenizer needs."""
+    """`repairs` are those that the model's tokenizer needs. With `base`, `origin` is an adapter."""
     last = registry.latest_published(recipe.name)
-    if last and patches.sources and not is_pinned(recipe, revision):
+    if last and patches.sources and not _is_code_pinned(recipe, revision, base):
         trusted = registry.published_code(last).get(REMOTE_CODE, RemoteCode(files={}).encode())
-        check_code_unchanged(patches, trusted, revision)
+        pin = (f"{base.source}@{base.revision}", "base") if base else (revision, "revision")
+        check_code_unchanged(patches, trusted, *pin)
 
-    provenance = _provenance(recipe, prompts, origin, revision, patches, repairs)
+    provenance = _provenance(recipe, prompts, origin, revision, base, patches, repairs)
     gate = _gate_fingerprint(recipe, prompts)
     if force:
         return ExportPlan("build", "it was forced", provenance, gate)
@@ -98,14 +101,16 @@ def plan_export(
     if same.validation.gate_fingerprint != gate:
         reason = f"{same.ref} holds this build, but the gate's settings or libraries changed"
         return ExportPlan("validate", reason, provenance, gate, same)
-    reason = f"{same.ref} was made from revision {revision[:12]} with these patches and settings"
+    made_from = revision[:12] + (f" and base {base.revision[:12]}" if base else "")
+    reason = f"{same.ref} was made from revision {made_from} with these patches and settings"
     return ExportPlan("nothing", reason, provenance, gate, same)
 
 
-def is_pinned(recipe: Recipe, revision: str) -> bool:
-    """A branch or a tag can move; only the commit itself pins."""
-    asked = (recipe.revision or "").lower()
-    return len(asked) >= _SHORTEST_PIN and revision.startswith(asked)
+def _is_code_pinned(recipe: Recipe, revision: str, base: Base | None) -> bool:
+    """A branch or a tag can move; only the commit itself pins. An adapter's code is its base's."""
+    asked = (split_revision(recipe.base or "")[1] if base else recipe.revision) or ""
+    found = base.revision if base else revision
+    return len(asked) >= _SHORTEST_PIN and found.startswith(asked.lower())
 
 
 def _provenance(
@@ -113,6 +118,7 @@ def _provenance(
     prompts: ExportPrompts,
     origin: str,
     revision: str,
+    base: Base | None,
     patches: PatchRecord,
     repairs: tuple[str, ...],
 ) -> Provenance:
@@ -124,6 +130,7 @@ def _provenance(
     return Provenance(
         source=origin,
         revision=revision,
+        base=base,
         recipe=recipe.model_dump(mode="json"),
         patches=patches.names,
         libraries=builders | library_versions(*_GATE_LIBRARIES),
@@ -131,6 +138,7 @@ def _provenance(
             revision=revision,
             patches=patches.digest,
             libraries=builders,
+            **({"base": base.revision} if base else {}),
             **_recipe_inputs(recipe, prompts),
         ),
     )
@@ -180,6 +188,7 @@ def _what_is_new(now: Provenance, last: Manifest | None) -> str:
     named = [key for key in marked(Recipe, Mark.OVERRIDABLE) if key not in same]
     pairs = {
         "revision": (then.revision[:12], now.revision[:12]),
+        "the base's revision": (str(then.base_revision)[:12], str(now.base_revision)[:12]),
         **{key: (then.setting(key), now.setting(key)) for key in named},
         **{name: (then.libraries.get(name, new), new) for name, new in now.libraries.items()},
     }

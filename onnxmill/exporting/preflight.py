@@ -1,19 +1,21 @@
 """Refuses a mistaken export in about a second, before a server starts or weights are fetched."""
 
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxmill.config.patches import Patch
 from onnxmill.config.recipe import Recipe, recipe_hint
-from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
+from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
 from onnxmill.exporting.exporters import exporter_for
+from onnxmill.gate.reference import check_transformers
 from onnxmill.prompts.recipe_files import read_prompt_file
+from onnxmill.source.adapters.config import MERGE_IT
+from onnxmill.source.adapters.staging import AdaptedSource, with_base
 from onnxmill.source.download import Source, resolve_source
-from onnxmill.source.files import CONFIG
+from onnxmill.source.files import CONFIG, is_adapter
 from onnxmill.source.patches import require_trust
-from onnxmill.source.stored import StoredSource
 from onnxmill.store.registry import Registry
 
 
@@ -30,12 +32,17 @@ def check_export(recipe: Recipe, store: str | None) -> None:
 
 def find_source(recipe: Recipe) -> Source:
     try:
-        return resolve_source(recipe.source, recipe.revision)
+        source = resolve_source(recipe.source, recipe.revision)
     except OnnxmillError as error:
         # What is nearly a recipe's name is not worth waiting for the Hub to come back.
         if not Path(recipe.source).exists() and (hint := recipe_hint(recipe.source)):
             raise BadInputError(f"{error}{hint}") from None
         raise
+    if is_adapter(source.names) and recipe.exporter != "native":
+        raise UnsupportedModelError(
+            f"{source.origin} is an adapter, which only the native exporter reads. {MERGE_IT}"
+        )
+    return with_base(source, recipe.base)
 
 
 def _check_prompt_paths(recipe: Recipe) -> None:
@@ -49,33 +56,25 @@ def _check_prompt_paths(recipe: Recipe) -> None:
 
 def _check_model(recipe: Recipe) -> None:
     folder = Path(recipe.source).expanduser()
-    if (folder / CONFIG).is_file():
+    names = [path.name for path in folder.iterdir()] if (folder / CONFIG).is_file() else []
+    if names and not is_adapter(names):
         # First, since a folder's revision is the hash of all its weights.
-        _check_config(recipe, folder, [path.name for path in folder.iterdir()], whole=True)
+        _check_config(recipe, folder, names, whole=True)
         find_source(recipe)
         return
     source = find_source(recipe)
     with TemporaryDirectory() as scratch:
-        names = _fetch_config(source, Path(scratch))
-        _check_config(recipe, Path(scratch), names, whole=False)
+        Path(scratch, CONFIG).write_bytes(source.read(CONFIG))
+        if isinstance(source, AdaptedSource):
+            source.check_base(Path(scratch))
+        _check_config(recipe, Path(scratch), source.names, whole=False)
 
 
-def _fetch_config(source: Source, dest: Path) -> list[str]:
-    """Returns the names of the source's files."""
-    if isinstance(source, StoredSource):
-        source.storage.download(CONFIG, dest / CONFIG)
-        return list(source.metadata)
-    from onnxmill.source.hub import HubSource
-
-    assert isinstance(source, HubSource)
-    replace(source, files={CONFIG: source.files[CONFIG]}).fetch_metadata(dest)
-    return list(source.files)
-
-
-def _check_config(recipe: Recipe, model: Path, names: list[str], whole: bool) -> None:
+def _check_config(recipe: Recipe, model: Path, names: Collection[str], whole: bool) -> None:
     """`model` is the `whole` folder, or holds only the config."""
     patches = [patch for patch in recipe.patches if isinstance(patch, Patch)]
     edited = {edit.file for patch in patches for edit in patch.edits}
     require_trust(model, names, recipe.trust_remote_code)
     if CONFIG not in edited:  # A patch may be there to mend the very thing that would be refused.
         exporter_for(recipe).check_support(recipe, model, has_tokenizer=whole and not edited)
+        check_transformers(model)

@@ -13,13 +13,15 @@ from onnxmill.exporting.plan import ExportPlan, ExportPrompts, plan_export, read
 from onnxmill.exporting.preflight import find_source
 from onnxmill.exporting.result import ExportResult
 from onnxmill.gate import validation as gate
+from onnxmill.gate.reference import check_transformers
 from onnxmill.gate.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
+from onnxmill.source.adapters.staging import AdaptedSource
 from onnxmill.source.download import Source
 from onnxmill.source.patches import PatchRecord, plan_patches, write_patched
 from onnxmill.source.tokenizer_files import convert_tokenizer
 from onnxmill.store.cache import open_model
-from onnxmill.store.manifest import Manifest, Validation
+from onnxmill.store.manifest import Base, Manifest, Validation
 from onnxmill.store.registry import Registry
 
 
@@ -67,9 +69,13 @@ def inspect(run: ExportRun, force: bool) -> Inspection:
         # A config or a tokenizer is judged as the patch stage will leave it.
         judged = write_patched(folder, run.scratch / "preview", patches)
     exporter.check_support(recipe, judged, has_tokenizer=True)
+    check_transformers(judged)
     repairs, prompts = convert_tokenizer(judged).repairs, read_prompts(recipe)
+    base = None
+    if isinstance(source, AdaptedSource):
+        base = Base(source=source.base.origin, revision=source.base.revision)
     plan = plan_export(
-        recipe, prompts, source.origin, source.revision, patches, run.registry, force, repairs
+        recipe, prompts, source.origin, source.revision, patches, run.registry, force, repairs, base
     )
     if plan.work == "build":
         exporter.check_room(recipe, judged, run.scratch)

@@ -1,6 +1,7 @@
 """A model's source, pinned to one revision: a Hub id, a folder or an S3 prefix."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,13 @@ class Source(Protocol):
     @property
     def revision(self) -> str:
         """A Hub commit, or a hash of the files that an export needs."""
+
+    @property
+    def names(self) -> Collection[str]:
+        """Its files, or at least those that an export needs."""
+
+    def read(self, name: str) -> bytes:
+        """One small file."""
 
     def fetch_metadata(self, dest: Path) -> None:
         """Copy the config, the tokenizer and any remote code into `dest`."""

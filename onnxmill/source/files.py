@@ -7,23 +7,21 @@ from fnmatch import fnmatchcase
 from onnxmill.errors import BadInputError, UnsupportedModelError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
-_METADATA = (
-    CONFIG,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
+_TEXT_FILES = (
+    *VOCABULARIES,
+    *TOKENIZER_SETTINGS,
     "chat_template.jinja",
     "chat_template.json",
-    "*.model",
-    "*.tiktoken",
-    "*.py",
+    "generation_config.json",
 )
+_METADATA = (CONFIG, *_TEXT_FILES, "*.py")
+# An adapter's own config.json or code is never taken.
+_ADAPTER_METADATA = (ADAPTER_CONFIG, *_TEXT_FILES)
 # In transformers' order of preference. A name that ends in .json is an index of shards.
 _WEIGHT_ENTRIES = (
     "model.safetensors",
@@ -34,16 +32,16 @@ _WEIGHT_ENTRIES = (
 _WEIGHT_SHARDS = ("model-*.safetensors", "pytorch_model-*.bin")
 
 
+def is_adapter(names: Collection[str]) -> bool:
+    """A trainer may leave an adapter's files beside the model that it merged them into."""
+    return ADAPTER_CONFIG in names and not _has_whole_weights(names)
+
+
 def metadata_files(names: Collection[str], origin: str) -> list[str]:
     """The config, the tokenizer and any remote code."""
-    has_weights = any(entry in names for entry in _WEIGHT_ENTRIES)
-    if "adapter_config.json" in names and not has_weights:
-        raise UnsupportedModelError(
-            f"{origin} is a LoRA adapter, not a whole model. Merge it into its base model with "
-            "PEFT: `AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
-            ".save_pretrained(folder)`. Save the tokenizer there too, then export that folder."
-        )
-    if not has_weights and any(name.endswith(".gguf") for name in names):
+    if is_adapter(names):
+        return _top_level(names, _ADAPTER_METADATA)
+    if not _has_whole_weights(names) and any(name.endswith(".gguf") for name in names):
         raise UnsupportedModelError(
             f"{origin} holds GGUF files, which are already converted. Export the original model."
         )
@@ -51,12 +49,13 @@ def metadata_files(names: Collection[str], origin: str) -> list[str]:
         raise BadInputError(
             f"{origin} has no {CONFIG}. Name the folder that `save_pretrained` wrote."
         )
-    return sorted(name for name in names if "/" not in name and _matches(name, _METADATA))
+    return _top_level(names, _METADATA)
 
 
 def weight_entry(names: Collection[str], origin: str) -> str:
     """The one weights file, or the index of the shards."""
-    for entry in _WEIGHT_ENTRIES:
+    entries = ADAPTER_WEIGHTS if is_adapter(names) else _WEIGHT_ENTRIES
+    for entry in entries:
         if entry in names:
             return entry
     if any(_matches(name, _WEIGHT_SHARDS) for name in names):
@@ -65,7 +64,7 @@ def weight_entry(names: Collection[str], origin: str) -> str:
             "If it is still being uploaded, run again once that has finished."
         )
     raise BadInputError(
-        f"{origin} has no weights: none of {', '.join(_WEIGHT_ENTRIES)}. "
+        f"{origin} has no weights: none of {', '.join(entries)}. "
         "Save the model with `save_pretrained`."
     )
 
@@ -88,6 +87,14 @@ def shards_in(index: bytes, names: Collection[str], origin: str) -> list[str]:
             "If it is still being uploaded, run again once that has finished."
         )
     return shards
+
+
+def _has_whole_weights(names: Collection[str]) -> bool:
+    return any(entry in names for entry in _WEIGHT_ENTRIES)
+
+
+def _top_level(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return sorted(name for name in names if "/" not in name and _matches(name, patterns))
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ import inspect
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,14 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
-from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
+from onnxmill.source.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    is_index,
+    metadata_files,
+    shards_in,
+    weight_entry,
+)
 from onnxmill.source.hub_leftovers import noted_download, remove_leftovers
 from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.source.stored import check_room, link
@@ -46,6 +53,13 @@ class HubSource:
         weight_entry(listing.files, repo)
         return cls(repo, listing.revision, listing.files, listing.sizes)
 
+    @property
+    def names(self) -> Collection[str]:
+        return self.files.keys()
+
+    def read(self, name: str) -> bytes:
+        return self._fetch(name).read_bytes()
+
     def fetch_metadata(self, dest: Path) -> None:
         for name in metadata_files(self.files, self.origin):
             FolderStorage(dest).upload(name, self._fetch(name))
@@ -54,7 +68,7 @@ class HubSource:
         remove_leftovers()
         names = [weight_entry(self.files, self.origin)]
         if is_index(names[0]):
-            names += shards_in(self._fetch(names[0]).read_bytes(), self.files, self.origin)
+            names += shards_in(self.read(names[0]), self.files, self.origin)
         if wanted := sum(self.sizes.get(name, 0) for name in names if not self._is_cached(name)):
             check_room(wanted, Path(constants.HF_HUB_CACHE), "point HF_HUB_CACHE at another disk")
         for name in names:
@@ -129,11 +143,11 @@ def _listing(repo: str, revision: str) -> Memo:
 
 def _cached_snapshot(repo: str, revision: str) -> Memo | None:
     """What another program, such as transformers, has left in the Hub's cache."""
-    config = try_to_load_from_cache(repo, CONFIG, revision=revision)
-    if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
-    return Memo(revision=snapshot.name, files={path.name: None for path in snapshot.iterdir()})
+    for name in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(config := try_to_load_from_cache(repo, name, revision=revision), str):
+            folder = Path(config).parent
+            return Memo(revision=folder.name, files={path.name: None for path in folder.iterdir()})
+    return None
 
 
 class _UnreachableError(PassingFaultError):

@@ -120,14 +120,17 @@ def require_trust(folder: Path, files: Iterable[str], trust_remote_code: bool) -
         )
 
 
-def check_code_unchanged(record: PatchRecord, published: bytes, revision: str) -> None:
+def check_code_unchanged(
+    record: PatchRecord, published: bytes, pin: str, key: str = "revision"
+) -> None:
     """Stop if the code differs from `published`, the last version's `remote_code.json`.
 
     Trust was given to code that somebody read, not to whatever a branch holds later.
+    Setting the recipe's `key` to `pin` would accept the code.
     """
     remedy = (
-        f"To accept the present code, pin it: pass --revision {revision}, "
-        "or set that `revision` in the recipe."
+        f"To accept the present code, pin it: pass --{key} {pin}, "
+        f"or set that `{key}` in the recipe."
     )
     name = f"The published {REMOTE_CODE}"
     stored = RemoteCode.decode(

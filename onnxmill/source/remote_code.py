@@ -42,7 +42,9 @@ def _is_built_in(model_type: str) -> bool:
     spec = find_spec("transformers")
     if spec is None or spec.origin is None:
         return False
-    package = Path(spec.origin).parent / "models" / model_type.replace("-", "_")
+    package = (
+        Path(spec.origin).parent / "models" / model_type.replace("-", "_").removesuffix("_text")
+    )
     return package.name.isidentifier() and (package / "__init__.py").exists()
 
 

@@ -1,12 +1,20 @@
 """A model in a folder or under an S3 prefix, where files can be overwritten at any time."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.progress import Progress, silent
-from onnxmill.source.files import CONFIG, is_index, metadata_files, shards_in, weight_entry
+from onnxmill.source.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    is_index,
+    metadata_files,
+    shards_in,
+    weight_entry,
+)
 from onnxmill.source.memo import Memo, recall, remember
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, Storage
 from onnxmill.store.disk import explained
@@ -44,6 +52,13 @@ class StoredSource:
     @property
     def origin(self) -> str:
         return self.storage.uri()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.metadata.keys() | self.weights.keys()
+
+    def read(self, name: str) -> bytes:
+        return self.storage.read(name)
 
     def fetch_metadata(self, dest: Path) -> None:
         self._download(self.metadata, dest, silent)
@@ -96,7 +111,7 @@ def _needed_files(storage: Storage) -> tuple[dict[str, Entry], dict[str, Entry]]
     """The metadata and the weights. Sub-folders, such as `checkpoint-500`, are never listed."""
     origin = storage.uri()
     found = {entry.key: entry for entry in storage.list(recursive=False)}
-    if not found.keys() & {CONFIG, "adapter_config.json"}:
+    if not found.keys() & {CONFIG, ADAPTER_CONFIG}:
         _suggest_subfolder(storage)
     metadata = metadata_files(found, origin)
     entry = weight_entry(found, origin)
@@ -107,11 +122,12 @@ def _needed_files(storage: Storage) -> tuple[dict[str, Entry], dict[str, Entry]]
 def _suggest_subfolder(storage: Storage) -> None:
     # Sorted by length first, so that checkpoint-1000 comes after checkpoint-500.
     for folder in sorted(storage.folders(), key=lambda name: (len(name), name), reverse=True)[:20]:
-        if folder and storage.stat(f"{folder}/{CONFIG}"):
-            raise BadInputError(
-                f"{storage.uri()} has no {CONFIG}, but {storage.uri(folder)} has one. "
-                "Name the folder of the model that you want."
-            )
+        for name in (CONFIG, ADAPTER_CONFIG):
+            if folder and storage.stat(f"{folder}/{name}"):
+                raise BadInputError(
+                    f"{storage.uri()} has no {name}, but {storage.uri(folder)} has one. "
+                    "Name the folder of the model that you want."
+                )
 
 
 def _stamps(files: dict[str, Entry]) -> dict[str, str | None]:

@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
@@ -14,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, UnsupportedModelError
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
@@ -32,6 +33,8 @@ READABLE_TYPES: dict[str, np.dtype[Any]] = {
     "U8": np.dtype(np.uint8),
 }
 _ELEMENT_TYPES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
+COPY_AGAIN = "Copy or download the model again."
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, EOFError)
 _SAVE_AGAIN = "Load the model where you trust it and save it again as safetensors."
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
@@ -58,6 +61,11 @@ class TensorInFile:
         itemsize = READABLE_TYPES[self.element_type].itemsize
         return self.offset + _span(self.shape, self.strides) * itemsize
 
+    def at(self, index: int) -> Self:
+        """One index of the first axis, as a tensor of its own."""
+        offset = self.offset + index * self.strides[0] * READABLE_TYPES[self.element_type].itemsize
+        return replace(self, offset=offset, shape=self.shape[1:], strides=self.strides[1:])
+
     def with_axes(self, count: int) -> Self:
         """With axes of size 1 appended."""
         ones = (1,) * (count - len(self.shape))
@@ -78,6 +86,39 @@ class TensorInFile:
         return np.ndarray(shape, dtype, data, strides=[s * dtype.itemsize for s in strides])
 
 
+def check_float(name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, TensorInFile) and tensor.element_type not in FLOAT_TYPES:
+        raise UnsupportedModelError(
+            f"{name} is stored as {tensor.element_type}, so the checkpoint looks quantized "
+            "already. Export the original bf16, fp16 or fp32 model instead."
+        )
+
+
+def list_tensors(path: Path) -> dict[str, TensorInFile]:
+    size = path.stat().st_size
+    if path.suffix != ".safetensors":
+        return _checked(path, size, lambda: _list_torch_archive(path))
+    with path.open("rb") as file:
+        return list_streamed_tensors(file, path, size)
+
+
+def list_streamed_tensors(file: IO[bytes], path: Path, size: int) -> dict[str, TensorInFile]:
+    """Of a safetensors file, from its header alone."""
+    return _checked(path, size, lambda: _list_safetensors(file, path))
+
+
+def _checked(
+    path: Path, size: int, listing: Callable[[], dict[str, TensorInFile]]
+) -> dict[str, TensorInFile]:
+    try:
+        tensors = listing()
+        if any(t.element_type in READABLE_TYPES and t.end > size for t in tensors.values()):
+            raise ValueError("it is cut short")
+    except (*MALFORMED, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        raise BadInputError(f"{path.name} is damaged ({error}). {COPY_AGAIN}") from None
+    return tensors
+
+
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -88,15 +129,14 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def list_safetensors(path: Path) -> dict[str, TensorInFile]:
-    with path.open("rb") as file:
-        prefix = file.read(8)
-        if prefix == b"version ":
-            raise BadInputError(f"{path.name} is a Git LFS pointer. Run `git lfs pull` first.")
-        header_size = int.from_bytes(prefix, "little")
-        if header_size > _MAX_HEADER_BYTES:
-            raise ValueError("it has no safetensors header")
-        header = json.loads(file.read(header_size))
+def _list_safetensors(file: IO[bytes], path: Path) -> dict[str, TensorInFile]:
+    prefix = file.read(8)
+    if prefix == b"version ":
+        raise BadInputError(f"{path.name} is a Git LFS pointer. Run `git lfs pull` first.")
+    header_size = int.from_bytes(prefix, "little")
+    if header_size > _MAX_HEADER_BYTES:
+        raise ValueError("it has no safetensors header")
+    header = json.loads(file.read(header_size))
     header.pop("__metadata__", None)
     return {
         name: TensorInFile(
@@ -117,7 +157,7 @@ class _Storage:
     element_type: str
 
 
-def list_torch_archive(path: Path) -> dict[str, TensorInFile]:
+def _list_torch_archive(path: Path) -> dict[str, TensorInFile]:
     """Without torch, and without running anything in the file."""
     if not zipfile.is_zipfile(path):
         raise BadInputError(f"{path.name} is cut short, or older than PyTorch 1.6. {_SAVE_AGAIN}")

@@ -61,6 +61,9 @@ def write_tokenizer(model: Path, out: Path) -> SpecialTokens:
 def convert_tokenizer(model: Path) -> ConvertedTokenizer:
     settings = read_settings(model)
     configs = [read_json(model / name) for name in ("config.json", "generation_config.json")]
+    # A multimodal model keeps its vocabulary's size, and some of these ids, with its text model.
+    if isinstance(text := configs[0].get("text_config"), dict):
+        configs[0] = text | {key: value for key, value in configs[0].items() if value is not None}
     ends: set[int] = set()
     repairs = []
 

@@ -67,15 +67,28 @@ def artifact_files(folder: Path) -> Files:
     }
 
 
+class Base(Frozen):
+    """The model that an adapter was merged into."""
+
+    source: str
+    revision: str
+
+
 class Provenance(Frozen):
     source: str
     # A Hub commit, or a hash of the files of a folder or prefix.
     revision: str
+    # Only where the source is an adapter.
+    base: Base | None = Field(default=None, exclude_if=lambda base: base is None)
     recipe: dict[str, JsonValue]
     patches: tuple[str, ...] = ()
     libraries: dict[str, str]
     # Covers everything that decides the artifact's bytes: if it is equal, nothing is built.
     build_fingerprint: str
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.base.revision if self.base else None
 
     def setting(self, key: str) -> object:
         """A recipe key's value. One that was added since counts as being at its default."""
@@ -91,6 +104,7 @@ class Provenance(Frozen):
         return (
             self.libraries != older.libraries
             and (self.revision, self.patches) == (older.revision, older.patches)
+            and self.base_revision == older.base_revision
             and all(self.setting(key) == older.setting(key) for key in keys)
         )
 

@@ -105,7 +105,7 @@ def test_only_the_needed_files_come_and_the_config_comes_first(offer, tmp_path, 
 @pytest.mark.parametrize(
     ("files", "error", "words"),
     [
-        (named("adapter_config.json", "adapter_model.safetensors"), UnsupportedModelError, "merge"),
+        (named("adapter_config.json"), BadInputError, "none of adapter_model.safetensors"),
         (named("model.Q4_0.gguf"), UnsupportedModelError, "original model"),
         (named("model.safetensors"), BadInputError, "no config.json"),
         (METADATA, BadInputError, "no weights"),

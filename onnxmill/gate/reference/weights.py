@@ -11,7 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from onnxmill.errors import BadInputError
+from onnxmill.gate.reference.adapted import Adapted
 from onnxmill.gate.reference.scaled import Scaled
+from onnxmill.source.adapters.config import STAGED_CONFIG
+from onnxmill.source.files import ADAPTER_WEIGHTS
 
 # Spelled apart from the builder's rules, so that a mistake in those shows as a difference.
 _WRAPPER = re.compile(r"\b(module|_orig_mod|_(fsdp_wrapped|checkpoint_wrapped|forward)_module)\.")
@@ -20,14 +23,18 @@ _VALUE_HEAD = re.compile(r"(v_head|value_head|score)\.")
 
 
 class WeightFiles:
-    """The float model, with FP8 and MXFP4 undone.
+    """The float model, with FP8 and MXFP4 undone and any adapter merged.
 
     Tensors go by the names that they had before a trainer wrapped the model.
     """
 
     def __init__(self, folder: Path) -> None:
         self._stored = _Stored(_weight_files(folder))
-        self._model = Scaled(folder, self._stored)
+        self._model: Scaled | Adapted = Scaled(folder, self._stored)
+        if (folder / STAGED_CONFIG).exists():
+            files = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()]
+            config = json.loads((folder / STAGED_CONFIG).read_bytes())
+            self._model = Adapted(self._model, _Stored(files[:1]), config)
 
     @property
     def names(self) -> set[str]:
