@@ -78,6 +78,10 @@ class BeamRows:
         if source is None:
             source = max(sources, key=lambda one: shared_length(self._held[one], parent))
             shared = shared_length(self._held[source], parent)
+        self._fork(source, row, goal, shared)
+
+    def _fork(self, source: Row, row: Row, goal: Continuation, shared: int) -> None:
+        """Take over the goal's first `shared` tokens, and compute what follows them next."""
         self._scheduler.fork(source, row, self._start + shared)
         self._held[row] = goal[:shared]
         crosses_switch = shared < self._reprefilled <= len(goal)

@@ -134,4 +134,5 @@ class FairShare:
         return round(claim.load + load - _HELD_PER_FREE * (free - load), 9) <= 0
 
     def _load(self, row: Row) -> float:
-        return max(1 / self._limits.max_slots, row.size / self._limits.cache_tokens)
+        limits, state = self._limits, self._limits.state_tokens
+        return max(1 / limits.max_slots, (row.size + state) / (limits.cache_tokens + state))

@@ -16,6 +16,7 @@ from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.row import Row
 from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
+from onnxmill.engine.stateful_beam_rows import StatefulBeamRows
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import NON_FINITE
 
@@ -145,7 +146,8 @@ class Generation(Generic[Key]):
             own = writers[number * request.n : (number + 1) * request.n]
             if request.num_beams > 1 and prompt.max_tokens:
                 search = BeamSearch(request, prompt, own)
-                beams = BeamRows(search, prompt, request.num_beams, self._scheduler)
+                kind = StatefulBeamRows if self._scheduler.capabilities.has_states else BeamRows
+                beams = kind(search, prompt, request.num_beams, self._scheduler)
                 takers |= dict.fromkeys(beams.rows, beams)
             else:
                 takers |= {writer.row: writer for writer in own}

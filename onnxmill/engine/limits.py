@@ -12,6 +12,7 @@ from onnxmill.engine.request import RequestError
 from onnxmill.engine.row import Row
 from onnxmill.errors import BadInputError
 from onnxmill.kernels.pages import PAGE_TOKENS
+from onnxmill.kernels.states import StateLayout
 from onnxmill.system.resources import available_memory, format_size, parse_size
 from onnxmill.system.topology import physical_cores
 
@@ -27,6 +28,10 @@ _LARGEST_SCALE = 4
 _USUAL_ROW = 512  # tokens
 # Without a stated budget, leave the rest of the machine this share of what it has free.
 _HEADROOM = 0.2
+# Of the memory for the cache, snapshots of states take at most this part, and the states of a paged
+# cache's rows at most that.
+_SNAPSHOTS_SHARE, _STATES_SHARE = 1 / 8, 1 / 2
+_MOST_SNAPSHOTS = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class BatchLimits:
     # A paged cache takes fresh memory to keep up to this many tokens of rows that have finished.
     kept_tokens: int = _KEPT_TOKENS
     speculates: bool = True  # where the runner allows it, and it is likely to pay
+    # In a dense cache, each slot's state but one takes the room of this many tokens.
+    state_tokens: int = 0
+    snapshots: int = 0  # of states, from which rows with the same prefix go on
 
     def prompt_room(self, answers: int) -> int:
         """The prompt tokens that fit in a call beside so many answers."""
@@ -84,10 +92,20 @@ def choose_limits(
         MIN_CHUNK, "chunk_size", scale * _CHUNK_SIZE if chunk_size is None else chunk_size
     )
 
+    state, states, snapshots = _state_bytes(spec, page_bytes), 1, 0
+    if state:
+        spare = max(room - _call_bytes(spec, max_slots, chunk_size, page_bytes) - state, 0)
+        snapshots = min(int(spare * _SNAPSHOTS_SHARE) // state, _MOST_SNAPSHOTS)
+        if page_bytes:  # Memory that pages have taken cannot hold states later, so it is set aside.
+            if not slots_are_stated:
+                max_slots = min(max_slots, 1 + int(spare * _STATES_SHARE) // state)
+            states = max_slots
+    room -= (states + snapshots) * state
+
     cache_tokens = _cache_tokens(spec, room, max_slots, chunk_size, page_bytes)
     if cache_tokens < 1:
         fixed = weight_bytes + _call_bytes(spec, max_slots, chunk_size, page_bytes)
-        fixed += page_bytes or 0
+        fixed += (page_bytes or 0) + states * state
         source = "is free for it" if memory is None else "is allowed"
         raise BadInputError(
             f"The model needs over {format_size(fixed)} of memory, and {format_size(budget)} "
@@ -99,6 +117,8 @@ def choose_limits(
         chunk_size=chunk_size,
         rope_switch=spec.rope_switch,
         weight_tokens=math.inf if slots_are_stated else weight_bytes / _cached_bytes(spec),
+        state_tokens=0 if page_bytes else math.ceil(state / token_bytes(spec, chunk_size)),
+        snapshots=snapshots,
     )
 
 
@@ -111,7 +131,8 @@ def _call_scale(spec: ModelSpec, room: int, threads: int, page_bytes: int | None
     def fits(scale: int) -> bool:
         slots, chunk_size = scale * _MAX_SLOTS, scale * _CHUNK_SIZE
         tokens = max(spec.context_length, slots * _USUAL_ROW)
-        return tokens <= _cache_tokens(spec, room, slots, chunk_size, page_bytes)
+        states = slots * _state_bytes(spec, page_bytes)
+        return tokens <= _cache_tokens(spec, room - states, slots, chunk_size, page_bytes)
 
     wanted = min(threads // THREADS_PER_BATCH, _LARGEST_SCALE)
     return max(filter(fits, range(2, wanted + 1)), default=1)
@@ -141,7 +162,14 @@ def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
 
 
 def _cached_bytes(spec: ModelSpec) -> int:
-    return 2 * spec.layers * spec.kv_heads * spec.head_size * np.dtype(spec.kv_type).itemsize
+    values = 2 * sum(heads * size for heads, size in spec.kv_shapes.values())
+    return max(values, 1) * np.dtype(spec.kv_type).itemsize
+
+
+def _state_bytes(spec: ModelSpec, page_bytes: int | None) -> int:
+    """Of one row."""
+    shapes = spec.state_shapes
+    return 4 * (StateLayout(shapes).floats if page_bytes else sum(map(math.prod, shapes.values())))
 
 
 def choose_threads(threads: int | None = None) -> int:

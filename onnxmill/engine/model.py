@@ -27,7 +27,9 @@ from onnxmill.engine.runners.fused import FusedGraph
 from onnxmill.engine.runners.interface import Logits, Runner
 from onnxmill.engine.runners.optimum import OptimumGraph
 from onnxmill.engine.runners.paged import PagedRunner
+from onnxmill.engine.runners.paged_states import PagedStateRunner
 from onnxmill.engine.runners.pools import PooledRunner
+from onnxmill.engine.runners.stateful import StatefulRunner, StateHolder
 from onnxmill.engine.runners.stock import StockGraph
 from onnxmill.engine.scheduler import Scheduler
 from onnxmill.engine.tokens.tokenizer import Tokenizer
@@ -216,9 +218,11 @@ def _weight_bytes(folder: Path) -> int:
 def _load_ours(
     folder: Path, spec: ModelSpec, options: ort.SessionOptions, choose: Callable[..., BatchLimits]
 ) -> _Loaded:
-    page = PageLayout.of(spec)
-    limits = choose(page_bytes=page.page_bytes)  # First, since the weights may not fit.
-    return limits, partial(PagedRunner, FusedGraph(folder, spec, options))
+    limits = choose(page_bytes=PageLayout.of(spec).page_bytes)  # First: the weights may not fit.
+    graph = FusedGraph(folder, spec, options)
+    if spec.state_shapes:
+        return limits, partial(_with_states, partial(PagedStateRunner, graph))
+    return limits, partial(PagedRunner, graph)
 
 
 def _load_stock(
@@ -228,7 +232,12 @@ def _load_stock(
     if spec.precision == "int8":
         session.check_int8_is_exact(options)
     graph = OptimumGraph if spec.exporter == "optimum" else StockGraph
-    return limits, partial(PooledRunner, graph(folder, spec, options))
+    pooled = partial(PooledRunner, graph(folder, spec, options))
+    return limits, partial(_with_states, pooled) if spec.state_shapes else pooled
+
+
+def _with_states(new_holder: Callable[[BatchLimits], StateHolder], limits: BatchLimits) -> Runner:
+    return StatefulRunner(new_holder(limits), limits)
 
 
 @contextmanager

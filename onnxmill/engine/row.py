@@ -29,6 +29,7 @@ class Row:
         self.long_rope = False
         self.takes_drafts = takes_drafts
         self.draft: list[int] = []  # guessed tokens in this step's call, not yet confirmed
+        self.paused = False  # Past its prefill, it keeps its cache and is left out of the calls.
 
     def confirm(self, position: int) -> bool:
         """Whether the logits at `position` follow the row's own tokens, and no wrong guess."""

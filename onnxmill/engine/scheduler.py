@@ -15,7 +15,7 @@ from onnxmill.engine.runners.interface import Runner, Scores
 class Scheduler:
     def __init__(self, runner: Runner, limits: BatchLimits) -> None:
         self._runner = runner
-        self.limits = limits
+        self.limits, self.capabilities = limits, runner.capabilities
         self._start_empty()
 
     @property
@@ -47,6 +47,11 @@ class Scheduler:
         # Cut back to before LongRoPE's switch, the row must pass it again.
         target.long_rope = source.long_rope and length > (self.limits.rope_switch or 0)
 
+    def restart(self, row: Row) -> None:
+        """Prefill a row again in its seat. Its tokens still start with its prompt."""
+        row.first_scored, row.cached = len(row.tokens) - 1, 0
+        self._calls.restart(row)
+
     def close(self) -> None:
         self._start_empty()
         self._runner.close()
@@ -63,6 +68,5 @@ class Scheduler:
     def _start_empty(self) -> None:
         self.waiting: deque[Row] = deque()
         self._shares = FairShare(self.limits)
-        mixes = self._runner.capabilities.mixes_prompts_and_answers
-        calls = MixedCalls if mixes else SeparateCalls
+        calls = MixedCalls if self.capabilities.mixes_prompts_and_answers else SeparateCalls
         self._calls = calls(self._runner, self.limits, self.waiting, self._shares)

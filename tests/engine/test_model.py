@@ -231,7 +231,7 @@ def test_the_memory_budget_bounds_the_cache(tiny_fp32, model, kernels):
     keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_size
     token_bytes = 4 * (keys_and_values + spec.heads * model.limits.chunk_size)
     if kernels == "onnxmill":
-        page = PageLayout(spec.kv_shapes, int8=False)
+        page = PageLayout.of(spec)
         token_bytes = page.page_bytes // PAGE_TOKENS
     load = partial(Model, tiny_fp32, 1, kernels=kernels)
     fixed = roomy - load(roomy).limits.cache_tokens * token_bytes

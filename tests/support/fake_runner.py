@@ -59,6 +59,9 @@ class FakeRunner:
             self.rows[row] = wanted[:length]
         return max(length, row.cached)
 
+    def chunk_length(self, row, most):
+        return most
+
     def release(self, row):
         del self.rows[row]
 
@@ -97,16 +100,19 @@ class FakeGraph:
         self.prefilled += sum(self.packs[-1])
         return self._run(pool, chunks, slots)
 
-    def decode(self, pool, chunks):
+    def decode(self, pool, chunks, first):
         assert all(len(chunk.tokens) == 1 for chunk in chunks)
         self.decode_widths.append(len(chunks))
-        return self._run(pool, chunks, range(len(chunks)))
+        return self._run(pool, chunks, range(first, first + len(chunks)))
 
     def copy(self, source, target, length):
         (old, old_slot), (new, new_slot) = source, target
         assert source != target
         assert length <= min(len(old.slots[old_slot]), new.capacity)
         new.slots[new_slot] = old.slots[old_slot][:length]
+
+    def state(self, pool, slot):
+        return []
 
     def _run(self, pool, chunks, slots):
         assert all(chunk.past + len(chunk.tokens) <= pool.capacity for chunk in chunks)

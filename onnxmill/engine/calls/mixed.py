@@ -26,6 +26,8 @@ class MixedCalls:
         self._waiting = waiting
         self._shares = shares
         self._drafts = Drafts(limits)
+        can = runner.capabilities  # A wrong guess could not be taken back out of a state.
+        self._speculates = limits.speculates and can.same_bits and not can.has_states
         self._prefilling: dict[Row, None] = {}  # the oldest first
         self._favoured: Row | None = None  # It has the part that is set aside.
         self._refused: Row | None = None  # It will not fit until a row comes or goes.
@@ -34,13 +36,18 @@ class MixedCalls:
         if self._limits.rope_switch is not None:
             for row in filter(self._limits.has_passed_switch, self._runner.rows):
                 row.first_scored = len(row.tokens) - 1
-                self._start_prefill(row)
+                self.restart(row)
         self._admit()
-        answering = [row for row in self._runner.rows if row not in self._prefilling]
+        running = (row for row in self._runner.rows if not row.paused)
+        answering = [row for row in running if row not in self._prefilling]
         prompts = self._prompt_chunks(self._limits.prompt_room(len(answering)))
-        if self._limits.speculates and self._runner.capabilities.same_bits:
+        if self._speculates:
             self._drafts.write(answering, len(answering) + sum(len(c.tokens) for c in prompts))
         return prompts + [Chunk.of_answer(row) for row in answering]
+
+    def restart(self, row: Row) -> None:
+        row.long_rope, row.cached = self._limits.needs_long_rope(len(row.tokens)), 0
+        self._prefilling[row] = None
 
     def forget(self, row: Row) -> None:
         self._prefilling.pop(row, None)
@@ -56,11 +63,7 @@ class MixedCalls:
             self._refused = None
             self._shares.count_seat(row)
             self._waiting.remove(row)
-            self._start_prefill(row)
-
-    def _start_prefill(self, row: Row) -> None:
-        row.long_rope, row.cached = self._limits.needs_long_rope(len(row.tokens)), 0
-        self._prefilling[row] = None
+            self.restart(row)
 
     def _prompt_chunks(self, room: int) -> list[Chunk]:
         if not self._prefilling:
@@ -68,20 +71,24 @@ class MixedCalls:
         if self._runner.capabilities.shares_prefixes:
             for row in self._prefilling:
                 row.cached = self._runner.share_prefix(row, row.first_scored)
-        if self._favoured not in self._prefilling:
-            self._favoured = self._shares.take_turn(self._prefilling)
-        favoured = self._favoured
-        lengths = {favoured: min(_rest(favoured), math.ceil(room * _SET_ASIDE))}
+        ready = [row for row in self._prefilling if self._length(row, room)]
+        if self._favoured is None or self._favoured not in ready:
+            self._favoured = self._shares.take_turn(ready)
+        favoured, can_pack = self._favoured, self._runner.can_pack
+        lengths = {favoured: self._length(favoured, math.ceil(room * _SET_ASIDE))}
         room -= lengths[favoured]
-        for row in sorted(self._prefilling, key=_rest):
-            if room and (row is favoured or all(self._runner.can_pack(row, r) for r in lengths)):
+        for row in sorted(ready, key=_rest):
+            if room > 0 and (row is favoured or all(can_pack(row, other) for other in lengths)):
                 room += lengths.get(row, 0)
-                lengths[row] = min(_rest(row), room)
+                lengths[row] = self._length(row, room)
                 room -= lengths[row]
         for row, length in lengths.items():
             if length == _rest(row):
                 del self._prefilling[row]
         return [Chunk.of_prompt(row, length) for row, length in lengths.items()]
+
+    def _length(self, row: Row, room: int) -> int:
+        return self._runner.chunk_length(row, min(_rest(row), room))
 
 
 def _rest(row: Row) -> int:

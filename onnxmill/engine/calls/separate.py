@@ -5,6 +5,7 @@ runner's least chunk, also behind a shared prefix, and generated tokens always g
 """
 
 from collections import deque
+from itertools import chain
 
 from onnxmill.engine.fair_share import FairShare
 from onnxmill.engine.limits import BatchLimits
@@ -27,6 +28,7 @@ class SeparateCalls:
         self._waiting = waiting
         self._shares = shares
         self._prefilling: Row | None = None  # It is admitted, and its prompt needs a later call.
+        self._restarting: dict[Row, None] = {}
         # For `_idle_steps_left` more steps, no row is admitted while more than `_refill_at` run.
         self._refill_at = self._idle_steps_left = 0
 
@@ -37,9 +39,13 @@ class SeparateCalls:
             self._shares.count_prefill(prompts)
             return list(prompts.values())
         self._shares.count_round()
-        return [Chunk.of_answer(row) for row in self._runner.rows]
+        return [Chunk.of_answer(row) for row in self._runner.rows if not row.paused]
+
+    def restart(self, row: Row) -> None:
+        self._restarting[row] = None
 
     def forget(self, row: Row) -> None:
+        self._restarting.pop(row, None)
         if row is self._prefilling:
             self._prefilling = None
 
@@ -53,8 +59,9 @@ class SeparateCalls:
             if not all(self._can_join(row, other) for other in chunks):
                 break
             rest = len(row.tokens) - row.cached
-            if rest - room >= least:
-                return chunks | {row: Chunk.of_prompt(row, room)}
+            length = self._runner.chunk_length(row, room if rest - room >= least else rest)
+            if length < rest:
+                return chunks | {row: Chunk.of_prompt(row, length)}
             chunks[row], self._prefilling = Chunk.of_prompt(row, rest), None
             room = room - rest if self._capabilities.packs_prompts else 0
         return chunks
@@ -70,7 +77,9 @@ class SeparateCalls:
         return most if self._capabilities.shares_prefixes else 0
 
     def _start_prefill(self) -> Row | None:
-        if row := next(filter(self._limits.has_passed_switch, self._runner.rows), None):
+        passed_switch = filter(self._limits.has_passed_switch, self._runner.rows)
+        if row := next(chain(self._restarting, passed_switch), None):
+            self._restarting.pop(row, None)
             row.first_scored = len(row.tokens) - 1
         row = self._prefilling = row or self._admit()
         if row:

@@ -14,13 +14,14 @@ Logits: TypeAlias = NDArray[np.float32]
 class Capabilities(NamedTuple):
     packs_prompts: bool = False  # several in one call
     # With this, a call may have any chunks. Without it, a call has either prompts, or one answer
-    # token for each of the runner's rows.
+    # token for each of the runner's rows that is not paused.
     mixes_prompts_and_answers: bool = False
     shares_prefixes: bool = False
     least_chunk: int = 1  # Fewer prompt tokens would round differently than in a longer chunk.
     cache_block: int = 1  # A row takes a multiple of this many tokens from the budget.
     # A token gets the same bits prefilled or decoded, so several guessed ones can be tried at once.
     same_bits: bool = False
+    has_states: bool = False  # A row's cache can then grow or start again, but not be cut back.
 
 
 class Chunk(NamedTuple):
@@ -87,9 +88,14 @@ class Runner(Protocol):
         """Before each prompt chunk: take over a start of the row's tokens that is cached already,
         up to `most`. Returns how many the row then has, which is at least `row.cached`."""
 
+    def chunk_length(self, row: Row, most: int) -> int:
+        """How many tokens the row's next prompt chunk takes, given room for `most`. It may be less
+        than a page more. With 0, the row waits for another prompt in progress."""
+
     def fork(self, source: Row, target: Row, length: int) -> None:
         """Make the target's cache the first `length` tokens of the source's, or of its own.
-        Both have the same prompt, and `length` includes all of it."""
+        Both have the same prompt, and `length` includes all of it. With states, `length` is all
+        that the source has cached."""
 
     def release(self, row: Row) -> None:
         """Free the row's room. Its first `row.cached` tokens may stay cached, to be shared."""

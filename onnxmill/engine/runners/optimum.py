@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnxmill.artifact import OPTIMUM_GRAPH, ModelSpec
 from onnxmill.engine.runners.interface import Chunk, Logits
+from onnxmill.engine.runners.snapshots import State
 
 _NARROWEST = 32
 
@@ -38,18 +39,21 @@ class OptimumGraph:
         logits = self._run(cache, {slot: chunk}, width=chunk.past)
         return logits[0, len(chunk.tokens) - chunk.scored :]
 
-    def decode(self, cache: _Cache, chunks: Sequence[Chunk]) -> Logits:
+    def decode(self, cache: _Cache, chunks: Sequence[Chunk], first: int = 0) -> Logits:
         by_width: defaultdict[int, dict[int, Chunk]] = defaultdict(dict)
-        for slot, chunk in enumerate(chunks):
+        for slot, chunk in enumerate(chunks, first):
             by_width[self._padded(chunk.past)][slot] = chunk
         logits = np.empty((len(chunks), self._spec.vocab_size), np.float32)
         for width, by_slot in by_width.items():
-            logits[list(by_slot)] = self._run(cache, by_slot, width)[:, 0]
+            logits[[slot - first for slot in by_slot]] = self._run(cache, by_slot, width)[:, 0]
         return logits
 
     def copy(self, source: tuple[_Cache, int], target: tuple[_Cache, int], length: int) -> None:
         (old, old_slot), (new, new_slot) = source, target
         new[:, new_slot, :, :length] = old[:, old_slot, :, :length]
+
+    def state(self, cache: _Cache, slot: int) -> State:
+        return []
 
     def _padded(self, length: int) -> int:
         """The next power of two. Padding changes the order of sums, which int8 rounding would

@@ -72,7 +72,7 @@ class PagedRunner:
             if len(seat.table) * PAGE_TOKENS < past + len(tokens):
                 self._reach(seat, past + len(tokens))
             tables.append(seat.table)
-        logits = self._graph.run(self._cache.pages, chunks, tables)
+        logits = self._run(chunks, tables)
         for row, tokens, past, _, is_prompt in chunks:
             if is_prompt:
                 self._mark_filled(self._seats[row], past, past + len(tokens))
@@ -123,6 +123,9 @@ class PagedRunner:
             self._pages.mark_filled(pages[index], alike)
         return max(cached, start + alike)
 
+    def chunk_length(self, row: Row, most: int) -> int:
+        return most
+
     def fork(self, source: Row, target: Row, length: int) -> None:
         """Whole pages are shared. The last one is about to be written, so it must be its own."""
         old, new = self._seats[source], self._seats[target]
@@ -147,6 +150,9 @@ class PagedRunner:
 
     def close(self) -> None:
         self._start_empty()
+
+    def _run(self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]) -> Logits:
+        return self._graph.run(self._cache.pages, chunks, tables)
 
     def _start_empty(self) -> None:
         self._cache = GrowingCache(self._graph.page_bytes)

@@ -5,14 +5,15 @@ But a pool's slots are all as long as its longest row, so rows of very different
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnxmill.engine.limits import MIN_CHUNK, BatchLimits
 from onnxmill.engine.row import Row, shared_length
 from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Scores
+from onnxmill.engine.runners.snapshots import State, copy_state
 
 Cache = TypeVar("Cache")
 
@@ -36,11 +37,14 @@ class DenseGraph(Protocol[Cache]):
     def prefill(self, cache: Cache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Logits:
         """Returns [all scored positions, vocab]."""
 
-    def decode(self, cache: Cache, chunks: Sequence[Chunk]) -> Logits:
-        """Add one token to each of the first slots. Returns [chunks, vocab]."""
+    def decode(self, cache: Cache, chunks: Sequence[Chunk], first: int = 0) -> Logits:
+        """Add one token to each of the slots from `first` on. Returns [chunks, vocab]."""
 
     def copy(self, source: tuple[Cache, int], target: tuple[Cache, int], length: int) -> None:
-        """Copy the first `length` tokens from one (cache, slot) to another."""
+        """Copy the first `length` tokens from one (cache, slot) to another. Not the state."""
+
+    def state(self, cache: Cache, slot: int) -> State:
+        """The memory of the slot's state, if the model has one."""
 
 
 class _Prefix(NamedTuple):
@@ -91,7 +95,7 @@ class PooledRunner:
         if chunks[0].is_prompt:
             return [self._prefill(chunks)]
         by_row = {chunk.row: chunk for chunk in chunks}
-        return [self._decode(pool, by_row) for pool in self._pools if pool.rows]
+        return [scores for pool in self._pools for scores in self._decode(pool, by_row)]
 
     def group(self, row: Row) -> int:
         return _size_class(row.size)
@@ -122,6 +126,13 @@ class PooledRunner:
         self._offer_prefix(row, longest)
         return longest
 
+    def chunk_length(self, row: Row, most: int) -> int:
+        return most
+
+    def state(self, row: Row) -> State:
+        pool, number = self._slots[row]
+        return self._graph.state(pool.cache, number)
+
     def fork(self, source: Row, target: Row, length: int) -> None:
         self._copy(self._slots[source], self._slots[target], length)
 
@@ -142,13 +153,17 @@ class PooledRunner:
             self._offer_prefix(chunk.row, end if end >= MIN_CHUNK else 0)
         return Scores.of(chunks, logits)
 
-    def _decode(self, pool: _Pool, by_row: dict[Row, Chunk]) -> Scores:
-        """A call takes the pool's first slots, so rows further back move into the gaps."""
+    def _decode(self, pool: _Pool, by_row: dict[Row, Chunk]) -> Iterator[Scores]:
+        """A call takes neighbouring slots, so rows further back move into the gaps. Only a paused
+        row parts one call from another."""
         count = len(pool.rows)
         for row in [row for number, row in pool.rows.items() if number >= count]:
             self._move(row, pool)
-        chunks = [by_row[pool.rows[number]] for number in range(count)]
-        return Scores.of(chunks, self._graph.decode(pool.cache, chunks))
+        for paused, rows in groupby(map(pool.rows.__getitem__, range(count)), lambda r: r.paused):
+            if not paused:
+                chunks = [by_row[row] for row in rows]
+                first = self._slots[chunks[0].row].number
+                yield Scores.of(chunks, self._graph.decode(pool.cache, chunks, first))
 
     def _offer_prefix(self, row: Row, length: int) -> None:
         """Record that the first `length` tokens in the row's slot may be reused, and no more."""
@@ -168,10 +183,11 @@ class PooledRunner:
         pool.rows[number], self._slots[row] = row, _Slot(pool, number)
 
     def _move(self, row: Row, pool: _Pool) -> None:
-        source = self._slots[row]
+        source, state = self._slots[row], self.state(row)
         self.release(row)
         self._seat(row, pool)
         self._copy(source, self._slots[row], row.cached)
+        copy_state(state, self.state(row))
 
     def _with_free_slots(self) -> list[_Pool]:
         return [pool for pool in self._pools if len(pool.rows) < pool.slots]
@@ -182,7 +198,7 @@ class PooledRunner:
             if row.size <= pool.capacity:
                 return pool
         capacity = _slot_capacity(row.size)
-        slots = min(_SPARE_SLOTS, self._free_tokens() // capacity)
+        slots = min(_SPARE_SLOTS, self._free_slots(capacity))
         return self._allocate(slots, capacity) if slots else None
 
     def _open(self, row: Row, waiting: Sequence[Row]) -> _Pool | None:
@@ -204,8 +220,8 @@ class PooledRunner:
         paying = self._paying_slots(alike)
         if 2 * len(movers) > paying:
             return None
-        wanted = int(min(demand, paying, self._limits.max_slots, budget // capacity))
-        slots = min(wanted, self._free_tokens() // capacity)
+        wanted = int(min(demand, paying, self._limits.max_slots, self._slots_in(budget, capacity)))
+        slots = min(wanted, self._free_slots(capacity))
         if slots <= len(movers) or 2 * slots < wanted:
             return None  # A narrow pool would outlive the shortage, so wait for memory.
 
@@ -223,15 +239,23 @@ class PooledRunner:
     def _drop_idle_pools(self) -> None:
         self._pools = [pool for pool in self._pools if pool.rows]
 
-    def _free_tokens(self) -> int:
-        return self._limits.cache_tokens - sum(pool.slots * pool.capacity for pool in self._pools)
+    def _free_slots(self, capacity: int) -> int:
+        state = self._limits.state_tokens
+        taken = sum(pool.slots * (pool.capacity + state) for pool in self._pools)
+        return self._slots_in(self._limits.cache_tokens - taken, capacity)
+
+    def _slots_in(self, tokens: int, capacity: int) -> int:
+        """The budget has room for one state beside its tokens. Every other takes from them."""
+        state = self._limits.state_tokens
+        return (tokens + state) // (capacity + state)
 
     def _paying_slots(self, rows: list[Row]) -> float:
         """More slots mean fewer decoding calls, each of which reads the weights, but more memory
         to touch. The sum is least here, which is few slots for long prompts with short answers.
         """
         generated = sum(max(row.max_tokens, 1) for row in rows)
-        slot_cost = _FRESH_MEMORY_COST * sum(row.size for row in rows) / len(rows)
+        sizes = sum(row.size + self._limits.state_tokens for row in rows)
+        slot_cost = _FRESH_MEMORY_COST * sizes / len(rows)
         slots = math.sqrt(generated * self._limits.weight_tokens / slot_cost)
         if len(rows) > slots > _FEWEST_SLOTS:
             # Rows that end together go in waves, and even ones take no more calls.

@@ -1,4 +1,4 @@
-"""Runs `engine.onnx` on ONNX Runtime's own operators, with keys and values bound in place."""
+"""Runs `engine.onnx` on ONNX Runtime's own operators, with the cache bound in place."""
 
 import os
 import threading
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from onnxmill.artifact import ENGINE_GRAPH, ModelSpec
 from onnxmill.engine.runners.interface import Chunk, Logits
+from onnxmill.engine.runners.snapshots import State
 
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _ENVIRONMENT = threading.Lock()
@@ -32,6 +33,7 @@ _INPUT_TYPES = {
 class _Cache:
     # By "layer.key" and "layer.value": [slots, kv_heads, capacity, head_size]
     arrays: dict[str, NDArray[Any]]
+    states: dict[str, NDArray[np.float32]]  # As `ModelSpec.state_shapes`: [slots, ...]
     logits: Logits  # [slots, vocab]
     # By the slots that they cover. Binding every layer anew would cost a millisecond a call.
     bindings: dict[range, ort.IOBinding] = field(default_factory=dict)
@@ -47,13 +49,15 @@ class StockGraph:
 
     def allocate(self, slots: int, capacity: int) -> _Cache:
         spec = self._spec
-        shape = (slots, spec.kv_heads, capacity, spec.head_size)
         arrays = {
-            f"{layer}.{kind}": np.zeros(shape, spec.kv_type)
-            for layer in range(spec.layers)
+            f"{layer}.{kind}": np.zeros((slots, heads, capacity, size), spec.kv_type)
+            for layer, (heads, size) in spec.kv_shapes.items()
             for kind in ("key", "value")
         }
-        return _Cache(arrays, np.empty((slots, spec.vocab_size), np.float32))
+        states = {
+            name: np.zeros((slots, *shape), np.float32) for name, shape in spec.state_shapes.items()
+        }
+        return _Cache(arrays, states, np.empty((slots, spec.vocab_size), np.float32))
 
     def prefill(self, cache: _Cache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Logits:
         sizes = [len(chunk.tokens) for chunk in chunks]
@@ -73,19 +77,25 @@ class StockGraph:
         else:
             [slot] = slots
             bound, inputs = range(slot, slot + 1), _as_rows(chunks)
+            if not chunks[0].past:
+                for part in self.state(cache, slot):
+                    part.fill(0)
         logits = np.empty((len(wanted), self._spec.vocab_size), np.float32)
         return self._run(self._binding(cache, bound), inputs | {"logit_indices": wanted}, logits)
 
-    def decode(self, cache: _Cache, chunks: Sequence[Chunk]) -> Logits:
-        slots = range(len(chunks))
+    def decode(self, cache: _Cache, chunks: Sequence[Chunk], first: int = 0) -> Logits:
+        rows, bound = range(len(chunks)), range(first, first + len(chunks))
         inputs = _as_rows(chunks)
-        inputs |= {"logit_indices": slots, "slots": slots, "chunks": np.empty((0, 2))}
-        return self._run(self._binding(cache, slots), inputs, cache.logits[: len(slots)])
+        inputs |= {"logit_indices": rows, "slots": rows, "chunks": np.empty((0, 2))}
+        return self._run(self._binding(cache, bound), inputs, cache.logits[first : bound.stop])
 
     def copy(self, source: tuple[_Cache, int], target: tuple[_Cache, int], length: int) -> None:
         (old, old_slot), (new, new_slot) = source, target
         for name, array in new.arrays.items():
             array[new_slot, :, :length] = old.arrays[name][old_slot, :, :length]
+
+    def state(self, cache: _Cache, slot: int) -> State:
+        return [array[slot] for array in cache.states.values()]
 
     def _run(self, binding: ort.IOBinding, inputs: dict[str, ArrayLike], logits: Logits) -> Logits:
         names = self._inputs & inputs.keys()
@@ -102,10 +112,14 @@ class StockGraph:
         binding = cache.bindings.get(slots)
         if binding is None:
             binding = cache.bindings[slots] = self._session.io_binding()
-            for name, array in cache.arrays.items():
-                memory = _in_place(array[slots.start : slots.stop])
-                binding.bind_input(f"past_key_values.{name}", *memory)
-                binding.bind_output(f"present.{name}", *memory)
+            for past, present, arrays in (
+                ("past_key_values", "present", cache.arrays),
+                ("past_state", "present_state", cache.states),
+            ):
+                for name, array in arrays.items():
+                    memory = _in_place(array[slots.start : slots.stop])
+                    binding.bind_input(f"{past}.{name}", *memory)
+                    binding.bind_output(f"{present}.{name}", *memory)
         return binding
 
 
