@@ -21,10 +21,10 @@ SETUPS = [
 ]
 
 
-def mixed_requests():
+def mixed_requests(longest=1100):
     chance = random.Random(0)
     shared = chance.choices(range(20, 200), k=70)
-    prompts = [chance.choices(range(20, 200), k=k) for k in (1, 2, 3, 9, 38, 257, 1100)]
+    prompts = [chance.choices(range(20, 200), k=k) for k in (1, 2, 3, 9, 38, 257, longest)]
     prompts += [shared[:k] + [7] * extra for k in (1, 2, 33, 70) for extra in (0, 1, 5)]
     styles = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 20, "frequency_penalty": 1}]
     bodies = [
@@ -59,13 +59,34 @@ def artifact(request, tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
 def test_batch_order_chunking_and_threads_change_no_bit(artifact, kernels):
-    requests, plain = mixed_requests(), Model(artifact, threads=1, kernels=kernels)
+    assert_same_bits(artifact, kernels, mixed_requests(), SETUPS)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("granite-3.1-1b-a400m-instruct", "int4"),
+        ("gemma-4-E2B-it", "int8"),
+        ("gemma-4-26B-A4B", "fp32"),
+        ("Qwen3.5-35B-A3B", "int8"),
+        ("LFM2-1.2B", "int4"),
+    ],
+)
+def test_nor_do_they_with_experts_states_or_unlike_layers(tmp_path, name, precision):
+    artifact = build(tiny_model(tmp_path / "source", name), tmp_path / precision, precision)
+    setups = [SETUPS[0], SETUPS[2] | {"session_options": NO_SPINNING}]
+    for kernels in ("onnxmill", "stock"):
+        assert_same_bits(artifact, kernels, mixed_requests(longest=130), setups)
+
+
+def assert_same_bits(artifact, kernels, requests, setups):
+    plain = Model(artifact, threads=1, kernels=kernels)
     plain.limits = replace(plain.limits, speculates=False)
     alone, answers_alone = record(plain, *([pair] for pair in requests))
-    for seed, setup in enumerate(SETUPS):
+    for seed, setup in enumerate(setups):
         random.Random(seed).shuffle(requests)
         logits, answers = record(Model(artifact, kernels=kernels, **setup), requests)
-        assert [place for place in alone if logits[place] != alone[place]] == [], setup
+        assert [place for place in alone if logits[place] != alone[place]] == [], (kernels, setup)
         assert answers == answers_alone
 
 
