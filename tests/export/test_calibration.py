@@ -21,11 +21,13 @@ from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.exporting import room
 from onnxmill.exporting.builds import held_build
 from onnxmill.exporting.native import exporter as native
-from onnxmill.exporting.native.calibration import int4
+from onnxmill.exporting.native.calibration import int4, workbench
+from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.int4 import Int4Build
 from onnxmill.exporting.native.calibration.text import starting_prompts, write_text
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.gate.prompts import shipped_prompts
+from onnxmill.graph.steps import layer_steps
 from onnxmill.progress import silent
 from onnxmill.system.resources import parse_size
 from tests.export.running import (
@@ -50,6 +52,15 @@ FAMILIES = [
     "Qwen3-4B",
     "Mistral-7B-v0.1",
 ]
+# Between them, these have every other kind of step and of mixer.
+NEWER_KINDS = [
+    "gpt-oss-20b",
+    "gemma-4-E2B-it",
+    "gemma-4-26B-A4B",
+    "Qwen3.5-35B-A3B",
+    "LFM2-1.2B",
+    "OLMo-2-1124-7B",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +78,12 @@ def plan(source, provider="cpu", method="gptq", max_size=None, **settings):
 def made(chosen, folder, progress=silent):
     chosen.write(folder / "artifact", folder / "checkpoints", progress)
     return folder / "artifact"
+
+
+def with_random_text(folder):
+    """Spares `made` the writing of the shortest text."""
+    Checkpoints(folder / "checkpoints").remembered("text", lambda: random_rows(1024)[0])
+    return folder
 
 
 def size_of(artifact):
@@ -88,6 +105,36 @@ def test_calibration_beats_plain_rounding_and_all_graphs_agree(tmp_path, name):
         assert mean_kl(calibrated, logits) < loss / 10
     for graph in ModelSpec.read(artifact).graphs:
         onnx.checker.check_model(artifact / graph, full_check=True)
+
+
+@pytest.mark.parametrize("name", NEWER_KINDS)
+def test_newer_kinds_of_layers_are_calibrated_and_resumed(tmp_path, name):
+    def stop_before_the_last_layer(activity, done, total):
+        if activity.startswith("Calibrating") and done == total - 1:
+            raise KeyboardInterrupt
+
+    source = tiny_model(tmp_path / "source", name)
+    exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
+    plain = padded_logits(build(source, tmp_path / "rtn", "int4"), ROWS, "right")
+    with pytest.raises(KeyboardInterrupt):
+        made(plan(source, tokens=1), with_random_text(tmp_path), stop_before_the_last_layer)
+    calibrated = padded_logits(made(plan(source, tokens=1), tmp_path), ROWS, "left")
+    print(name, mean_kl(exact, calibrated) / mean_kl(exact, plain))
+    assert mean_kl(exact, calibrated) < 0.85 * mean_kl(exact, plain)
+
+
+@pytest.mark.parametrize("name", NEWER_KINDS)
+def test_the_pieces_make_up_the_whole_model(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(workbench, "choose_scheme", lambda *_: "fp32")  # for the token tables
+    source, row = tiny_model(tmp_path / "source", name), ROWS[0]
+    exported = native.export(source)
+    with workbench.open_workbench(exported, tmp_path) as bench:
+        batches = bench.embed(np.array([row]))
+        for step in layer_steps(exported.architecture):
+            bench.advance(step, batches)
+        [pieced] = bench.logits(batches)
+    [whole] = padded_logits(build(source, tmp_path / "fp32", "fp32"), [row], "right")
+    np.testing.assert_allclose(pieced, whole, atol=1e-3)
 
 
 def test_a_gpu_artifact_is_calibrated_too(tiny_source, tiny_fp32, tmp_path):
@@ -140,6 +187,20 @@ def test_a_budget_is_kept_and_more_of_it_buys_accuracy(tmp_path, method):
         assert size - 60_000 < size_of(artifact) <= size
         losses.append(mean_kl(exact, padded_logits(artifact, ROWS, "right")))
     assert losses[1] < 0.7 * losses[0]
+
+
+def test_a_budget_covers_experts_and_the_matrices_that_stay_in_float(tmp_path):
+    source = tiny_model(tmp_path / "source", "Qwen3.5-35B-A3B", moe_intermediate_size=192)
+    exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
+    chosen = plan(source, tokens=1)
+    size = smallest_size(chosen, tmp_path) + 200_000
+    artifact = made(replace(chosen, max_size=size), with_random_text(tmp_path))
+    print(size, size_of(artifact))
+    assert size - 60_000 < size_of(artifact) <= size
+    plain = padded_logits(build(source, tmp_path / "rtn", "int4"), ROWS, "right")
+    budgeted = padded_logits(artifact, ROWS, "right")
+    print(mean_kl(exact, budgeted) / mean_kl(exact, plain))
+    assert mean_kl(exact, budgeted) < 0.5 * mean_kl(exact, plain)
 
 
 def test_no_bytes_go_to_a_layer_that_changes_nothing(tmp_path):
