@@ -29,6 +29,7 @@ from onnxmill.exporting.native.calibration.int4 import layer_schemes
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.families.catalog import describe
 from onnxmill.families.config import Config
+from onnxmill.families.stored_names import HEAD_TENSOR
 from onnxmill.families.weights import EMBEDDING_TENSOR
 from onnxmill.progress import silent
 
@@ -41,17 +42,25 @@ def write_model(code: Path, folder: Path, layers: int | None = None) -> None:
     config = json.loads((code / "config.json").read_text())
     config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     (folder / "config.json").write_text(json.dumps(config))
+    write_weights(folder)
+
+
+def write_weights(folder: Path, embedding_spread: float = _SPREAD) -> None:
+    """Random ones in bf16, for the folder's config."""
     architecture, layout = describe(Config.read(folder))
-    shapes = {EMBEDDING_TENSOR: (architecture.vocab_size, architecture.hidden_size)}
-    shapes |= {rows.tensor: rows.shape for pieces in layout.values() for rows in pieces}
+    tables = [EMBEDDING_TENSOR] if architecture.tied_head else [EMBEDDING_TENSOR, HEAD_TENSOR]
+    shapes = dict.fromkeys(tables, (architecture.vocab_size, architecture.hidden_size))
+    shapes |= {rows.tensor: rows.stored_shape for pieces in layout.values() for rows in pieces}
 
     random = np.random.default_rng(0)
     pool = random.normal(0, _SPREAD, _POOL).astype(ml_dtypes.bfloat16)
 
     def tensor(name: str):
-        if name.endswith("layernorm.weight"):
+        if name.endswith("norm.weight"):
             return np.ones(shapes[name], pool.dtype)
         turned = np.roll(pool, random.integers(_POOL))
+        if name == EMBEDDING_TENSOR:
+            turned *= pool.dtype.type(embedding_spread / _SPREAD)
         return np.resize(turned, math.prod(shapes[name])).reshape(shapes[name])
 
     index = {}

@@ -34,9 +34,11 @@ STEP = LayerStep(0, "experts")
 WIDTH = 256  # more than the 128 inputs that MLAS sums at once
 
 
-def one_layer(folder, name="gpt-oss-20b", **overrides):
+def one_layer(folder, **overrides):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 192, "num_hidden_layers": 1}
-    return tiny_model(folder, name, **sizes | {"layer_types": ["full_attention"]} | overrides)
+    return tiny_model(
+        folder, "gpt-oss-20b", **sizes | {"layer_types": ["full_attention"]} | overrides
+    )
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,7 @@ def all_nodes(graph):
 
 def test_graphs_do_not_grow_with_the_experts_and_logits_keeps_to_standard_operators(tmp_path):
     def nodes(count):
-        source = tiny_model(tmp_path / f"{count}", "gpt-oss-20b", num_local_experts=count)
+        source = one_layer(tmp_path / f"{count}", num_local_experts=count)
         artifact = build(source, tmp_path / f"built-{count}", "int8")
         models = (artifact / name for name in (ENGINE_GRAPH, LOGITS_GRAPH))
         return [list(all_nodes(onnx.load(m, load_external_data=False).graph)) for m in models]
@@ -110,9 +112,12 @@ def peak_memory(work):
 
 
 def test_writing_and_calibrating_hold_one_expert_at_a_time(tmp_path):
+    inner = 768
+
     def peaks(count):
         folder = tmp_path / str(count)
-        exported = native.export(one_layer(folder, num_local_experts=count))
+        sizes = {"intermediate_size": inner, "num_local_experts": count, "num_experts_per_tok": 2}
+        exported = native.export(one_layer(folder, **sizes))
         name, saved = STEP.matrices[0], Checkpoints(folder / "saved")
         x = np.random.default_rng(0).standard_normal((64, WIDTH), np.float32)
         batches = [Batch(x, x, {})]
@@ -125,8 +130,9 @@ def test_writing_and_calibrating_hold_one_expert_at_a_time(tmp_path):
             writer, stack = WeightsWriter(file), exported.experts(name)
             return peak_memory(lambda: writer.experts(name, stack, "int8")), peak_memory(calibrate)
 
-    # The nine more experts have this many codes in each stack.
-    assert (np.subtract(peaks(12), peaks(3)) < 9 * WIDTH * 192).all()
+    # Holding only their codes would take a byte a weight: one stack's to write, three to calibrate.
+    more_codes = 3 * WIDTH * inner * np.array([1, 3])
+    assert (np.subtract(peaks(5), peaks(2)) < more_codes / 2).all()
 
 
 def test_experts_that_the_text_seldom_or_never_reaches_are_rounded_well(tmp_path, monkeypatch):
@@ -161,7 +167,6 @@ def test_experts_that_the_text_seldom_or_never_reaches_are_rounded_well(tmp_path
         monkeypatch.setattr(experts, "_BORROWED_TOKENS_PER_INPUT", 0)
         alone = fitted()
 
-    print(never, seldom, often, blended, alone)
     assert never == 0 < seldom < 30 < min(often)
-    assert (blended < [0.5, 0.5, 0.85]).all()
+    assert (blended < [0.1, 0.1, 0.7]).all()
     assert (blended[:2] < 0.9 * alone[:2]).all()
