@@ -1,9 +1,7 @@
 """A decoder described as data: all that the builder may know about a model."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
-
-from onnxmill.errors import UnsupportedModelError
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "gegelu"]
 
@@ -180,10 +178,6 @@ class Architecture:
     masked_token_ids: tuple[int, ...] = ()
 
     @property
-    def mixers(self) -> list[Attention]:
-        return list(self.attentions.values())
-
-    @property
     def attentions(self) -> dict[int, Attention]:
         """By layer. The other layers have a state in place of keys and values."""
         mixers = enumerate(layer.mixer for layer in self.layers)
@@ -191,19 +185,8 @@ class Architecture:
 
     @property
     def sliding_window(self) -> int | None:
-        return min((mixer.window for mixer in self.mixers if mixer.window), default=None)
-
-    @property
-    def head_layout(self) -> HeadLayout:
-        """That of every layer. A model whose layers differ in it is refused."""
-        first, *others = self.mixers
-        names = (field.name for field in fields(HeadLayout))
-        if differ := [n for n in names if any(getattr(m, n) != getattr(first, n) for m in others)]:
-            raise UnsupportedModelError(
-                f"This model's layers differ in {', '.join(differ)}, which an artifact states once "
-                "for all layers. The native exporter cannot build it."
-            )
-        return first
+        windows = (mixer.window for mixer in self.attentions.values())
+        return min(filter(None, windows), default=None)
 
     def with_mixers(self, **changes: Any) -> Self:
         """The same change in every layer that attends."""
