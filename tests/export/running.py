@@ -33,12 +33,16 @@ def random_rows(*lengths):
 
 
 def mean_kl(expected, actual):
+    return token_kls(expected, actual).mean()
+
+
+def token_kls(expected, actual):
     def log_softmax(logits):
         shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
     p, q = log_softmax(np.concatenate(expected)), log_softmax(np.concatenate(actual))
-    return (np.exp(p) * (p - q)).sum(axis=-1).mean()
+    return (np.exp(p) * (p - q)).sum(axis=-1)
 
 
 def padded_logits(artifact, rows, side):
@@ -60,14 +64,19 @@ def cached_logits(artifact, rows, decoded=3):
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = ort.InferenceSession(artifact / GENAI_GRAPH, options)
 
+    shapes = {
+        (f"past_key_values.{layer}.{part}", f"present.{layer}.{part}"): (heads, PADDED_LENGTH, size)
+        for layer, (heads, size) in spec.kv_shapes.items()
+        for part in ("key", "value")
+    } | {(f"past_state.{n}", f"present_state.{n}"): shape for n, shape in spec.state_shapes.items()}
+
     def run(row):
         binding = session.io_binding()
-        names = [f"{layer}.{part}" for layer in range(spec.layers) for part in ("key", "value")]
-        cache = np.zeros((len(names), 1, spec.kv_heads, 256, spec.head_size), spec.float_type)
-        for name, array in zip(names, cache, strict=True):
+        cache = {names: np.zeros((1, *shape), spec.float_type) for names, shape in shapes.items()}
+        for (past, present), array in cache.items():
             shared = ort.OrtValue.ortvalue_from_numpy(array)
-            binding.bind_ortvalue_input(f"past_key_values.{name}", shared)
-            binding.bind_ortvalue_output(f"present.{name}", shared)
+            binding.bind_ortvalue_input(past, shared)
+            binding.bind_ortvalue_output(present, shared)
         start = 0
         for end in range(len(row) - decoded, len(row) + 1):
             logits = np.empty((1, end - start, spec.vocab_size), np.float32)
