@@ -15,11 +15,8 @@ from onnxmill.graph.experts import ExpertBranch
 from onnxmill.graph.linear import look_up
 from onnxmill.graph.mixers import Attend, MixerBranch
 from onnxmill.graph.parts import Parts
-from onnxmill.graph.steps import DenseRole as Role
 from onnxmill.graph.steps import LayerStep, Stream, layer_steps
 from onnxmill.graph.tape import Tape
-
-__all__ = ["Attend", "Decoder", "LayerStep", "Role", "layer_steps", "soft_cap"]
 
 _FLOAT = ir.DataType.FLOAT
 

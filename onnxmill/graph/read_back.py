@@ -25,7 +25,6 @@ from onnxmill.families.architecture import (
     Rope,
 )
 from onnxmill.graph.architecture_checks import fits_spec, impossible
-from onnxmill.graph.decoder import LayerStep, Role
 from onnxmill.graph.description import DESCRIBED_FORMAT, METADATA_KEY, Description
 from onnxmill.graph.index import (
     BlockMatrix,
@@ -38,6 +37,7 @@ from onnxmill.graph.index import (
 from onnxmill.graph.index_checks import all_tensors, mislisted, misplaced, misshapen
 from onnxmill.graph.interfaces import genai_graph, record_engine
 from onnxmill.graph.rotary import COS, SIN
+from onnxmill.graph.steps import DenseRole, LayerStep
 from onnxmill.graph.stored_graph import StoredGraph, attributes
 
 _BIAS_INPUT = 10  # of GroupQueryAttention
@@ -142,7 +142,7 @@ def _stored_tensor(tensor: onnx.TensorProto) -> StoredTensor:
 
 
 def _index(graph: StoredGraph, stored: dict[str, StoredTensor], layers: int) -> WeightIndex:
-    steps = (LayerStep(layer, role) for layer in range(layers) for role in get_args(Role))
+    steps = (LayerStep(layer, role) for layer in range(layers) for role in get_args(DenseRole))
     names = ["embedding", "head"] if "head" in stored else ["embedding"]
     names += (name for step in steps for name in step.matrices)
     products = {node.input[1]: node for key, node in graph.nodes.items() if "/MatMulNBits" in key}
