@@ -1,6 +1,9 @@
-"""Each kernel on each target, in turns with ONNX Runtime's operator, at SmolLM2-360M's shapes.
+"""Each kernel on each target, in turns with ONNX Runtime's operator.
 
 python -m benchmarks.kernels [--threads N] [--rounds N] [--only TEXT]
+
+The shapes are SmolLM2-360M's, but Granite 3.1 1B-A400M's for experts and Qwen3.5-35B-A3B's for
+states.
 
 A stock product only multiplies. Ours also rotates and rounds its input, and applies the gate.
 """
@@ -20,7 +23,14 @@ import onnxruntime as ort
 
 from onnxmill.artifact import WEIGHTS
 from onnxmill.engine.runners.session import WEIGHTS_FOLDER, register_library, session_options
-from onnxmill.graph.index import BlockMatrix, Int8Matrix, StoredMatrix, StoredTensor, WeightIndex
+from onnxmill.graph.index import (
+    BlockMatrix,
+    ExpertMatrices,
+    Int8Matrix,
+    StoredMatrix,
+    StoredTensor,
+    WeightIndex,
+)
 from onnxmill.graph.tape import Operand, Tape
 from onnxmill.kernels.library import Library, load_library
 from onnxmill.kernels.memory import zeroed_bytes
@@ -37,6 +47,10 @@ PRODUCTS = {  # inputs, outputs, matrices
     "down": (MLP, HIDDEN, 1),
     "head": (HIDDEN, VOCAB, 1),
 }
+
+EXPERTS, ACTIVE, EXPERT_INPUTS, EXPERT_SIZE = 32, 8, 1024, 512
+KEY_HEADS, VALUE_HEADS, STATE_SIZE, TAPS = 16, 32, 128, 4
+CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * STATE_SIZE
 
 _random = np.random.default_rng(0)
 
@@ -59,8 +73,9 @@ class Graph:
             array.tofile(file)
         return StoredTensor(f"at_{offset}", dtype, array.shape, offset, array.nbytes)
 
-    def pack(self, matrix: StoredMatrix, copies: int) -> tuple[ir.Value, list[int]]:
-        index = WeightIndex({str(copy): matrix for copy in range(copies)}, {})
+    def pack(self, matrices: list[StoredMatrix], experts: int = 1) -> tuple[ir.Value, list[int]]:
+        stacks = {str(i): ExpertMatrices(experts, matrix) for i, matrix in enumerate(matrices)}
+        index = WeightIndex({}, {}, stacks)
         packed = pack_weights(self.library, self._folder / WEIGHTS, index, self._threads)
         return self.input(packed.data), list(packed.offsets.values())
 
@@ -116,7 +131,7 @@ def product(graph: Graph, name: str, precision: str, rows: int) -> None:
     if graph.library:
         x, (weights, offsets) = (
             graph.input(_normal(rows, inputs)),
-            graph.pack(matrix, copies * count),
+            graph.pack(copies * count * [matrix]),
         )
         for first, second in zip(offsets[:copies], offsets[-copies:], strict=True):
             gate = {"up_matrix": second, "activation": int(Activation.SILU)} if count == 2 else {}
@@ -134,6 +149,81 @@ def product(graph: Graph, name: str, precision: str, rows: int) -> None:
     for codes in own_codes:
         operands = (x, codes, steps, matrix.zeros)
         graph.add("com.microsoft.MatMulNBits", *operands, accuracy_level=4, **shape)
+
+
+def experts(graph: Graph, bits: int, rows: int) -> None:
+    """The stock operator has one scale for each output, and no rotation."""
+    copies = 8 if rows == 1 else 4  # more weights than the CPU's caches hold
+    x = graph.input(_normal(rows, EXPERT_INPUTS))
+    routers = [graph.input(_normal(rows, EXPERTS)) for _ in range(copies)]
+    inner, outer = (EXPERT_INPUTS, EXPERT_SIZE), (EXPERT_SIZE, EXPERT_INPUTS)
+    if not graph.library:
+        for logits in routers:
+            operands = []
+            for inputs, outputs in ((EXPERT_INPUTS, 2 * EXPERT_SIZE), outer):
+                codes = graph.store(_bytes(EXPERTS, outputs, inputs * bits // 8))
+                operands += [codes, np.full((EXPERTS, outputs), 1e-3, np.float32), None]
+            kind = {"activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits}
+            graph.add("com.microsoft.QMoE", x, logits, *operands, k=ACTIVE, **kind)
+        return
+    stacks = [
+        _int8_matrix(graph, inputs, outputs, EXPERTS)
+        if bits == 8
+        else _block_matrix(graph, inputs, EXPERTS * outputs, bits, 32)
+        for inputs, outputs in (inner, inner, outer)
+    ]
+    weights, offsets = graph.pack(copies * stacks, EXPERTS)
+    for logits, own in zip(routers, np.reshape(offsets, (-1, 3)).tolist(), strict=True):
+        places = dict(zip(("matrix", "up_matrix", "down_matrix"), own, strict=True))
+        options = {"active": ACTIVE, "activation": int(Activation.SILU)}
+        graph.add("onnxmill.Experts", x, weights, logits, **places, **options)
+
+
+def convolution(graph: Graph, rows: int, tokens: int) -> None:
+    kernel = _normal(CHANNELS, 1, TAPS)
+    for _ in range(4):
+        if graph.library:
+            x = graph.input(_normal(rows * tokens, CHANNELS))
+            inputs = (x, *_slots(graph, rows, tokens, CHANNELS * (TAPS - 1)), kernel[:, 0].T.copy())
+            graph.add("onnxmill.Convolution", *inputs, activation=int(Activation.SILU))
+        else:
+            x, past = (graph.input(_normal(rows, CHANNELS, n)) for n in (tokens, TAPS - 1))
+            name = "com.microsoft.CausalConvWithState"
+            graph.add(name, x, kernel, None, past, caches=[past], activation="silu")
+
+
+def delta_rule(graph: Graph, rows: int, tokens: int) -> None:
+    """Ours also computes its two gates, and normalizes its queries, keys and results."""
+    for _ in range(4):
+        if graph.library:
+            qkv, *gates = (
+                graph.input(_normal(rows * tokens, width))
+                for width in (CHANNELS, VALUE_HEADS, VALUE_HEADS)
+            )
+            slots = _slots(graph, rows, tokens, VALUE_HEADS * STATE_SIZE**2)
+            inputs = (qkv, *slots, *gates, _normal(VALUE_HEADS), _normal(STATE_SIZE))
+            graph.add("onnxmill.DeltaRule", *inputs, key_heads=KEY_HEADS, key_size=STATE_SIZE)
+            continue
+        qkv = (
+            graph.input(_normal(rows, tokens, heads * STATE_SIZE) / STATE_SIZE**0.5)
+            for heads in (KEY_HEADS, KEY_HEADS, VALUE_HEADS)
+        )
+        gates = (graph.input(np.full((rows, tokens, VALUE_HEADS), x, "f4")) for x in (-0.1, 0.5))
+        past = graph.input(_normal(rows, VALUE_HEADS, STATE_SIZE, STATE_SIZE))
+        graph.add(
+            "com.microsoft.LinearAttention",
+            *(*qkv, past, *gates),
+            caches=[past],
+            q_num_heads=KEY_HEADS,
+            kv_num_heads=VALUE_HEADS,
+            update_rule="gated_delta",
+        )
+
+
+def _slots(graph: Graph, rows: int, tokens: int, floats: int) -> tuple[Operand, ...]:
+    states = zeroed_bytes(4 * rows * floats).view(np.float32).reshape(rows, floats)
+    chunks = np.int32(rows * [(tokens, CONTEXT, 0, 0)])
+    return graph.input(states), chunks, np.arange(rows, dtype=np.int32)
 
 
 def attention(graph: Graph, int8: bool, rows: int, tokens: int) -> None:
@@ -191,7 +281,7 @@ def look_up(graph: Graph, rows: int) -> None:
     """Ours decodes an int8 table. The stock operator copies from a float one."""
     tokens = [graph.input(_random.integers(VOCAB, size=rows, dtype="i4")) for _ in range(LAYERS)]
     if graph.library:
-        weights, [offset] = graph.pack(_int8_matrix(graph, HIDDEN, VOCAB), 1)
+        weights, [offset] = graph.pack([_int8_matrix(graph, HIDDEN, VOCAB)])
         for some in tokens:
             graph.add("onnxmill.LookUp", some, weights, matrix=offset, scale=1.0)
     else:
@@ -200,8 +290,9 @@ def look_up(graph: Graph, rows: int) -> None:
             graph.add("Gather", table, some)
 
 
-def _int8_matrix(graph: Graph, inputs: int, outputs: int) -> Int8Matrix:
-    codes, scales = _bytes(inputs, outputs).view(np.int8), np.full(outputs, 1e-3, np.float32)
+def _int8_matrix(graph: Graph, inputs: int, outputs: int, experts: int = 1) -> Int8Matrix:
+    codes = _bytes(experts * inputs, outputs).view(np.int8)
+    scales = np.full(experts * outputs, 1e-3, np.float32)
     return Int8Matrix(graph.store(codes), graph.store(scales))
 
 
@@ -227,8 +318,15 @@ def works() -> Iterator[tuple[str, int, Callable[[Graph], None]]]:
             for rows in (1, 32 if name == "head" else MANY):
                 record = partial(product, name=name, precision=precision, rows=rows)
                 yield f"{precision} {name}", rows, record
+    for bits in (8, 4):
+        for rows in (1, 96, 512):
+            yield f"int{bits} experts", rows, partial(experts, bits=bits, rows=rows)
+    steps = (("decoding", 1, 1), ("decoding", 16, 1), ("prefill", 1, MANY))
+    for title, work in (("convolution", convolution), ("delta rule", delta_rule)):
+        for step, rows, tokens in steps:
+            yield f"{step}, {title}", rows * tokens, partial(work, rows=rows, tokens=tokens)
     for cache in ("int8", "float"):
-        for step, rows, tokens in (("decoding", 1, 1), ("decoding", 16, 1), ("prefill", 1, MANY)):
+        for step, rows, tokens in steps:
             record = partial(attention, int8=cache == "int8", rows=rows, tokens=tokens)
             yield f"{step}, {CONTEXT} keys in {cache}", rows * tokens, record
     for title, work in (("add and norm", add_norm), ("look-up", look_up)):
