@@ -9,12 +9,16 @@
 
 static void convolve(const Convolution *convolution, Stretch s, int64_t first, int64_t end) {
     const Convolution c = *convolution;
-    const int64_t width = c.channels, kept = c.taps - 1;
+    const int64_t width = c.channels, x_width = (c.gated ? 3 : 1) * width, kept = c.taps - 1;
     for (int64_t tap = 0; s.is_first && tap < kept; tap++)
         memset(s.state + tap * width + first, 0, sizeof(float) * (size_t)(end - first));
     for (int64_t token = s.token; token < s.token + s.count; token++) {
-        const float *x = c.x + token * width * (c.gated ? 3 : 1);
+        const float *x = c.x + token * x_width;
         for (int64_t at = first; at < end; at += LANES) {
+            // The next token's channels lie too far on for the CPU to guess.
+            for (int64_t part = at; part < x_width; part += width)
+                prefetch((uintptr_t)(x + part) + 4 * (uintptr_t)x_width);
+            prefetch_to_write((uintptr_t)c.y + 4 * (uintptr_t)((token + 1) * width + at));
             Floats input = load_at(x, at, end), y = c.bias ? load_at(c.bias, at, end) : splat(0);
             if (c.gated) input *= load_at(x + 2 * width, at, end);
             for (int64_t tap = kept; tap > 0; tap--) {
