@@ -18,7 +18,7 @@ from tests.kernels.cases import gated_call
 from tests.kernels.damage import REFUSALS, check_refusals, sound_call
 from tests.kernels.machines import INPUTS, Refused, Runtime, every_target
 from tests.kernels.matrices import INT4, random_matrix
-from tests.support.models import VOCAB_SIZE, build
+from tests.support.models import VOCAB_SIZE, build, tiny_model
 
 
 @pytest.fixture
@@ -85,8 +85,11 @@ def test_a_block_size_that_no_export_writes_is_not_packed(random, block):
         Runtime().pack({"matrix": replace(matrix, block=block)})
 
 
-@pytest.fixture(scope="module", params=["fp32", "int8", "int4"])
+@pytest.fixture(scope="module", params=["fp32", "int8", "int4", "experts and states"])
 def artifact(request, tiny_source, tmp_path_factory):
+    if request.param == "experts and states":
+        source = tiny_model(tmp_path_factory.mktemp("source"), "Qwen3.5-35B-A3B")
+        return build(source, tmp_path_factory.mktemp("artifact"), "int4")
     kv_cache = "int8" if request.param == "int8" else "float32"
     return build(tiny_source, tmp_path_factory.mktemp("artifact"), request.param, kv_cache=kv_cache)
 
@@ -94,7 +97,8 @@ def artifact(request, tiny_source, tmp_path_factory):
 def logits_of(folder):
     graph = FusedGraph(folder, ModelSpec.read(folder), with_threads(None, 2))
     chunk = Chunk(SimpleNamespace(long_rope=False), range(20), past=0, scored=20, is_prompt=True)
-    return graph.run(np.zeros((2, graph.page_bytes), np.uint8), [chunk], [[1, 0]])
+    cache, states = np.zeros((2, graph.page_bytes), "u1"), np.zeros((1, graph.state_floats), "f4")
+    return graph.run(cache, [chunk], [[1, 0]], states, [0])
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.999])
