@@ -150,7 +150,7 @@ TOKEN_ROWS = {"base_model.model.model.embed_tokens.token_adapter.trainable_token
         ({"task_type": "SEQ_CLS"}, "task_type to 'SEQ_CLS'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa.*alters the base"),
         ({"lora_bias": True}, "sets lora_bias"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "sets target_parameters"),
+        ({"target_parameters": ["self_attn.sinks"]}, "sinks' in target_parameters"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "sets layer_replication"),
         ({"alora_invocation_tokens": [5]}, "sets alora_invocation_tokens"),
         ({"use_next_years_lora": True}, "sets use_next_years_lora"),

@@ -24,6 +24,12 @@ PATTERNS = {
     "rank_pattern": {r"layers\.1\..*q_proj": 2, "q_proj": 8, "proj": 1},
     "alpha_pattern": {"^model.layers.0.mlp.down_proj": 20, "down_proj": 1, "proj": 50},
 }
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+ROUTER = {
+    "target_parameters": ["gate_up_proj", "gate.weight"],
+    "alpha_pattern": {"gate.weight": 2, "gate_up_proj": 9},
+}
+SAVED_ROUTER = {"modules_to_save": ["router"], "rank_pattern": {"experts.down_proj": 2}}
 # name: (base, settings, whether the export's head is tied)
 CASES = {
     "plain": (TIED, {"target_modules": "all-linear"}, True),
@@ -48,13 +54,18 @@ CASES = {
         False,
     ),
     "tokens and LoRA on the head": (TIED, {"target_modules": TABLES[1:], **TOKENS}, False),
+    "multimodal": ("gemma-3-27b-it", {"target_modules": ["q_proj", TABLES[0]], **GROWN}, False),
+    "experts one by one": ("Qwen3-30B-A3B", {"target_modules": "all-linear"}, False),
+    "experts and a router": ("Mixtral-8x7B-v0.1", EXPERTS | ROUTER, False),
+    "stacked experts": ("granite-3.1-1b-a400m-instruct", EXPERTS | SAVED_ROUTER, True),
+    "transposed experts": ("gpt-oss-20b", EXPERTS, False),
 }
 
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
-    return {name: tiny_model(folder / name, name) for name, _, _ in CASES.values()}
+    return {name: tiny_model(folder / name, name) for name in {case[0] for case in CASES.values()}}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -62,7 +73,7 @@ def test_both_merges_give_pefts_logits(bases, tmp_path, case):
     base, settings, tied = CASES[case]
     peft = trained(bases[base], tmp_path / "adapter", **settings)
     model = staged(tmp_path / "adapter", bases[base], tmp_path / "model")
-    rows = [[*random_rows(12)[0], 7, 150, 300, peft.config.vocab_size - 7]]
+    rows = [[*random_rows(12)[0], 7, 150, 300, peft.config.get_text_config().vocab_size - 7]]
     with torch.no_grad():
         expected = peft(input_ids=torch.tensor(rows)).logits.numpy()
 

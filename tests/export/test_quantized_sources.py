@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.gate.reference import reference_logits
@@ -16,7 +14,8 @@ from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.source.checkpoint import Checkpoint
 from onnxmill.source.quantization import check_quantization
 from tests.export.running import padded_logits, random_rows
-from tests.support.models import build
+from tests.support.adapters import staged, trained
+from tests.support.models import build, tiny_model
 
 WEIGHT, EXPERTS = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.experts.down_proj"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -42,6 +41,16 @@ def save(folder, quantization, tensors):
     save_file(tensors, folder / "model.safetensors")
 
 
+def twins(plain, small, quantization, tensors, floats):
+    """Gives the model `plain` these floats, and returns a copy that stores them as `tensors`."""
+    shutil.copytree(plain, small)
+    save_file(tensors, small / "model.safetensors")
+    save_file(floats, plain / "model.safetensors")
+    config = json.loads((plain / "config.json").read_text())
+    (small / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    return small
+
+
 def assert_both_read(folder, name, expected):
     for reader in (Checkpoint(folder), WeightFiles(folder)):
         assert set(reader.names) == {name}
@@ -52,6 +61,9 @@ def assert_both_read(folder, name, expected):
 
 def dequantize(values, scales):
     """By transformers, which takes only whole tiles."""
+    # Not at the top, since this file is also collected under transformers 4.57.
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
     whole = {"weight": values, "weight_scale_inv": scales.float()}
     return Fp8Dequantize(None).convert(whole)["weight"]
 
@@ -92,13 +104,43 @@ def test_an_fp8_scale_may_be_a_bare_exponent(tmp_path, dtype):
     assert_both_read(tmp_path, WEIGHT, dequantize(values, exponents.view(torch.float8_e8m0fnu)))
 
 
+def random_mxfp4(name, experts, inputs, outputs):
+    """The stored tensors, and the floats that transformers makes of them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(0, 256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(118, 124, blocks.shape[:-1], dtype=torch.uint8)
+    floats = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, floats
+
+
 def test_mxfp4_reads_as_transformers_dequantizes(tmp_path):
-    blocks = torch.randint(0, 256, (3, 40, 2, 16), dtype=torch.uint8)
-    scales = torch.randint(110, 135, (3, 40, 2), dtype=torch.uint8)
-    tensors = {f"{EXPERTS}_blocks": blocks, f"{EXPERTS}_scales": scales}
+    tensors, expected = random_mxfp4(EXPERTS, 3, 64, 40)
     save(tmp_path, {"quant_method": "mxfp4"}, tensors)
-    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     assert_both_read(tmp_path, EXPERTS, expected)
+
+
+def test_an_adapter_merges_into_an_mxfp4_base(tmp_path):
+    torch.manual_seed(0)
+    plain = tiny_model(tmp_path / "plain", "gpt-oss-20b", intermediate_size=64)
+    tensors, floats = (load_file(plain / "model.safetensors") for _ in range(2))
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        packed, floats[name] = random_mxfp4(name, *tensors.pop(name).shape)
+        tensors |= packed
+    small = twins(plain, tmp_path / "mxfp4", {"quant_method": "mxfp4"}, tensors, floats)
+    peft = trained(
+        plain,
+        tmp_path / "lora",
+        target_parameters=["gate_up_proj", "down_proj"],
+        target_modules=["q_proj"],
+    )
+    model, rows = staged(tmp_path / "lora", small, tmp_path / "model"), random_rows(20)
+    with torch.no_grad():
+        expected = peft(input_ids=torch.tensor(rows)).logits.numpy()
+
+    np.testing.assert_allclose(reference_logits(model, rows), expected, atol=1e-3)
+    exported = padded_logits(build(model, tmp_path / "out", "fp32"), rows, "right")
+    np.testing.assert_allclose(exported, expected, atol=1e-3)
 
 
 def test_an_fp8_model_exports_as_the_model_that_it_stands_for(tiny_source, tmp_path):
@@ -107,11 +149,8 @@ def test_an_fp8_model_exports_as_the_model_that_it_stands_for(tiny_source, tmp_p
         scales = 0.002 + torch.rand([size // 16 for size in tensors[name].shape]) / 500
         tensors[name] = (300 * tensors[name]).to(E4M3)
         tensors[f"{name}_scale_inv"], floats[name] = scales, dequantize(tensors[name], scales)
-    small, plain = (shutil.copytree(tiny_source, tmp_path / name) for name in ("fp8", "plain"))
-    save_file(tensors, small / "model.safetensors")
-    save_file(floats, plain / "model.safetensors")
-    config = json.loads((small / "config.json").read_text())
-    (small / "config.json").write_text(json.dumps(config | {"quantization_config": fp8([16, 16])}))
+    plain = shutil.copytree(tiny_source, tmp_path / "plain")
+    small = twins(plain, tmp_path / "fp8", fp8([16, 16]), tensors, floats)
 
     rows = random_rows(20)
     expected = reference_logits(plain, rows)

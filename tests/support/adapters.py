@@ -3,7 +3,6 @@
 import warnings
 
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from onnxmill.source.adapters.staging import with_base
@@ -12,6 +11,8 @@ from onnxmill.source.download import resolve_source
 
 def trained(base, folder, vocab_size=None, **settings):
     """Saves an adapter for the folder `base` in `folder`, and returns PEFT's unmerged model."""
+    from peft import LoraConfig, get_peft_model  # Slow to import, and few workers need it.
+
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(
         base, dtype=torch.float32, attn_implementation="eager"

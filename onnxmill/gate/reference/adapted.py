@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from onnxmill.errors import BadInputError
+from onnxmill.gate.reference.adapted_experts import AdaptedExperts
 from onnxmill.gate.reference.scaled import Scaled, Tensors
 
 _TABLE, _HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -20,6 +21,7 @@ _UPDATES = {
     *("lora_magnitude_vector", "trainable_tokens_delta"),
 }
 _TEXT_MODEL = re.compile(r"(layers|embed_tokens\w*|\w*norm|per_layer_\w+|lm_head)\.")
+_ON_EXPERTS = re.compile(r"(layers\.\d+\.).*\bexperts\.weight")
 # Products are taken over fixed blocks of rows, so that a row's bits do not depend on the read.
 _ROWS = 256
 
@@ -30,9 +32,12 @@ class Adapted:
         self._column_norms: dict[str, torch.Tensor] = {}
         # A tensor's short name -> each role that the adapter has for it -> the adapter's key
         keys: dict[str, dict[str, str]] = {}
+        on_experts: dict[str, list[str]] = {}
         for key in adapter.names:
             name, role = self._sort(key)
-            if _TEXT_MODEL.match(name):
+            if stacked := _ON_EXPERTS.fullmatch(name):
+                on_experts.setdefault(stacked[1], []).extend([key] * (role == "lora_A"))
+            elif _TEXT_MODEL.match(name):
                 keys.setdefault(name, {})[role] = key
 
         names = {_short(name): name for name in base.names}
@@ -47,14 +52,21 @@ class Adapted:
                 "Set `base` to the model that it was trained on."
             )
         self._keys = {names[name]: roles for name, roles in keys.items()}
+        self._experts: dict[str, AdaptedExperts] = {}
+        for layer, factors in on_experts.items():
+            stored = [name for short, name in names.items() if short.startswith(layer)]
+            experts = AdaptedExperts(base, stored, adapter, factors, self._scaling)
+            self._experts |= dict.fromkeys(experts.targets, experts)
         self.names = set(self._starts)
-        self.derived = base.derived | self._keys.keys()
+        self.derived = base.derived | self._keys.keys() | self._experts.keys()
 
     def shape(self, name: str) -> list[int]:
         holder, key = self._start(name)
         return holder.shape(key)
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        if name in self._experts:
+            return self._experts[name].read(name, rows)
         if name not in self._keys:
             return self._base.read(name, rows)
         first, stop, step = rows.indices(self.shape(name)[0])
@@ -127,6 +139,8 @@ class Adapted:
         return self._column_norms[name]
 
     def _scaling(self, module: str, rank: int) -> float:
+        if any(f".{module}.weight".endswith(f".{p}") for p in self._config["target_parameters"]):
+            module += ".weight"
         alpha = self._config["lora_alpha"]
         for pattern, special in self._config["alpha_pattern"].items():
             if re.search(rf"(^|\.)({pattern})$", module):

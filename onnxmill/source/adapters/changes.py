@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from onnxmill.errors import BadInputError, UnsupportedModelError
 from onnxmill.source.adapters.config import MERGE_IT, AdapterConfig
@@ -12,6 +13,7 @@ from onnxmill.source.tensor_files import FLOAT_TYPES, TensorInFile
 from onnxmill.source.tensor_names import by_plain_name, is_value_head
 
 TABLE, HEAD = "embed_tokens.weight", "lm_head.weight"
+WRONG_BASE = "Set `base` to the model that it was trained on."
 
 _HOLDERS = re.compile(r"^((model|language_model)\.)+")
 # Routers, as the files spell them -> as transformers 5 does in memory
@@ -50,9 +52,15 @@ class Tokens:
     rows: TensorInFile
 
 
+class ExpertFactors(NamedTuple):
+    module: str
+    a: TensorInFile
+    b: TensorInFile
+
+
 @dataclass(frozen=True)
 class Change:
-    """To one tensor. Each field acts on the result of those before it."""
+    """To one tensor, or to a layer's experts. Each field acts on the result of those before it."""
 
     # The base's tensor as the trainer had it, perhaps resized. A tied head shares it.
     frozen: TensorInFile | None = None
@@ -60,6 +68,7 @@ class Change:
     trained: TensorInFile | None = None
     tokens: Tokens | None = None
     lora: Lora | None = None
+    experts: tuple[ExpertFactors, ...] = ()
 
 
 def text_name(name: str) -> str:
@@ -89,6 +98,12 @@ def find_changes(config: AdapterConfig, stored: Mapping[str, TensorInFile]) -> d
                 changes[name] = replace(changes[name], trained=tensor)
 
     for module, parts in updates.items():
+        # A second parameter of one module wraps the first.
+        if (experts := module.removesuffix(".base_layer")).endswith(".experts"):
+            name, factors = text_name(experts), _factors(config, module, parts)
+            updated = (*changes[name].experts, ExpertFactors(experts, *factors))
+            changes[name] = Change(experts=updated)
+            continue
         name = text_name(f"{module}.weight")
         if rows := parts.pop("trainable_tokens_delta", None):
             changes[name] = replace(changes[name], tokens=_tokens(config, module, rows))
@@ -140,7 +155,9 @@ def _tokens(config: AdapterConfig, module: str, rows: TensorInFile) -> Tokens:
     return Tokens(tuple(ids), rows)
 
 
-def _lora(config: AdapterConfig, module: str, parts: Mapping[str, TensorInFile]) -> Lora:
+def _factors(
+    config: AdapterConfig, module: str, parts: Mapping[str, TensorInFile]
+) -> tuple[TensorInFile, TensorInFile]:
     embedding = "lora_embedding_A" in parts
     factors = [f"lora_embedding_{side}" if embedding else f"lora_{side}" for side in "AB"]
     expected = {*factors, "lora_magnitude_vector"} if config.use_dora else set(factors)
@@ -150,12 +167,17 @@ def _lora(config: AdapterConfig, module: str, parts: Mapping[str, TensorInFile])
             f"calls for {', '.join(sorted(expected))}. {_SAVE_AGAIN}"
         )
     a, b = (parts[name] for name in factors)
-    if module.endswith((".experts", ".base_layer")) or {len(a.shape), len(b.shape)} != {2}:
+    if {len(a.shape), len(b.shape)} != {2}:
         raise UnsupportedModelError(
-            f"The adapter's LoRA on {module} is not covered: only linear layers and embeddings "
-            f"are, not convolutions or stacked experts (target_parameters). {MERGE_IT}"
+            f"The adapter's LoRA on {module} is not covered: only linear layers, embeddings and "
+            f"experts are, not convolutions. {MERGE_IT}"
         )
-    if {a.shape[0], b.shape[1]} != {rank := config.rank(module)}:
+    return a, b
+
+
+def _lora(config: AdapterConfig, module: str, parts: Mapping[str, TensorInFile]) -> Lora:
+    (a, b), path = _factors(config, module, parts), config.pattern_path(module)
+    if {a.shape[0], b.shape[1]} != {rank := config.rank(path)}:
         raise BadInputError(
             f"The adapter's {module} has rank {a.shape[0]}, and r and rank_pattern give {rank}. "
             f"Use the {ADAPTER_CONFIG} that the weights were saved with."
@@ -163,4 +185,4 @@ def _lora(config: AdapterConfig, module: str, parts: Mapping[str, TensorInFile])
     lengths = parts.get("lora_magnitude_vector")
     if lengths and lengths.shape != b.shape[:1]:
         raise BadInputError(f"The DoRA magnitudes of {module} do not fit it. {_SAVE_AGAIN}")
-    return Lora(a, b, config.scale(module), lengths, embedding)
+    return Lora(a, b, config.scale(path), lengths, embedding="lora_embedding_A" in parts)

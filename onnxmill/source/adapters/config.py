@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -35,6 +35,7 @@ _NO_EFFECT = {
     *("auto_mapping", "inference_mode", "runtime_config", "fan_in_fan_out", "merge_weights"),
     *("init_lora_weights", "eva_config", "corda_config", "loftq_config"),
 }
+_PARAMETERS = ("gate_up_proj", "down_proj", "weight")
 # The others subtract their first update from the base, so it is no longer the one that is named.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
@@ -59,6 +60,7 @@ class AdapterConfig(BaseModel):
     lora_alpha: FiniteFloat
     rank_pattern: dict[Pattern, PositiveInt] = {}
     alpha_pattern: dict[Pattern, FiniteFloat] = {}
+    target_parameters: list[str] = []
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: list[str] = []
@@ -79,12 +81,19 @@ class AdapterConfig(BaseModel):
         keys = {key: value for key, value in keys.items() if value is not None}
         _check_covered(keys, name)
         try:
-            return cls.model_validate(keys)
+            config = cls.model_validate(keys)
         except ValidationError as error:
             mistake = error.errors()[0]
             raise BadInputError(
                 f"{name} has a bad {mistake['loc'][0]}: {mistake['msg']}. Correct it."
             ) from None
+        for target in config.target_parameters:
+            if target.rpartition(".")[2] not in _PARAMETERS:
+                raise UnsupportedModelError(
+                    f"{name} has {brief(target)} in target_parameters, and only experts and "
+                    f"routers are covered. {MERGE_IT}"
+                )
+        return config
 
     def rank(self, module: str) -> int:
         return _first_match(self.rank_pattern, module, self.r)
@@ -93,8 +102,13 @@ class AdapterConfig(BaseModel):
         alpha, rank = _first_match(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def pattern_path(self, module: str) -> str:
+        """What the patterns are matched against. For a router, PEFT targets the weight itself."""
+        weight = f"{module}.weight"
+        return weight if _is_among(weight, self.target_parameters) else module
+
     def saves(self, module: str) -> bool:
-        return any(f".{module}".endswith(f".{name}") for name in self.modules_to_save)
+        return _is_among(module, self.modules_to_save)
 
     def token_ids(self, module: str) -> list[int]:
         listed = self.trainable_token_indices
@@ -126,6 +140,10 @@ def _check_covered(keys: Mapping[str, Any], name: str) -> None:
     for key in sorted(keys.keys() - AdapterConfig.model_fields.keys() - _NO_EFFECT):
         if keys[key] and isinstance(keys[key], bool | list | dict):
             raise refusal(key, MERGE_IT)
+
+
+def _is_among(path: str, suffixes: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{suffix}") for suffix in suffixes)
 
 
 def _suffix_pattern(pattern: str) -> re.Pattern[str]:

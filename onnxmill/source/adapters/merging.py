@@ -12,6 +12,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.source.adapters.changes import (
     HEAD,
     TABLE,
+    WRONG_BASE,
     Change,
     Lora,
     Tokens,
@@ -20,11 +21,11 @@ from onnxmill.source.adapters.changes import (
     unties,
 )
 from onnxmill.source.adapters.config import MERGE_IT, STAGED_CONFIG, AdapterConfig
+from onnxmill.source.adapters.experts import merged_experts
 from onnxmill.source.files import ADAPTER_WEIGHTS
 from onnxmill.source.tensor_files import Tensor, TensorInFile, check_float, list_tensors
 
 _BLOCK_ELEMENTS = 1 << 20
-_WRONG_BASE = "Set `base` to the model that it was trained on."
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,17 @@ def with_adapter_merged(base: Mapping[str, Tensor], folder: Path) -> Mapping[str
             changes |= _shared(config, changes.get(TABLE, Change()), changes.get(HEAD, Change()))
 
     for name, change in changes.items():
-        if name not in names:
+        if change.experts:
+            prefix = ".".join(name.split(".")[:2]) + "."  # layers.N.
+            layer = {full: tensors[full] for n, full in names.items() if n.startswith(prefix)}
+            tensors |= merged_experts(config, change.experts, layer)
+        elif name in names:
+            tensors[names[name]] = _merged(name, tensors[names[name]], change)
+        else:
             raise BadInputError(
-                f"The adapter changes {name}, which its base's files lack. {_WRONG_BASE} If that "
+                f"The adapter changes {name}, which its base's files lack. {WRONG_BASE} If that "
                 f"is so already, the files hold it in another form. {MERGE_IT}"
             )
-        tensors[names[name]] = _merged(name, tensors[names[name]], change)
     return tensors
 
 
@@ -129,7 +135,7 @@ def _merged(name: str, base: Tensor, change: Change) -> Merged:
     fits &= not change.tokens or change.tokens.rows.shape[1:] == start.shape[1:]
     if not fits:
         raise BadInputError(
-            f"The adapter does not fit {name}, of shape {list(base.shape)}. {_WRONG_BASE}"
+            f"The adapter does not fit {name}, of shape {list(base.shape)}. {WRONG_BASE}"
         )
     if change.tokens:
         check_token_ids(name, change.tokens, start.shape[0])
