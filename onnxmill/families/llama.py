@@ -82,7 +82,13 @@ def head_counts(
 
 def head_size(config: Config) -> int:
     heads = config.size("num_attention_heads")
-    return config.optional_size("head_dim") or config.size("hidden_size") // heads
+    size = config.optional_size("head_dim") or config.size("hidden_size") // heads
+    if not size or size % 2:
+        raise BadInputError(
+            f"config.json implies heads of size {size}, and RoPE turns pairs. Correct head_dim, or "
+            "hidden_size and num_attention_heads."
+        )
+    return size
 
 
 def sliding_window(config: Config) -> int | None:

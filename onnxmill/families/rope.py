@@ -63,7 +63,11 @@ def whole_head_rope(config: Config, head_size: int) -> Rope:
 
 
 def rotated_size(config: Config, head_size: int) -> int:
-    return int(head_size * (rope_settings(config).optional_number("partial_rotary_factor") or 1))
+    settings = rope_settings(config)
+    size = int(head_size * (settings.optional_number("partial_rotary_factor") or 1))
+    if size not in range(2, head_size + 1, 2):
+        settings.refuse("partial_rotary_factor")
+    return size
 
 
 def scaled_rope(config: Config, dims: int) -> Rope:

@@ -77,6 +77,8 @@ def test_real_windows(name, window):
         (LLAMA, {"hidden_act": "relu2"}, 'hidden_act to "relu2"'),
         (LLAMA, {"sliding_window": 512}, "sliding_window"),
         (LLAMA, {"head_dim": 100}, "multiple of 8"),
+        ("gpt-oss-20b", {"head_dim": 63}, "heads of size 63"),
+        (QWEN3_5, {"rope_parameters": {"partial_rotary_factor": 2}}, "partial_rotary_factor to 2"),
         (LLAMA, {"hidden_size": "4096"}, "hidden_size must be a positive whole number"),
         (LLAMA, {"num_key_value_heads": 5}, "must divide"),
         ("gemma-2-2b-it", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
