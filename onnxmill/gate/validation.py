@@ -232,6 +232,8 @@ def _why_not_our_kernels(artifact: Path, spec: ModelSpec) -> list[str]:
         read_back(artifact, spec)
     except (KernelsUnavailable, UnknownGraphError) as error:
         return [f"onnxmill's kernels were not checked, only the stock operators. {error}"]
+    except BadInputError:
+        pass  # The artifact is damaged, and loading it on our kernels will refuse it for that.
     return []
 
 

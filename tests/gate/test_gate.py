@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from safetensors.torch import load_file, save_file
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, WEIGHTS
 from onnxmill.config.gate import GateSettings
@@ -20,6 +19,7 @@ from onnxmill.gate.prompts import filler
 from onnxmill.gate.reference import reference_logits
 from onnxmill.gate.reference.scoring import run_reference
 from onnxmill.system.isolation import run_isolated
+from tests.gate.editing import edit_tensor
 from tests.support import models
 from tests.support.missing_library import without_library
 from tests.support.models import tiny_model
@@ -60,11 +60,6 @@ def edit_json(file, change):
     content = json.loads(file.read_text())
     change(content)
     file.write_text(json.dumps(content))
-
-
-def edit_tensor(folder, name, change):
-    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    save_file(tensors | {name: change(tensors[name])}, folder / "model.safetensors")
 
 
 def edit_graph(file, change):

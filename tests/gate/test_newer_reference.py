@@ -6,14 +6,14 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from onnxmill.errors import BadInputError
 from onnxmill.gate import reference
-from onnxmill.gate.reference import blocks, experts, reference_logits
+from onnxmill.gate.reference import blocks, experts, loading, reference_logits
 from onnxmill.gate.reference.weights import WeightFiles
 from tests.export.running import random_rows
+from tests.gate.editing import edit_tensors
 from tests.support.models import NEWER, tiny_model
 
 ROWS = random_rows(150, 9, 1)
@@ -33,18 +33,12 @@ def reads(monkeypatch):
     return seen
 
 
-def edit_tensors(folder, change):
-    file = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    save_file(tensors, file)
-
-
 @pytest.mark.parametrize("name", NEWER)
 def test_it_equals_from_pretrained(tmp_path, monkeypatch, name):
     monkeypatch.setattr(blocks, "BLOCK_FLOATS", 12_000)
     monkeypatch.setattr(blocks, "_MLP_POSITIONS", 64)
     monkeypatch.setattr(experts, "_CALL_TOKENS", 100)
+    monkeypatch.setattr(loading, "_HUGE_FLOATS", 1000)
     folder = tiny_model(tmp_path, name)
     multimodal = "text_config" in json.loads((folder / "config.json").read_text())
     loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM

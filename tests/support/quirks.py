@@ -79,7 +79,7 @@ def rope_of_layer(number):
 
 def rope_with(name, **settings):
     config = shrunken_config(name)
-    config["rope_scaling"] |= settings
+    config["rope_scaling"] = config["rope_scaling"] | settings
     return mixers(rope=scaled_rope(Config(config), HEAD_SIZE))
 
 
