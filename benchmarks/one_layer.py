@@ -85,7 +85,8 @@ def export(source: Path, precision: str, _threads: int | None) -> dict[str, floa
 
 def generate(source: Path, precision: str, threads: int | None) -> dict[str, float]:
     model = Model(source.with_suffix(f".{precision}"), threads=threads)
-    tokens = np.random.default_rng(0).integers(_SMALL_VOCABULARY, size=_PROMPT_TOKENS).tolist()
+    vocabulary = min(model.spec.vocab_size, _SMALL_VOCABULARY)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS).tolist()
 
     def answer(rows: int) -> None:
         body = {"max_tokens": _NEW_TOKENS, "temperature": 1, "ignore_eos": True}

@@ -6,7 +6,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, Provider
 from onnxmill.families.architecture import Architecture
 from onnxmill.graph.cached_attention import CachedAttention, Step
-from onnxmill.graph.decoder import Attend, Decoder
+from onnxmill.graph.decoder import Decoder
 from onnxmill.graph.description import METADATA_KEY, described, needs_description
 from onnxmill.graph.engine_linear import EngineProducts
 from onnxmill.graph.even_rows import logits_in_even_rows
@@ -14,6 +14,7 @@ from onnxmill.graph.index import BlockMatrix, WeightIndex
 from onnxmill.graph.int8_attention import Int8Attention
 from onnxmill.graph.linear import Products
 from onnxmill.graph.memories import layer_memories
+from onnxmill.graph.mixers import Attend
 from onnxmill.graph.packing import Packing
 from onnxmill.graph.padded_states import PaddedStates
 from onnxmill.graph.plain_attention import PlainAttention
