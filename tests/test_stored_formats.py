@@ -51,9 +51,10 @@ def test_an_int4_artifact_with_an_int8_cache_runs_on_both_paths():
 
 
 @pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
-def test_an_artifact_with_an_int8_cache_prefills_and_decodes_as_it_did(kernels):
-    model = onnxmill.load(FIXTURES / "format-2/artifact", kernels=kernels)
-    expected, decoded = np.load(FIXTURES / "format-2/logits.npz"), []
+@pytest.mark.parametrize("fixture", ["format-2", "format-3-artifact"])
+def test_an_artifact_of_a_later_format_prefills_and_decodes_as_it_did(fixture, kernels):
+    model = onnxmill.load(FIXTURES / fixture / "artifact", kernels=kernels)
+    expected, decoded = np.load(FIXTURES / fixture / "logits.npz"), []
     assert mean_kl([expected["prefilled"]], [model.logits(TOKENS)]) < 0.005
 
     # A near tie might fall the other way on another CPU.

@@ -10,7 +10,7 @@ from onnxmill.artifact import GENAI_CONFIG
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.source import tokenizer_files
 from tests.export.running import random_rows, source_model
-from tests.support.models import build
+from tests.support.models import build, tiny_model
 from tests.support.tokenizer_kinds import save_tokenizer
 
 genai = pytest.importorskip("onnxruntime_genai")
@@ -75,6 +75,27 @@ def test_token_ids_and_answers_alone_and_in_a_padded_batch(tmp_path, name, monke
         assert theirs.decode(theirs.encode(text)) == text
 
     prompts = random_rows(35, 28)
+    expected = engine_answers(artifact, prompts)
+    assert genai_answers(artifact, prompts[:1]) == expected[:1]
+    assert genai_answers(artifact, prompts) == expected
+
+
+# One for each thing that it must find in the graph, or run.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SmolLM3-3B",
+        "Ministral-3-3B-2512",
+        "gemma-4-E2B-it",
+        "gemma-4-26B-A4B",
+        "gpt-oss-20b",
+        "Qwen3.5-35B-A3B",
+        "LFM2-1.2B",
+    ],
+)
+def test_newer_families_answer_alone_and_in_a_padded_batch(tmp_path, name):
+    artifact = build(tiny_model(tmp_path / "source", name), tmp_path / "out", "fp32")
+    prompts = random_rows(45, 28, 2)
     expected = engine_answers(artifact, prompts)
     assert genai_answers(artifact, prompts[:1]) == expected[:1]
     assert genai_answers(artifact, prompts) == expected

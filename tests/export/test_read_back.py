@@ -1,7 +1,10 @@
 """What is read back from an artifact is what was written, and nothing else is accepted."""
 
+import json
 import shutil
 from dataclasses import astuple, replace
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 import onnx
@@ -19,9 +22,12 @@ from onnxmill.quantize.blocks import BlockScheme, quantize_blocks
 from tests.export.running import source_model
 from tests.export.test_families import MODELS
 from tests.export.test_unlike_layers import with_second_layer
+from tests.support.models import NEWER, tiny_model
 from tests.test_stored_formats import FIXTURES
 
 WITH_SUBGRAPHS = FIXTURES / "format-2-int4/artifact"
+DESCRIBED = FIXTURES / "format-3-artifact/artifact"
+NOTHING_NEW = ("granite-3.3-8b-instruct", "ministral", "qwen3-yarn")
 
 
 def read(folder):
@@ -71,6 +77,14 @@ def test_every_family_precision_and_cache(tmp_path, round_trip, name):
     for precision in ("fp32", "int8", "int4"):
         for int8_cache in (False, True):
             round_trip(exported, precision, int8_cache)
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_a_newer_family_has_the_oldest_format_that_holds_it(tmp_path, round_trip, name):
+    round_trip(native.export(tiny_model(tmp_path / "source", name)), "int8", int8_cache=False)
+    stated = onnx.load(tmp_path / ENGINE_GRAPH, load_external_data=False).metadata_props
+    expected = (1, 0) if name in NOTHING_NEW else (3, 1)
+    assert (ModelSpec.read(tmp_path).format_version, len(stated)) == expected
 
 
 @pytest.mark.parametrize("mlp", [("gelu",), ("gegelu",), ("gegelu", 3.0)])
@@ -177,3 +191,65 @@ def test_a_file_that_is_missing_or_cut_short_is_damage(tiny_int8, tmp_path, name
     file.unlink() if kept is None else file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(BadInputError, match=r"is damaged: .* Pull the model again"):
         read(file.parent)
+
+
+def redescribed(folder, edit):
+    shutil.copytree(DESCRIBED, folder, dirs_exist_ok=True)
+    model = onnx.load(folder / ENGINE_GRAPH, load_external_data=False)
+    [entry] = model.metadata_props
+    entry.value = edit(entry.value)
+    (folder / ENGINE_GRAPH).write_bytes(model.SerializeToString())
+    return folder
+
+
+def setting(path, value):
+    """None removes the key."""
+
+    def edit(text):
+        *way, last = (int(key) if key.isdigit() else key for key in path.split("/"))
+        holder = reduce(getitem, way, description := json.loads(text))
+        holder.pop(last) if value is None else holder.update({last: value})
+        return json.dumps(description)
+
+    return edit
+
+
+LAYERS, EXPERTS = "architecture/layers", "weights/experts/layers.1.experts"
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (lambda text: "", "no readable description"),
+        (lambda text: text[:-9], "no readable description"),
+        (setting(f"{LAYERS}/0/mixer/unheard", 1), "no readable description"),
+        (setting("architecture/norm_epsilon", float("nan")), "no readable description"),
+        (setting(f"{LAYERS}/1/mixer/window", -3), "impossible window of -3"),
+        (setting(f"{LAYERS}/1/mixer/window", 2**31), "impossible window"),
+        (setting(f"{LAYERS}/1/mixer/heads", 3), "impossible layer 1"),
+        (setting(f"{LAYERS}/1/mixer/rope/frequencies", [1.0] * 99), "impossible layer 1"),
+        (setting(f"{LAYERS}/1/mlp/active", 99), "impossible layer 1"),
+        (setting(f"{LAYERS}/0/mixer/key_heads", 3), "impossible layer 0"),
+        (setting(f"{LAYERS}/4/mixer/reads_layer", 0), "impossible layer 4"),
+        (setting(f"{LAYERS}/4/mixer/reads_layer", 1), "impossible layer 4"),
+        (setting(f"{LAYERS}/4/mixer/reads_layer", 4), "impossible layer 4"),
+        (setting(f"{LAYERS}/2/mixer/taps", 9), "describe different models"),
+        (setting("architecture/context_length", 9), "describe different models"),
+        (setting("weights/tensors/layers.1.sinks", None), "there is a layers.1.sinks"),
+        (setting(f"{LAYERS}/1/mixer/sinks", False), "there is a layers.1.sinks"),
+        (setting(f"{EXPERTS}.up", None), "there is a layers.1.experts.up"),
+        (setting(f"{EXPERTS}.up/count", 2), "shape of layers.1.experts.up"),
+        (setting(f"{LAYERS}/1/mlp/each/size", 64), "shape of layers.1.experts.gate"),
+        (setting("weights/tensors/rotary.1.sin/shape", [1, 4]), "shape of rotary.1.sin"),
+        (setting(f"{EXPERTS}.down/stacked/scales/offset", 2**30), "hold layers.1.experts.down"),
+        (setting(f"{EXPERTS}.down/stacked/codes/length", 4), "hold layers.1.experts.down"),
+    ],
+)
+def test_a_description_that_the_kernels_could_not_trust_is_damage(tmp_path, edit, problem):
+    with pytest.raises(BadInputError, match=f"is damaged: .*{problem}.* Pull the model again"):
+        read(redescribed(tmp_path, edit))
+
+
+def test_a_newer_description_asks_for_an_upgrade(tmp_path):
+    with pytest.raises(BadInputError, match=r"The description in .* Upgrade onnxmill"):
+        read(redescribed(tmp_path, setting("format_version", 2)))
