@@ -157,7 +157,8 @@ class CachedAttention:
             return x
         return self._tape.op(
             "com.microsoft.RotaryEmbedding",
-            *(x, rows or self._table_rows(mixer), *self._tables(number)),
+            *(x, rows or self._table_rows(mixer)),
+            *self._tables(number),
             num_heads=heads,
             rotary_embedding_dim=2 * turning_pairs(mixer),
         )

@@ -6,10 +6,10 @@ from onnxmill.graph.states import state_shapes
 
 
 def layer_memories(architecture: Architecture) -> tuple[LayerMemory, ...]:
-    return tuple(layer_memory(layer.mixer) for layer in architecture.layers)
+    return tuple(_memory(layer.mixer) for layer in architecture.layers)
 
 
-def layer_memory(mixer: Mixer) -> LayerMemory:
+def _memory(mixer: Mixer) -> LayerMemory:
     if isinstance(mixer, Attention) and mixer.reads_layer is None:
         return LayerMemory(kv=(mixer.kv_heads, mixer.head_size))
     return LayerMemory(states=state_shapes(mixer))
