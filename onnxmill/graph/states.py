@@ -86,8 +86,8 @@ class CachedStates:
         return self._keep(past, *outputs)
 
     def _past(self, number: int, kind: str) -> ir.Value:
-        shape = ["batch_size", *state_shapes(self._layers[number].mixer)[kind]]
-        return ir.val(f"past_state.{number}.{kind}", _FLOAT, ir.Shape(shape))
+        shape = ir.Shape(["batch_size", *state_shapes(self._layers[number].mixer)[kind]])
+        return ir.val(f"past_state.{number}.{kind}", _FLOAT, shape)
 
     def _keep(self, past: ir.Value, output: ir.Value, present: ir.Value) -> ir.Value:
         present.name = str(past.name).replace("past", "present")
@@ -125,8 +125,8 @@ class PlainStates:
     def _convolve(self, number: int, x: ir.Value) -> ir.Value:
         tape, (taps, bias) = self._tape, _filter(self._weights, number)
         channels, _, width = taps.shape
-        inputs = [_swap(tape, x), taps, bias] if bias else [_swap(tape, x), taps]
-        return _swap(tape, tape.op("Conv", *inputs, group=channels, pads=[width - 1, 0]))
+        x, tensors = _swap(tape, x), filter(None, (taps, bias))
+        return _swap(tape, tape.op("Conv", x, *tensors, group=channels, pads=[width - 1, 0]))
 
     def _delta_rule(self, number: int, rule: DeltaRule, x: ir.Value) -> ir.Value:
         tape, heads = self._tape, rule.value_heads

@@ -63,17 +63,19 @@ def test_batch_order_chunking_and_threads_change_no_bit(artifact, kernels):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"),
+    ("name", "precision", "sizes"),
     [
-        ("granite-3.1-1b-a400m-instruct", "int4"),
-        ("gemma-4-E2B-it", "int8"),
-        ("gemma-4-26B-A4B", "fp32"),
-        ("Qwen3.5-35B-A3B", "int8"),
-        ("LFM2-1.2B", "int4"),
+        ("granite-3.1-1b-a400m-instruct", "int4", {}),
+        # Heads as large as the real ones, whose products ONNX Runtime sums in several runs.
+        ("gemma-4-E2B-it", "fp32", {"global_head_dim": 512}),
+        ("Qwen3.5-35B-A3B", "int8", {"head_dim": 256}),
+        ("LFM2-1.2B", "int4", {}),
     ],
 )
-def test_nor_do_they_with_experts_states_or_unlike_layers(tmp_path, name, precision):
-    artifact = build(tiny_model(tmp_path / "source", name), tmp_path / precision, precision)
+def test_nor_do_they_with_experts_states_or_unlike_layers(tmp_path, name, precision, sizes):
+    artifact = build(
+        tiny_model(tmp_path / "source", name, **sizes), tmp_path / precision, precision
+    )
     setups = [SETUPS[0], SETUPS[2] | {"session_options": NO_SPINNING}]
     for kernels in ("onnxmill", "stock"):
         assert_same_bits(artifact, kernels, mixed_requests(longest=130), setups)

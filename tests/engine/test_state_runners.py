@@ -41,12 +41,14 @@ class RandomSearch:
 class Batch:
     """Writes tokens for its rows, and checks the cache and the state behind all logits."""
 
-    def __init__(self, paged, max_slots=96, cache_tokens=10**6, chunk_size=256, **rest):
+    def __init__(self, paged, max_slots=96, cache_tokens=10**6, chunk_size=256, seams=(), **rest):
         limits = self.limits = BatchLimits(
             max_slots, cache_tokens, chunk_size, **{"snapshots": 16} | rest
         )
         self.paged, self.chance = paged, random.Random(0)
-        self.graph = FakePagedStateGraph() if paged else FakeDenseStateGraph(limits.state_tokens)
+        self.graph = (
+            FakePagedStateGraph() if paged else FakeDenseStateGraph(limits.state_tokens, seams)
+        )
         holder = (PagedStateRunner if paged else PooledRunner)(self.graph, limits)
         self.scheduler = Scheduler(StatefulRunner(holder, limits), limits)
         self.starts, self.searches = {}, {}  # by unfinished row
@@ -102,11 +104,16 @@ class Batch:
         (self.scheduler.share if shared else self.scheduler.add)(rows)
 
     def _expected(self, row, position):
-        found = digests(row.tokens[: position + 1], self.limits.needs_long_rope(len(row.tokens)))
+        tokens, switch = row.tokens[: position + 1], self.limits.rope_switch
+        long_rope = self.limits.needs_long_rope(len(row.tokens))
         if self.paged:
+            found = digests(tokens, long_rope)
             return found, found[-1]
-        cache = expected_cache(row.tokens, self.starts[row], self.limits.rope_switch, 2)
-        return cache[: position + 1], found[-1]
+        prompt = max(self.starts[row], switch + 1 if long_rope else 0)
+        passed = sum(prompt > seam for seam in self.graph.seams)
+        found = digests(tokens[:prompt], long_rope + 2 * passed)
+        found += digests(tokens[prompt:], long_rope, found[-1])
+        return expected_cache(row.tokens, self.starts[row], switch, 2)[: len(tokens)], found[-1]
 
 
 def random_prompt(chance):
@@ -125,6 +132,7 @@ def test_every_row_and_beam_is_computed_as_it_would_be_alone(paged):
             chunk_size=chance.choice([2, 7, 40, 40, 256, 256]),
             rope_switch=chance.choice([None, None, None, 6, 40, 85]),
             kept_tokens=chance.choice([0, 48, 4096]),
+            seams=chance.choice([(), (64, 32)]),
             snapshots=chance.choice([0, 1, 2, 16]),
             state_tokens=0 if paged else chance.choice([1, 200]),
         )

@@ -78,6 +78,8 @@ class FakePool:
 class FakeGraph:
     """For the real `PooledRunner`. A pool counts for as long as anything refers to it."""
 
+    seams = ()
+
     def __init__(self, packs_prompts=False, shares_prefixes=True):
         self.packs_prompts = packs_prompts
         self.shares_prefixes = shares_prefixes

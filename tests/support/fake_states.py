@@ -11,24 +11,28 @@ from tests.support.fake_runner import FakeGraph
 _MODULUS = 16_777_213  # a prime that float32 holds exactly
 
 
-def digests(tokens, long_rope, start=0):
+def digests(tokens, regime, start=0):
     found = [start]
     for token in tokens:
-        found.append((found[-1] * 31_337 + 2 * token + long_rope + 1) % _MODULUS)
+        found.append((found[-1] * 31_337 + 8 * token + regime + 1) % _MODULUS)
     return found[1:]
 
 
-def carry_on(state, chunk):
+def carry_on(state, chunk, seams=()):
     """Returns the digest at each of the chunk's tokens."""
-    found = digests(chunk.tokens, chunk.row.long_rope, int(state[0]) if chunk.past else 0)
+    passed = chunk.is_prompt * sum(chunk.past + len(chunk.tokens) > seam for seam in seams)
+    regime = chunk.row.long_rope + 2 * passed
+    found = digests(chunk.tokens, regime, int(state[0]) if chunk.past else 0)
     state[0] = found[-1]
     return found
 
 
 class FakeDenseStateGraph(FakeGraph):
-    def __init__(self, state_tokens):
+    """A prompt chunk's digests also depend on how many of the seams it ends beyond."""
+
+    def __init__(self, state_tokens, seams=()):
         super().__init__()
-        self._state_tokens = state_tokens
+        self._state_tokens, self.seams = state_tokens, seams
         self.decoded = 0
 
     def allocate(self, slots, capacity):
@@ -48,7 +52,8 @@ class FakeDenseStateGraph(FakeGraph):
     def _run(self, pool, chunks, slots):
         found = []
         for chunk, slot in zip(chunks, slots, strict=True):
-            found += carry_on(pool.states[slot], chunk)[len(chunk.tokens) - chunk.scored :]
+            own = carry_on(pool.states[slot], chunk, self.seams)
+            found += own[len(own) - chunk.scored :]
         return list(zip(super()._run(pool, chunks, slots), found, strict=True))
 
 

@@ -11,6 +11,13 @@ from onnxmill.engine.row import Row
 Logits: TypeAlias = NDArray[np.float32]
 
 
+class Regime(NamedTuple):
+    """All that the bits of a prefilled token depend on, beside the tokens up to it."""
+
+    long_rope: bool = False
+    seam: int = 0  # the greatest of the runner's seams that the prompt is longer than
+
+
 class Capabilities(NamedTuple):
     packs_prompts: bool = False  # several in one call
     # With this, a call may have any chunks. Without it, a call has either prompts, or one answer
@@ -22,6 +29,13 @@ class Capabilities(NamedTuple):
     # A token gets the same bits prefilled or decoded, so several guessed ones can be tried at once.
     same_bits: bool = False
     has_states: bool = False  # A row's cache can then grow or start again, but not be cut back.
+    # A prompt chunk rounds one way if it ends within one of these lengths, and another way beyond.
+    seams: tuple[int, ...] = ()
+
+    def regime(self, row: Row) -> Regime:
+        """Of a row in prefill. Only rows of one regime share a prefix."""
+        passed = (seam for seam in self.seams if seam < len(row.tokens))
+        return Regime(row.long_rope, max(passed, default=0))
 
 
 class Chunk(NamedTuple):
@@ -89,8 +103,8 @@ class Runner(Protocol):
         up to `most`. Returns how many the row then has, which is at least `row.cached`."""
 
     def chunk_length(self, row: Row, most: int) -> int:
-        """How many tokens the row's next prompt chunk takes, given room for `most`. It may be less
-        than a page more. With 0, the row waits for another prompt in progress."""
+        """How many tokens the row's next prompt chunk takes, given room for `most`. It may be some
+        more. With 0, the row waits for another prompt in progress."""
 
     def fork(self, source: Row, target: Row, length: int) -> None:
         """Make the target's cache the first `length` tokens of the source's, or of its own.

@@ -20,6 +20,7 @@ _Cache: TypeAlias = NDArray[np.float32]  # [2 * layers, slots, kv_heads, capacit
 
 class OptimumGraph:
     packs_prompts = False
+    seams: tuple[int, ...] = ()
 
     def __init__(self, folder: Path, spec: ModelSpec, options: ort.SessionOptions) -> None:
         self._spec = spec

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnxmill.engine.limits import MIN_CHUNK, BatchLimits
 from onnxmill.engine.row import Row, shared_length
-from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Scores
+from onnxmill.engine.runners.interface import Capabilities, Chunk, Logits, Regime, Scores
 from onnxmill.engine.runners.snapshots import State, copy_state
 
 Cache = TypeVar("Cache")
@@ -30,6 +30,7 @@ class DenseGraph(Protocol[Cache]):
 
     packs_prompts: bool
     shares_prefixes: bool
+    seams: tuple[int, ...]
 
     def allocate(self, slots: int, capacity: int) -> Cache:
         """Room for `slots` rows of up to `capacity` tokens."""
@@ -51,7 +52,7 @@ class _Prefix(NamedTuple):
     """Tokens that a slot holds from prefill. They outlast their row, until overwritten."""
 
     tokens: Sequence[int] = ()
-    long_rope: bool = False
+    regime: Regime = Regime()
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ class PooledRunner:
             shares_prefixes=graph.shares_prefixes,
             least_chunk=MIN_CHUNK,
             cache_block=_ROUNDING,
+            seams=graph.seams,
         )
 
     @property
@@ -115,19 +117,23 @@ class PooledRunner:
 
     def share_prefix(self, row: Row, most: int) -> int:
         source = target = self._slots[row]
-        longest = row.cached
+        longest, regime = row.cached, self.capabilities.regime(row)
         if longest < most:
-            longest = _longer_match(target.prefix, row, 0, most)
+            longest = _longer_match(target.prefix, row, regime, 0, most)
             for pool in self._pools:
                 for number, prefix in pool.prefixes.items():
-                    if length := _longer_match(prefix, row, longest, most):
+                    if length := _longer_match(prefix, row, regime, longest, most):
                         source, longest = _Slot(pool, number), length
         self._copy(source, target, longest)
         self._offer_prefix(row, longest)
         return longest
 
     def chunk_length(self, row: Row, most: int) -> int:
-        return most
+        """Every chunk ends beyond the seams that its whole prompt does."""
+        seam = self.capabilities.regime(row).seam
+        if row.cached + most > seam:
+            return most
+        return (seam + 1 if len(row.tokens) > seam + MIN_CHUNK else len(row.tokens)) - row.cached
 
     def state(self, row: Row) -> State:
         pool, number = self._slots[row]
@@ -168,15 +174,15 @@ class PooledRunner:
     def _offer_prefix(self, row: Row, length: int) -> None:
         """Record that the first `length` tokens in the row's slot may be reused, and no more."""
         pool, number = self._slots[row]
-        pool.prefixes[number] = _Prefix(row.tokens[:length], row.long_rope)
+        pool.prefixes[number] = _Prefix(row.tokens[:length], self.capabilities.regime(row))
 
     def _copy(self, source: _Slot, target: _Slot, length: int) -> None:
         if source != target:
             self._graph.copy(
                 (source.pool.cache, source.number), (target.pool.cache, target.number), length
             )
-        tokens, long_rope = source.prefix
-        target.pool.prefixes[target.number] = _Prefix(tokens[:length], long_rope)
+        tokens, regime = source.prefix
+        target.pool.prefixes[target.number] = _Prefix(tokens[:length], regime)
 
     def _seat(self, row: Row, pool: _Pool) -> None:
         number = next(number for number in range(pool.slots) if number not in pool.rows)
@@ -276,10 +282,10 @@ def _slot_capacity(size: int) -> int:
     return -(-size // _ROUNDING) * _ROUNDING
 
 
-def _longer_match(prefix: _Prefix, row: Row, to_beat: int, most: int) -> int:
+def _longer_match(prefix: _Prefix, row: Row, regime: Regime, to_beat: int, most: int) -> int:
     """How many tokens the two start with, up to `most`; or 0 if not more than `to_beat`."""
     most = min(most, len(prefix.tokens))
-    if most <= to_beat or prefix.long_rope != row.long_rope:
+    if most <= to_beat or prefix.regime != regime:
         return 0
     if prefix.tokens[to_beat] != row.tokens[to_beat]:  # Rules out nearly every slot at once.
         return 0

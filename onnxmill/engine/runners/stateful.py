@@ -94,7 +94,7 @@ class StatefulRunner:
         self._inner.close()
 
     def _start_empty(self) -> None:
-        self._snapshots = Snapshots(self._limits.snapshots)
+        self._snapshots = Snapshots(self._limits.snapshots, self.capabilities.regime)
         self._stops = Stops(self.capabilities.least_chunk)
         # By row that has not begun: how many of its tokens the next one could take over.
         self._next_shares: dict[Row, int] = {}

@@ -18,6 +18,9 @@ from onnxmill.engine.runners.snapshots import State
 
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _ENVIRONMENT = threading.Lock()
+# ONNX Runtime sums a query's product with a key in runs of 128 dimensions, but in longer runs when
+# a call has few keys. By the number of keys up to which it does: the run that it uses with more.
+_RUNS = {64: 128, 32: 256, 16: 512}
 # Not every graph has the last three.
 _INPUT_TYPES = {
     "input_ids": np.int64,
@@ -46,6 +49,7 @@ class StockGraph:
         self._inputs = {graph_input.name for graph_input in self._session.get_inputs()}
         self.packs_prompts = "chunks" in self._inputs
         self.shares_prefixes = spec.batchable
+        self.seams = tuple(keys for keys, run in _RUNS.items() if spec.head_size > run)
 
     def allocate(self, slots: int, capacity: int) -> _Cache:
         spec = self._spec
