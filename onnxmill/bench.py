@@ -131,6 +131,7 @@ def _check_room(model: Model, workload: Workload) -> None:
         logger.warning("This model takes one row at a time, so the batch runs in turns.")
     block = model.capabilities.cache_block
     needed = length if rows == 1 else rows * block * math.ceil(length / block)
+    needed += (rows - 1) * model.limits.state_tokens
     if needed > room:
         raise BadInputError(
             f"This batch needs a cache of {needed:,} tokens, and the memory budget has room for "
