@@ -30,7 +30,7 @@ from onnxmill.gate.engine_graph import follow, run_engine
 from onnxmill.gate.figures import OUR_KERNELS, LayerDeviation, Perplexity
 from onnxmill.gate.layers import layers_graph, measure_layers
 from onnxmill.gate.metrics import TraceDistances, UnscorableError
-from onnxmill.gate.passes import ReferencePlan, Tie
+from onnxmill.gate.passes import Pass, ReferencePlan, Tie
 from onnxmill.gate.plain_graphs import run_genai_graph, run_logits_graph
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, filler
 from onnxmill.gate.reference import check_transformers, runs_remote_code
@@ -91,6 +91,9 @@ def validate(
     scored = {"prompt_count": len(cases), "positions": sum(case.new_tokens for case in cases)}
     limits = settings.limits(spec.precision)
 
+    def rerun(passes: list[Pass]) -> list[list[Tie]]:
+        return run_isolated(rerun_reference, model, trust_remote_code, passes, progress=progress)
+
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gate-", dir=work) as folder:
         scratch = Path(folder)
@@ -118,11 +121,8 @@ def validate(
         )
         scores, perplexity, unscorable = _score_graphs(traces, plan, spec, progress)
         if any(findings.ties):
-            rerun = partial(run_isolated, rerun_reference, model, trust_remote_code)
             suspects = _suspects(scores, plan, findings.ties, limits)
-            settled = ties.settle(
-                suspects, partial(rerun, progress=progress), scratch, spec.masked_token_ids
-            )
+            settled = ties.settle(suspects, rerun, scratch, spec.masked_token_ids)
             nearest = (row.score for row in settled)
             scores = {graph: list(islice(nearest, len(own))) for graph, own in scores.items()}
             notes += ties.notes(settled)
