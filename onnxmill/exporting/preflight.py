@@ -12,7 +12,7 @@ from onnxmill.exporting.exporters import exporter_for
 from onnxmill.gate.reference import check_transformers
 from onnxmill.prompts.recipe_files import read_prompt_file
 from onnxmill.source.adapters.config import MERGE_IT
-from onnxmill.source.adapters.staging import AdaptedSource, with_base
+from onnxmill.source.adapters.source import AdaptedSource, with_base
 from onnxmill.source.download import Source, resolve_source
 from onnxmill.source.files import CONFIG, is_adapter
 from onnxmill.source.patches import require_trust

@@ -16,7 +16,7 @@ from onnxmill.gate import validation as gate
 from onnxmill.gate.reference import check_transformers
 from onnxmill.gate.report import PAGE, PARITY_JSON, Origin, Report
 from onnxmill.progress import Progress
-from onnxmill.source.adapters.staging import AdaptedSource
+from onnxmill.source.adapters.source import AdaptedSource
 from onnxmill.source.download import Source
 from onnxmill.source.patches import PatchRecord, plan_patches, write_patched
 from onnxmill.source.tokenizer_files import convert_tokenizer

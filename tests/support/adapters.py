@@ -5,7 +5,7 @@ import warnings
 import torch
 from transformers import AutoModelForCausalLM
 
-from onnxmill.source.adapters.staging import with_base
+from onnxmill.source.adapters.source import with_base
 from onnxmill.source.download import resolve_source
 
 
