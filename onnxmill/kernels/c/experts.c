@@ -25,11 +25,10 @@ typedef struct {
     const float *residual;
     Factor gate_tokens, up_tokens; // each token once
     bool rounds_twice;             // Otherwise the gate's tiles serve both.
-    Product inner, outer;          // of the sorted rows: gate and up, and then down
+    Product inner;                 // gate and up, of the sorted rows
+    Scatter outer;                 // and then down
 
     Band *expert_rows;
-    int32_t *row_tokens;
-    float *row_shares;
     ExpertBand *bands; // One more follows the last, to fetch ahead for.
     int64_t tiles, band_count, strips, strip_ranges;
 } Job;
@@ -43,7 +42,7 @@ static void route_tile(const void *data, int64_t tile) {
         target->prepare(&job->gate_tokens, token);
         if (job->rounds_twice) target->prepare(&job->up_tokens, token);
     }
-    int64_t width = job->outer.first.matrix->outputs;
+    int64_t width = job->outer.factor.matrix->outputs;
     size_t bytes = sizeof(float) * (size_t)((end - first) * width);
     if (job->residual)
         memcpy(job->outer.y + first * width, job->residual + first * width, bytes);
@@ -62,22 +61,22 @@ static void sort_by_expert(Job *job) {
         if (count) rows += padded(count, job->target->tile_rows);
     }
     job->tiles = rows / job->target->tile_rows;
-    for (int64_t row = 0; row < rows; row++) job->row_tokens[row] = NO_TOKEN;
+    for (int64_t row = 0; row < rows; row++) job->outer.tokens[row] = NO_TOKEN;
     for (int32_t token = 0; token < job->tokens; token++)
         for (int64_t i = token * r->active; i < (token + 1) * r->active; i++) {
             int64_t row = job->expert_rows[r->chosen[i]].end++;
-            job->row_tokens[row] = token, job->row_shares[row] = r->shares[i];
+            job->outer.tokens[row] = token, job->outer.shares[row] = r->shares[i];
         }
 }
 
 #define EACH_TAKEN_ROW(row, job, tile) \
     for (int64_t row = tile * job->target->tile_rows; \
-         row < (tile + 1) * job->target->tile_rows && job->row_tokens[row] != NO_TOKEN; row++)
+         row < (tile + 1) * job->target->tile_rows && job->outer.tokens[row] != NO_TOKEN; row++)
 
 static void gather_tile(const void *data, int64_t tile) {
     const Job *job = data;
     EACH_TAKEN_ROW (row, job, tile) {
-        int64_t token = job->row_tokens[row];
+        int64_t token = job->outer.tokens[row];
         job->target->copy_row(&job->gate_tokens, token, &job->inner.first, row);
         if (job->rounds_twice)
             job->target->copy_row(&job->up_tokens, token, &job->inner.second, row);
@@ -86,7 +85,7 @@ static void gather_tile(const void *data, int64_t tile) {
 
 static void prepare_outer_tile(const void *data, int64_t tile) {
     const Job *job = data;
-    EACH_TAKEN_ROW (row, job, tile) job->target->prepare(&job->outer.first, row);
+    EACH_TAKEN_ROW (row, job, tile) job->target->prepare(&job->outer.factor, row);
 }
 
 // For the product with this matrix. Returns that product's cost.
@@ -126,8 +125,8 @@ static void multiply_outer(const void *data, int64_t range) {
         int64_t next_start = band[1].expert * strips + (i < last_band ? first : end);
         for (int64_t own = first; own < end; own++) {
             int64_t strip = band->expert * strips + own;
-            job->target->multiply(&job->outer, strip, own + 1 < end ? strip + 1 : next_start,
-                                  band->rows);
+            job->target->scatter(&job->outer, strip, own + 1 < end ? strip + 1 : next_start,
+                                 band->rows);
         }
     }
 }
@@ -136,14 +135,14 @@ static void multiply_outer(const void *data, int64_t range) {
 static uintptr_t lay_out(Job *job, uintptr_t start) {
     const Target *target = job->target;
     Routing *r = &job->routing;
-    Factor *gate = &job->inner.first, *up = &job->inner.second, *down = &job->outer.first;
+    Factor *gate = &job->inner.first, *up = &job->inner.second, *down = &job->outer.factor;
     int64_t choices = job->tokens * r->active, token_tiles = parts(job->tokens, target->tile_rows);
     int64_t tiles = choices / target->tile_rows + least(r->experts, choices);
     int64_t rows = tiles * target->tile_rows;
 #define PLACE(array, count) \
     (array = (void *)start, start += (uintptr_t)padded((count) * (int64_t)sizeof *array, 64))
     PLACE(r->chosen, choices), PLACE(r->shares, choices);
-    PLACE(job->row_tokens, rows), PLACE(job->row_shares, rows);
+    PLACE(job->outer.tokens, rows), PLACE(job->outer.shares, rows);
     PLACE(job->expert_rows, r->experts), PLACE(job->bands, tiles + 1);
     PLACE(job->gate_tokens.tiles, token_tiles * target->tile_bytes(gate->matrix));
     PLACE(gate->tiles, tiles * target->tile_bytes(gate->matrix));
@@ -156,7 +155,6 @@ static uintptr_t lay_out(Job *job, uintptr_t start) {
     PLACE(down->tiles, tiles * target->tile_bytes(down->matrix));
 #undef PLACE
     down->x = job->inner.y;
-    job->outer.places = job->row_tokens, job->outer.shares = job->row_shares;
     return start;
 }
 
@@ -164,7 +162,7 @@ static Error compute(Call *call, Job *job) {
     void *scratch = malloc(lay_out(job, 0) + 64);
     REQUIRE(scratch, NO_MEMORY);
     lay_out(job, (uintptr_t)scratch + -(uintptr_t)scratch % 64);
-    const Matrix *gate = job->inner.first.matrix, *down = job->outer.first.matrix;
+    const Matrix *gate = job->inner.first.matrix, *down = job->outer.factor.matrix;
     int64_t tokens = job->tokens, choices = tokens * job->routing.active;
 
     spread(call, parts(tokens, job->target->tile_rows), tokens * gate->inputs, route_tile, job);
@@ -222,10 +220,7 @@ static Error run(Call *call, const Target *target) {
                   (Activation)attributes[ACTIVATION].whole,
                   .scale = 1,
                   .limit = attributes[LIMIT].real},
-        .outer = {{.balance = in[DOWN_BALANCE].data, .matrix = down},
-                  .scale = 1,
-                  .residual = y,
-                  .y = y},
+        .outer = {{.balance = in[DOWN_BALANCE].data, .matrix = down}, .y = y},
     };
     job.rounds_twice = !round_alike(&job.gate_tokens, &job.up_tokens);
     return compute(call, &job);

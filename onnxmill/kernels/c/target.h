@@ -60,10 +60,14 @@ typedef struct {
     float limit; // gegelu's clip or the soft cap
     const float *residual;
     float *y; // [rows, outputs]
-    // If given, each row is multiplied by its share, and takes this place in `residual` and `y`.
-    const float *shares;
-    const int32_t *places;
 } Product;
+
+// y[tokens[row]] += shares[row] * that row of the product.
+typedef struct {
+    Factor factor;
+    int32_t *tokens;
+    float *shares, *y;
+} Scatter;
 
 // Some rows, the first of which starts a tile.
 typedef struct {
@@ -160,6 +164,7 @@ typedef struct {
     void (*copy_row)(const Factor *from, int64_t from_row, const Factor *to, int64_t to_row);
     // Strips count on through the experts. `next_strip` is fetched from memory meanwhile.
     void (*multiply)(const Product *, int64_t strip, int64_t next_strip, Band);
+    void (*scatter)(const Scatter *, int64_t strip, int64_t next_strip, Band);
     void (*route)(const Routing *, int64_t token);
     void (*add_norm)(const Norm *, const float *x, const float *residual, int64_t width, float *y);
 

@@ -120,11 +120,13 @@ INLINE Cursor start(const Factor *factor, int64_t strip, int64_t next_strip, Ban
     };
 }
 
-INLINE int64_t place(const Product *p, int64_t row) { return p->places ? p->places[row] : row; }
+INLINE int64_t first_output(const Matrix *m, int64_t strip) {
+    return strip % strip_count(m) * STRIP;
+}
 
 static void multiply(const Product *product, int64_t strip, int64_t next_strip, Band band) {
     const Product p = *product;
-    int64_t outputs = p.first.matrix->outputs, column = strip % strip_count(p.first.matrix) * STRIP;
+    int64_t outputs = p.first.matrix->outputs, column = first_output(p.first.matrix, strip);
     Cursor first = start(&p.first, strip, next_strip, band);
     Cursor second = p.second.matrix ? start(&p.second, strip, next_strip, band) : (Cursor){};
     for (int64_t row = band.first; row < band.end; row += TILE_ROWS) {
@@ -132,7 +134,7 @@ static void multiply(const Product *product, int64_t strip, int64_t next_strip, 
         // Their place arrives while the results are computed.
         for (int64_t r = row; r < row + rows; r++)
             EACH_VECTOR (v) {
-                int64_t at = place(&p, r) * outputs + column + v * LANES;
+                int64_t at = r * outputs + column + v * LANES;
                 prefetch_to_write((uintptr_t)p.y + 4 * (uintptr_t)at);
                 if (p.residual) prefetch((uintptr_t)p.residual + 4 * (uintptr_t)at);
             }
@@ -141,12 +143,33 @@ static void multiply(const Product *product, int64_t strip, int64_t next_strip, 
         if (second.matrix) multiply_tile(rows, &second, factors);
         for (int64_t r = 0; r < rows; r++)
             EACH_VECTOR (v) {
-                int64_t at = column + v * LANES, line = place(&p, row + r) * outputs;
+                int64_t at = column + v * LANES, line = (row + r) * outputs;
                 Floats y = activate(p.activation, p.limit, totals[r][v] * p.scale);
                 if (second.matrix) y *= gate_factor(p.activation, p.limit, factors[r][v]);
-                if (p.shares) y *= p.shares[row + r];
                 if (p.residual) y += load_at(p.residual + line, at, outputs);
                 store_at(p.y + line, at, outputs, y);
+            }
+    }
+}
+
+static void scatter(const Scatter *given, int64_t strip, int64_t next_strip, Band band) {
+    const Scatter s = *given;
+    int64_t outputs = s.factor.matrix->outputs, column = first_output(s.factor.matrix, strip);
+    Cursor cursor = start(&s.factor, strip, next_strip, band);
+    for (int64_t row = band.first; row < band.end; row += TILE_ROWS) {
+        int64_t rows = least(TILE_ROWS, band.end - row);
+        for (int64_t r = row; r < row + rows; r++)
+            EACH_VECTOR (v)
+                prefetch_to_write((uintptr_t)(s.y + s.tokens[r] * outputs + column) +
+                                  sizeof(Floats) * (size_t)v);
+        Totals totals;
+        multiply_tile(rows, &cursor, totals);
+        for (int64_t r = 0; r < rows; r++)
+            EACH_VECTOR (v) {
+                float *y = s.y + s.tokens[row + r] * outputs;
+                int64_t at = column + v * LANES;
+                store_at(y, at, outputs,
+                         totals[r][v] * s.shares[row + r] + load_at(y, at, outputs));
             }
     }
 }

@@ -16,6 +16,7 @@ const Target TARGET = {
     .prepare = prepare,
     .copy_row = copy_row,
     .multiply = multiply,
+    .scatter = scatter,
     .route = route,
     .add_norm = add_norm,
     .remember = remember,
