@@ -13,6 +13,7 @@ from onnxmill.engine.row import shared_length
 from onnxmill.engine.runners.session import session_options
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.schemes import is_token_table
+from onnxmill.families.architecture import Experts
 
 _WIDTH = 2048
 _PRODUCT = f"""
@@ -37,8 +38,10 @@ def best_int8_rate(threads: int) -> float:
 def operations(model: Path, prompts: list[list[int]], lengths: list[int]) -> int:
     """In products with the weights, each shared prefix counted once. Attention is left out."""
     exported = native.export(model)
+    mlps = (layer.mlp for layer in exported.architecture.layers)
+    active = next((mlp.active / mlp.count for mlp in mlps if isinstance(mlp, Experts)), 1)
     layers = sum(
-        math.prod(weight.shape)
+        round(math.prod(weight.shape) * (active if ".experts." in name else 1))
         for name, weight in exported.weights.items()
         if len(weight.shape) == 2 and not is_token_table(name)
     )

@@ -25,10 +25,11 @@ def main() -> None:
     entries = [Entry(name, given.model, given.threads) for name in given.entries]
 
     limit, rates = best_int8_rate(given.threads), {}
-    print(f"ONNX Runtime's best int8 rate here: {limit / 1e9:.0f} GOP/s")
     for file in given.files:
         work = read_work(file, given.model, given.every)
         runs = take_turns(entries, work, given.rounds)
+        limit = max(limit, best_int8_rate(given.threads))  # A busy host lowers any one reading.
+        print(f"\nONNX Runtime's best int8 rate here: {limit / 1e9:.0f} GOP/s")
         seconds = {name: medians(results)["seconds"] for name, results in runs.items()}
         least = operations(given.model, work["prompts"], work["lengths"]) / limit
         shares = {name: {"Of the limit": f"{least / seconds[name]:.0%}"} for name in runs}
