@@ -11,6 +11,8 @@ from onnxmill.errors import BadInputError, RequestError
 from onnxmill.source.chat_template import ChatTemplate
 
 _ANSWER, _FOLLOW_UP = "Zanzibar", "Quito"
+# A turn in channels is several messages. The token that closes one also closes the reasoning.
+_CHANNEL = "<|channel|>"
 _CHAT = (
     {"role": "user", "content": "Hello"},
     {"role": "assistant", "content": _ANSWER},
@@ -68,5 +70,6 @@ def _between_turns(settings: dict[str, Any]) -> str:
         text = template.render(_CHAT, datetime.now())
     except (BadInputError, RequestError):  # The gate judges the template itself.
         return ""
-    between, found, _ = text.partition(_ANSWER)[2].partition(_FOLLOW_UP)
-    return between if found else ""
+    before, _, after = text.partition(_ANSWER)
+    between, found, _ = after.partition(_FOLLOW_UP)
+    return between if found and _CHANNEL not in before else ""

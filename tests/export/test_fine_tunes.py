@@ -164,6 +164,7 @@ def test_answers_end_at_the_token_that_ends_the_templates_turns(source):
         ("\n### Next: <|im_start|>", (0,)),
         ("{{ raise_exception('One turn only') }}", (0,)),
         ("{% broken", (0,)),
+        ("<|im_end|><|channel|>final", (0,)),  # as gpt-oss, which would stop after its reasoning
     ],
 )
 def test_only_a_token_that_closes_an_answer_with_no_eos_becomes_one(source, closing, ends):
