@@ -18,7 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.source import tiktoken_vocabulary
 from onnxmill.source.prompt_marks import unnamed_turn_end, without_appended_end
-from onnxmill.source.tokenizer_settings import ROLES, read_json, read_settings
+from onnxmill.source.tokenizer_settings import ROLES, processor_template, read_json, read_settings
 from onnxmill.system.isolation import run_isolated
 
 TOKENIZER = "tokenizer.json"
@@ -66,6 +66,9 @@ def convert_tokenizer(model: Path) -> ConvertedTokenizer:
         configs[0] = text | {key: value for key, value in configs[0].items() if value is not None}
     ends: set[int] = set()
     repairs = []
+    if "chat_template" not in settings and (template := processor_template(model)):
+        settings["chat_template"] = template
+        repairs.append("the processor's chat template")
 
     if (model / tiktoken_vocabulary.FILE).exists():
         tokenizer = tiktoken_vocabulary.convert(model / tiktoken_vocabulary.FILE)
@@ -131,7 +134,7 @@ def _load(model: Path) -> tuple[Tokenizer, bool]:
             raise BadInputError(
                 f"The model has no tokenizer: none of {TOKENIZER}, "
                 f"{', '.join(_OLDER_VOCABULARIES)} is there. Call the tokenizer's "
-                "`save_pretrained` on the model's folder."
+                "`save_pretrained` on the model's folder. Mistral's tekken.json is not read."
             )
         text, overruled = run_isolated(_convert_with_transformers, model)
         return Tokenizer.from_str(text), overruled

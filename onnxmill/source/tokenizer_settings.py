@@ -62,6 +62,12 @@ def read_settings(model: Path) -> dict[str, Any]:
     }
 
 
+def processor_template(model: Path) -> str | None:
+    """A multimodal model may keep its chat template with its processor alone."""
+    template = read_json(model / "chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None
+
+
 def _text(token: str | dict[str, Any]) -> str:
     text = token["content"] if isinstance(token, dict) else token
     if not isinstance(text, str):

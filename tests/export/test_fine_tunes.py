@@ -176,6 +176,20 @@ def test_only_a_token_that_closes_an_answer_with_no_eos_becomes_one(source, clos
     assert bool(converted.repairs) == (len(ends) > 1)
 
 
+def test_a_template_that_only_the_processor_has_is_used(source):
+    own = convert_tokenizer(source)
+    template = json.loads(own.files["tokenizer_config.json"])["chat_template"]
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": "another"}))
+    assert convert_tokenizer(source) == own
+
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (source / "chat_template.jinja").unlink(missing_ok=True)
+    update_json(source / "tokenizer_config.json", chat_template=None)
+    artifact, _ = build_and_pass(source)
+    assert (artifact / "tokenizer_config.json").read_bytes() == own.files["tokenizer_config.json"]
+    assert convert_tokenizer(source).repairs == ("the processor's chat template",)
+
+
 @pytest.mark.parametrize("kind", ["smollm2", "llama3", "llama2"])
 def test_a_model_keeps_another_familys_tokenizer_and_damage_is_still_seen(tmp_path, kind, caplog):
     source = save_tokenizer(tiny_model(tmp_path / "source", "Qwen2.5-0.5B"), kind)

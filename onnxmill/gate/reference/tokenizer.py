@@ -15,6 +15,7 @@ from onnxmill.engine.request import RequestError
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.gate.prompts import GatePrompt, shipped_prompts
 from onnxmill.gate.reference import runs_remote_code
+from onnxmill.source.tokenizer_settings import processor_template
 
 _AWKWARD_TEXTS = (
     "  leading spaces,   runs\tand a trailing one ",
@@ -54,6 +55,7 @@ def compare_tokenizers(
             "gives other ids than the model's own tokenizer files. The artifact follows the files."
         )
         theirs = saved
+    theirs.chat_template = theirs.chat_template or processor_template(model)
     ends = {theirs.eos_token_id, *ModelSpec.read(artifact).eos_token_ids}
     differences = {
         "texts get other token ids": [
