@@ -128,10 +128,13 @@ class Weight:
         step = max(1, _BLOCK_ELEMENTS // int(np.prod(piece.shape[1:])))
         for start in range(0, len(piece.indices), step):
             rows = _as_slice(piece.indices[start : start + step])
-            block = whole[rows] if piece.place else self.checkpoint.read(piece.tensor, rows)
-            yield np.ascontiguousarray(
-                block[:, _as_slice(piece.columns)] if piece.columns else block
-            )
+            if piece.place:
+                block = whole[rows]
+            elif piece.columns:
+                block = self.checkpoint.read_columns(piece.tensor, rows, _as_slice(piece.columns))
+            else:
+                block = self.checkpoint.read(piece.tensor, rows)
+            yield np.ascontiguousarray(block)
 
 
 def _as_slice(indices: range) -> slice:

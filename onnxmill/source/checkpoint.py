@@ -49,6 +49,14 @@ class Checkpoint:
         tensor = self._tensors[name]
         return tensor.read(range(tensor.shape[0])[rows])
 
+    def read_columns(self, name: str, rows: slice, columns: slice) -> NDArray[np.float32]:
+        """Gemma 4's largest table is read once for each layer, so only that share is converted."""
+        tensor = self._tensors[name]
+        if not isinstance(tensor, TensorInFile):
+            return self.read(name, rows)[:, columns]
+        self.check_readable(name)
+        return tensor.read_stored(range(tensor.shape[0])[rows])[:, columns].astype(np.float32)
+
 
 def _find_tensors(folder: Path) -> dict[str, TensorInFile]:
     for file_name in ("model.safetensors", "pytorch_model.bin"):
