@@ -14,7 +14,7 @@ from onnxmill.batch.job import Job, PinnedModel
 from onnxmill.batch.supervisor import Supervisor
 from onnxmill.config.job import JobParameters
 from onnxmill.config.runtime import RuntimeSettings
-from onnxmill.engine.limits import THREADS_PER_BATCH, token_bytes
+from onnxmill.engine.limits import THREADS_PER_BATCH, context_bytes
 from onnxmill.errors import BadInputError
 from onnxmill.store.cache import open_model
 from onnxmill.system.resources import available_memory
@@ -120,7 +120,7 @@ def _rows_left(params: JobParameters, job: Job) -> int:
 def _worker_bytes(model: Path) -> int:
     """With a cache for the whole context, so that no row fails which one process would answer."""
     spec, weights = ModelSpec.read(model), sum(file.stat().st_size for file in model.iterdir())
-    return weights + max(weights, spec.context_length * token_bytes(spec)) + _SPARE_BYTES
+    return weights + max(weights, context_bytes(spec)) + _SPARE_BYTES
 
 
 def _sized_by_hand(params: JobParameters) -> bool:

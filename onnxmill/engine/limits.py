@@ -95,11 +95,14 @@ def choose_limits(
     state, states, snapshots = _state_bytes(spec, page_bytes), 1, 0
     if state:
         spare = max(room - _call_bytes(spec, max_slots, chunk_size, page_bytes) - state, 0)
-        snapshots = min(int(spare * _SNAPSHOTS_SHARE) // state, _MOST_SNAPSHOTS)
+        for_snapshots = int(spare * _SNAPSHOTS_SHARE)
         if page_bytes:  # Memory that pages have taken cannot hold states later, so it is set aside.
-            if not slots_are_stated:
+            if slots_are_stated:
+                for_snapshots = int(max(spare - (max_slots - 1) * state, 0) * _SNAPSHOTS_SHARE)
+            else:
                 max_slots = min(max_slots, 1 + int(spare * _STATES_SHARE) // state)
             states = max_slots
+        snapshots = min(for_snapshots // state, _MOST_SNAPSHOTS)
     room -= (states + snapshots) * state
 
     cache_tokens = _cache_tokens(spec, room, max_slots, chunk_size, page_bytes)
@@ -107,9 +110,10 @@ def choose_limits(
         fixed = weight_bytes + _call_bytes(spec, max_slots, chunk_size, page_bytes)
         fixed += (page_bytes or 0) + states * state
         source = "is free for it" if memory is None else "is allowed"
+        fewer = " lower `max_slots`," if slots_are_stated and states > 1 else ""
         raise BadInputError(
             f"The model needs over {format_size(fixed)} of memory, and {format_size(budget)} "
-            f"{source}. Allow more with `memory`, or export at a lower precision."
+            f"{source}. Allow more with `memory`,{fewer} or export at a lower precision."
         )
     return BatchLimits(
         max_slots=max_slots if spec.batchable else 1,
@@ -159,6 +163,12 @@ def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
     if spec.kv_type == "int8":  # One layer's keys and values, as codes and as floats.
         working += 2 * (1 + 4) * spec.kv_heads * spec.head_size
     return _cached_bytes(spec) + working
+
+
+def context_bytes(spec: ModelSpec) -> int:
+    """What a budget needs for its cache to hold one row as long as the context."""
+    share = 1 - _SNAPSHOTS_SHARE - _STATES_SHARE if spec.state_shapes else 1
+    return math.ceil(spec.context_length * token_bytes(spec) / share)
 
 
 def _cached_bytes(spec: ModelSpec) -> int:

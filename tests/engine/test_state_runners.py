@@ -219,15 +219,19 @@ def test_beams_that_get_their_slots_late_fall_into_step(paged):
     assert batch.graph.decoded < 2 * 12 + 4 * 70
 
 
-@pytest.mark.parametrize("memory", [12 * 10**8, 2 * 10**9, 10**10])
-def test_states_and_snapshots_count_against_the_budget(paged, memory):
+def spec_with_states():
     rule = LayerMemory(states={"convolution": (6144, 3), "recurrent": (16, 128, 128)})
     sizes = {"vocab_size": 1000, "context_length": 4096, "heads": 8, "kv_heads": 2}
-    spec = ModelSpec(
+    return ModelSpec(
         **{"model_type": "any", "precision": "int8", "graphs": (), "format_version": 3} | sizes,
         **{"layers": 24, "head_size": 256},
         memories=(rule, rule, rule, LayerMemory(kv=(2, 256))) * 6,
     )
+
+
+@pytest.mark.parametrize("memory", [12 * 10**8, 2 * 10**9, 10**10])
+def test_states_and_snapshots_count_against_the_budget(paged, memory):
+    spec = spec_with_states()
     state, weights = 18 * 4 * (6144 * 3 + 16 * 128 * 128), 10**9
     page_bytes = PageLayout.of(spec).page_bytes if paged else None
     limits = choose_limits(spec, weights, memory, page_bytes=page_bytes)
@@ -240,3 +244,14 @@ def test_states_and_snapshots_count_against_the_budget(paged, memory):
     assert limits.snapshots or memory < 2 * 10**9
     with pytest.raises(BadInputError, match="needs over"):
         choose_limits(spec, weights, weights + 4 * 10**7, page_bytes=page_bytes)
+
+
+def test_stated_slots_get_their_states_before_any_snapshot_is_kept(paged):
+    spec = spec_with_states()
+    stated = {"max_slots": 45, "page_bytes": PageLayout.of(spec).page_bytes if paged else None}
+    limits = choose_limits(spec, 10**9, 2 * 10**9, **stated)
+    assert limits.max_slots == 45
+    assert bool(limits.snapshots) != paged  # A dense cache sets no states aside.
+    with pytest.raises(BadInputError, match="needs over") as refusal:
+        choose_limits(spec, 10**9, 104 * 10**7, **stated)
+    assert ("lower `max_slots`" in str(refusal.value)) == paged
