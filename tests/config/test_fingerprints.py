@@ -69,7 +69,7 @@ class LaterGate(GateSettings):
 
 
 class LaterRecipe(Recipe):
-    base: str | None = None
+    draft: str | None = None
     owner: Annotated[str | None, Mark.SAME_RESULT] = None
     calibration: LaterCalibration = LaterCalibration()
     gate: Annotated[LaterGate, Mark.SAME_RESULT] = LaterGate()
@@ -122,7 +122,7 @@ def test_a_job_keeps_its_released_key(settings, key):
     [
         ({}, False, False),
         ({"owner": "us"}, False, False),
-        ({"base": "org/base"}, True, False),
+        ({"draft": "org/small"}, True, False),
         ({"calibration": {"balance": True}}, True, False),
         ({"gate": {"min_score": 0.8}}, False, True),
     ],
