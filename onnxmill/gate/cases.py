@@ -17,9 +17,14 @@ _STATE_PROMPT = 600
 _SHORT_ROWS = 4
 _SHORT_ROW_TOKENS = 96
 _SHORT_ROW_POSITIONS = 32
-SHORT_POSITIONS = _SHORT_ROWS * _SHORT_ROW_POSITIONS
+_SHORT_POSITIONS = _SHORT_ROWS * _SHORT_ROW_POSITIONS
 SHORT_TOKENS = _SHORT_ROWS * _SHORT_ROW_TOKENS
 _TEXT_TOKENS = (16, 512)
+
+
+def logit_bytes(positions: int, graphs: int, vocab_size: int) -> int:
+    """On disk, in float32: ours on both kinds of kernels, and PyTorch's."""
+    return 4 * 3 * (positions + _SHORT_POSITIONS * graphs) * vocab_size
 
 
 def prompt_cases(
@@ -91,12 +96,16 @@ def _reach(probes: list[Case]) -> int:
 
 def text_case(filler: Callable[[int], list[int]], spec: ModelSpec, settings: GateSettings) -> Case:
     """A row for perplexity. On its own answers, the artifact would always seem the better."""
-    fewest, most = _TEXT_TOKENS
-    wanted = min(max(settings.positions // 4, fewest), most)
+    wanted = text_tokens(settings)
     first, *rest = filler(
-        min(wanted, spec.context_length - 1, settings.max_length, spec.rope_switch or most)
+        min(wanted, spec.context_length - 1, settings.max_length, spec.rope_switch or wanted)
     )
     return Case("text", TEXT, [first], len(rest) + 1, rest)
+
+
+def text_tokens(settings: GateSettings) -> int:
+    fewest, most = _TEXT_TOKENS
+    return min(max(settings.positions // 4, fewest), most)
 
 
 def short_cases(generated: list[Trace], spec: ModelSpec) -> list[Case]:

@@ -19,8 +19,8 @@ from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
 from onnxmill.gate import answers, metrics, ties, verdict
 from onnxmill.gate.cases import (
-    SHORT_POSITIONS,
     SHORT_TOKENS,
+    logit_bytes,
     probe_cases,
     prompt_cases,
     short_cases,
@@ -194,11 +194,10 @@ def _model_files(artifact: Path) -> list[Path]:
 def _check_room(artifact: Path, scratch: Path, spec: ModelSpec, cases: list[Case]) -> None:
     """Fail now on a small machine, which would otherwise look like a fault of the artifact."""
     choose_limits(spec, sum(file.stat().st_size for file in artifact.iterdir()))
-    positions = sum(case.new_tokens for case in cases) + SHORT_POSITIONS * len(spec.graphs)
-    # Our logits on both kinds of kernels, PyTorch's, and its residual stream, which is at most
-    # 2 × heads × head size wide.
-    stream = (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
-    needed = 4 * (3 * positions * spec.vocab_size + stream)
+    positions = sum(case.new_tokens for case in cases)
+    # PyTorch's residual stream is at most 2 × heads × head size wide.
+    stream = 4 * (spec.layers + 1) * SHORT_TOKENS * 2 * spec.heads * spec.head_size
+    needed = logit_bytes(positions, len(spec.graphs), spec.vocab_size) + stream
     require_disk("The gate's logits need", needed, scratch.parent, "choose another --work-dir")
 
 

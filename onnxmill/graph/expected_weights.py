@@ -13,7 +13,7 @@ from onnxmill.families.architecture import (
     TokenInput,
 )
 from onnxmill.graph.index import cache_scale_names
-from onnxmill.graph.rotary import regimes, table_users, turning_pairs
+from onnxmill.graph.rotary import table_shapes
 
 _Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -31,9 +31,7 @@ class ExpectedWeights:
 def expected_weights(architecture: Architecture, int8_cache: bool) -> ExpectedWeights:
     listing = _Listing(architecture)
     tensors = listing.weights.tensors
-    for names, mixer in table_users(architecture).items():
-        rows = sum(rows for _, rows in regimes(mixer, architecture.context_length))
-        tensors |= dict.fromkeys(names, (rows, turning_pairs(mixer)))
+    tensors |= table_shapes(architecture)
     for number, mixer in architecture.attentions.items() if int8_cache else ():
         sizes = mixer.qkv_sizes
         tensors |= zip(cache_scale_names(number), ((sum(sizes),), sizes[:1]), strict=True)

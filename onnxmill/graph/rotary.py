@@ -44,6 +44,15 @@ def rotary_tables(architecture: Architecture) -> dict[str, NDArray[np.float32]]:
     }
 
 
+def table_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    length = architecture.context_length
+    return {
+        name: (sum(rows for _, rows in regimes(mixer, length)), turning_pairs(mixer))
+        for names, mixer in table_users(architecture).items()
+        for name in names
+    }
+
+
 def regimes(mixer: Attention, context_length: int) -> list[tuple[Rope, int]]:
     """The parts of a layer's tables, and how many rows each has."""
     if mixer.rope and (long := mixer.long_rope):

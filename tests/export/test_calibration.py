@@ -21,6 +21,7 @@ from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.exporting import room
 from onnxmill.exporting.builds import held_build
 from onnxmill.exporting.native import exporter as native
+from onnxmill.exporting.native import steps
 from onnxmill.exporting.native.calibration import int4, workbench
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.int4 import Int4Build
@@ -40,6 +41,7 @@ from tests.export.running import (
 )
 from tests.support.missing_library import without_library
 from tests.support.models import build, tiny_model
+from tests.support.tiny_configs import CONFIGS
 
 ROWS = random_rows(40, 150, 200, 250)
 FAMILIES = [
@@ -168,9 +170,9 @@ def test_calibration_text_owes_nothing_to_the_kernel_library(tiny_int8, caplog):
     assert "stock operators" not in caplog.text
 
 
-def smallest_size(chosen, folder):
+def smallest_size(chosen):
     with pytest.raises(BadInputError, match="smallest possible") as refusal:
-        replace(chosen, max_size=1000).check(folder)
+        replace(chosen, max_size=1000).check()
     return parse_size(re.search(r"is (\S+MB)", str(refusal.value))[1])
 
 
@@ -179,7 +181,7 @@ def test_a_budget_is_kept_and_more_of_it_buys_accuracy(tmp_path, method):
     source = tiny_model(tmp_path / "source", hidden_size=192, intermediate_size=512)
     exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
     chosen = plan(source, method=method)
-    least, losses = smallest_size(chosen, tmp_path), []
+    least, losses = smallest_size(chosen), []
     for size in (least, least + 200_000):
         artifact = made(replace(chosen, max_size=size), tmp_path / str(size))
         assert size - 60_000 < size_of(artifact) <= size
@@ -193,7 +195,7 @@ def test_a_budget_covers_experts_and_the_matrices_that_stay_in_float(tmp_path):
     source = tiny_model(tmp_path / "source", "Qwen3.5-35B-A3B", **layers, **experts)
     exact = padded_logits(build(source, tmp_path / "fp32", "fp32"), ROWS, "right")
     chosen = plan(source, tokens=1)
-    size = smallest_size(chosen, tmp_path) + 100_000
+    size = smallest_size(chosen) + 100_000
     artifact = made(replace(chosen, max_size=size), with_random_text(tmp_path))
     assert size - 60_000 < size_of(artifact) <= size
     plain = padded_logits(build(source, tmp_path / "rtn", "int4"), ROWS, "right")
@@ -268,7 +270,7 @@ def test_no_form_of_a_scored_prompt_is_calibrated_on(tmp_path):
 )
 def test_a_bad_prompt_file_is_refused_before_the_work(tiny_source, tmp_path, bodies, message):
     with pytest.raises(BadInputError, match=message):
-        plan(tiny_source, prompts=prompt_file(tmp_path / "own.jsonl", *bodies)).check(tmp_path)
+        plan(tiny_source, prompts=prompt_file(tmp_path / "own.jsonl", *bodies)).check()
 
 
 def test_a_long_prompt_keeps_its_question(tiny_int8):
@@ -338,10 +340,16 @@ def test_an_int4_option_is_never_dropped_in_silence(tmp_path):
     assert resolve_recipe(str(recipe), max_size="100MB").precision == "int4"
 
 
-def test_too_little_memory_is_found_before_the_work(tiny_source, tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "available_memory", lambda: 1000)
+def test_too_little_memory_is_found_before_the_download(tmp_path, monkeypatch):
+    shutil.copy(CONFIGS / "Qwen3-4B.json", tmp_path / "config.json")
+    monkeypatch.setattr(room, "available_memory", lambda: 5 * 10**9)
+    monkeypatch.setattr(room, "require_disk", lambda *_: None)
+
+    def check(**keys):
+        steps.check_room(resolve_recipe("team/bot", precision="int4", **keys), tmp_path, tmp_path)
+
     with pytest.raises(OnnxmillError, match=r"Calibration needs .* --method rtn"):
-        plan(tiny_source).check(tmp_path)
+        check()
     with pytest.raises(OnnxmillError, match="--method rtn with no --max-size"):
-        plan(tiny_source, method="rtn", max_size=10**9).check(tmp_path)
-    plan(tiny_source, method="rtn").check(tmp_path)
+        check(method="rtn", max_size="3GB")
+    check(method="rtn")

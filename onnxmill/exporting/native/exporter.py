@@ -1,7 +1,6 @@
 """The native exporter: a model folder becomes an artifact folder, without PyTorch."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,10 +44,6 @@ class Exported:
     @property
     def shapes(self) -> Shapes:
         return {name: weight.shape for name, weight in self.weights.items()}
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.weights.values())
 
     def experts(self, stack: str) -> list[Weight]:
         """Each expert's part of `layers.N.experts.ROLE`."""

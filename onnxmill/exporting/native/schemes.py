@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 from onnxmill.artifact import Precision
 from onnxmill.errors import UnsupportedModelError
 from onnxmill.families.architecture import Architecture, Experts
+from onnxmill.families.weights import Shapes
+from onnxmill.graph.rotary import table_shapes
 from onnxmill.quantize.blocks import BlockScheme
 
 _TOKEN_TABLES = ("embedding", "head", "token_table")
@@ -57,3 +59,21 @@ def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
         codes, zeros = inputs * scheme.bits // 8, -(-blocks * scheme.bits // 8)
         return outputs * (codes + zeros + blocks + 4)
     return outputs * {"fp32": 4 * inputs, "fp16": 2 * inputs, "int8": inputs + 4}[scheme]
+
+
+def artifact_bytes(architecture: Architecture, shapes: Shapes, precision: Precision) -> int:
+    """About the size of `weights.data`."""
+    tables = sum(4 * math.prod(shape) for shape in table_shapes(architecture).values())
+    return tables + sum(
+        stored_bytes(shape, choose_scheme(name, shape[1], precision))
+        for name, shape in shapes.items()
+        if len(shape) == 2
+    )
+
+
+def largest_matrix(architecture: Architecture, shapes: Shapes) -> int:
+    """In weights. Each expert's is a matrix of its own."""
+    return max(
+        math.prod(shape) // (expert_count(architecture, name) if is_stack(name) else 1)
+        for name, shape in shapes.items()
+    )

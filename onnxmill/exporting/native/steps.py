@@ -5,7 +5,6 @@ The builder's imports wait until they are needed, so that a typo is refused with
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,9 +24,8 @@ if TYPE_CHECKING:
 # In tokenizer.json, with its merges. Those of the supported families take 35 to 75.
 _MOST_BYTES_PER_TOKEN = 100
 _MOST_SETTINGS_BYTES = 50_000
-# The gate keeps about this many rows of logits on disk, and needs this much for its libraries.
-_GATE_LOGIT_ROWS = 4096
-_GATE_BASE_MEMORY = 500_000_000
+_GATE_BASE_MEMORY = 500_000_000  # for its libraries
+_GRAPHS = 3
 
 
 def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
@@ -52,23 +50,27 @@ def check_support(recipe: Recipe, model: Path, has_tokenizer: bool) -> None:
 
 
 def check_room(recipe: Recipe, model: Path, work_dir: Path) -> None:
-    """For the artifact and its run through the gate. `config.json` alone tells."""
-    from onnxmill.exporting.native.schemes import choose_scheme, stored_bytes
+    """For the artifact, its run through the gate and any calibration. `config.json` alone tells."""
+    from onnxmill.exporting.native.schemes import artifact_bytes, largest_matrix
+    from onnxmill.gate.cases import logit_bytes, text_tokens
 
     architecture, layout = describe(Config.read(model))
-    shapes = {name: s for name, s in weight_shapes(architecture, layout).items() if len(s) == 2}
-    stored = sum(
-        stored_bytes(shape, choose_scheme(name, shape[1], recipe.precision))
-        for name, shape in shapes.items()
-    )
+    shapes = weight_shapes(architecture, layout)
+    stored = artifact_bytes(architecture, shapes, recipe.precision)
+    positions = recipe.gate.positions + text_tokens(recipe.gate)
     require_room(
         f"Validating this model at {recipe.precision}",
         work_dir,
-        disk=stored + 4 * _GATE_LOGIT_ROWS * architecture.vocab_size,
+        disk=stored + logit_bytes(positions, _GRAPHS, architecture.vocab_size),
         # The gate holds the artifact, and its largest matrix as float32.
-        memory=stored + 4 * max(map(math.prod, shapes.values())) + _GATE_BASE_MEMORY,
+        memory=stored + 4 * largest_matrix(architecture, shapes) + _GATE_BASE_MEMORY,
         remedy="a smaller --precision",
     )
+    if recipe.precision == "int4" and (recipe.method == "gptq" or recipe.max_size):
+        from onnxmill.exporting.native.calibration.needs import check_calibration_room
+
+        has_budget = bool(recipe.max_size)
+        check_calibration_room(architecture, shapes, recipe.calibration, has_budget, work_dir)
 
 
 def export(recipe: Recipe, model: Path, scratch: Path, progress: Progress) -> Exported:
@@ -99,5 +101,5 @@ def quantize(
     int4 = Int4Build(
         exported, recipe.provider, recipe.method, recipe.calibration, calibration, size, fit_cache
     )
-    int4.check(out.parent)
+    int4.check()
     int4.write(out, checkpoints, progress)

@@ -30,7 +30,7 @@ from onnxmill.graph.index import (
     cache_scale_names,
 )
 from onnxmill.graph.interfaces import build_graphs
-from onnxmill.graph.rotary import rotary_tables
+from onnxmill.graph.rotary import table_shapes
 from onnxmill.graph.steps import layer_steps
 from onnxmill.quantize.allocation import Option, allocate
 from onnxmill.quantize.blocks import BlockScheme
@@ -107,7 +107,7 @@ def overhead_bytes(
     It is an upper bound, within a few hundred kilobytes.
     """
     float_type = ir.DataType.FLOAT if provider == "cpu" else ir.DataType.FLOAT16
-    shapes = {name: table.shape for name, table in rotary_tables(architecture).items()}
+    shapes = table_shapes(architecture)
     shapes |= {name: shape for name, shape in weights.items() if len(shape) != 2}
     if int8_cache:
         for layer, mixer in architecture.attentions.items():

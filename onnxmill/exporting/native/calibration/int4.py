@@ -16,21 +16,18 @@ from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.calibration.budget import Budget, overhead_bytes
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.fitting import calibrate_layers
-from onnxmill.exporting.native.calibration.sensitivity import PROBE_TOKENS, measure_losses
+from onnxmill.exporting.native.calibration.needs import text_shape
+from onnxmill.exporting.native.calibration.sensitivity import measure_losses
 from onnxmill.exporting.native.calibration.text import check_token_ids, write_text
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.exporting.native.exporter import Exported
 from onnxmill.exporting.native.schemes import block_scheme, choose_scheme
 from onnxmill.exporting.native.weights_file import StackRounding
-from onnxmill.exporting.room import require_room
 from onnxmill.graph.steps import layer_steps
 from onnxmill.progress import Progress, silent
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.source.tokenizer_files import convert_tokenizer
 from onnxmill.system.isolation import run_isolated
-
-_ROW_LENGTH = 512
-_FEWEST_ROWS = 2  # one to fit on, and one to probe with
 
 
 @dataclass(frozen=True)
@@ -43,25 +40,10 @@ class Int4Build:
     max_size: int | None = None
     fit_cache: native.CacheFit | None = None
 
-    def check(self, work_dir: Path) -> None:
-        """Stop before the work if the size cannot be met, or calibration cannot fit."""
-        if self._budget is None and self.method == "rtn":
-            return
-        architecture, widest = self.exported.architecture, self._widest_input
-        check_token_ids(self.prompts, architecture.vocab_size)
-        hidden, tokens = architecture.hidden_size, math.prod(self._text_shape)
-        # Sensitivity holds half of the text, and a probe for every matrix.
-        probed = (
-            tokens // 2 + PROBE_TOKENS * len(layer_schemes(self.exported)) if self.max_size else 0
-        )
-        # In float32: two streams, the moments in three forms, and a step's matrices in three.
-        streams = max(2 * tokens, probed) * (hidden + widest)
-        layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)
-        # The int8 build that writes the text, and later the saved codes, take a byte a weight.
-        parameters = self.exported.parameters
-        disk, memory = 2 * parameters + layer, max(parameters * 4 // 3, layer)
-        remedy = "--method rtn with no --max-size" if self.max_size else "--method rtn"
-        require_room("Calibration", work_dir, disk, memory, remedy)
+    def check(self) -> None:
+        """Stop before the work if the size cannot be met, or the prompts cannot be used."""
+        if self._budget or self.method == "gptq":
+            check_token_ids(self.prompts, self.exported.architecture.vocab_size)
 
     def write(self, out: Path, checkpoints: Path, progress: Progress = silent) -> ModelSpec:
         """Work that an earlier call left in the folder `checkpoints` is not done again."""
@@ -108,16 +90,8 @@ class Int4Build:
         return Budget(exported, layer_schemes(exported), self.max_size, overhead)
 
     @property
-    def _widest_input(self) -> int:
-        return max(self.exported.weights[name].shape[1] for name in layer_schemes(self.exported))
-
-    @property
     def _text_shape(self) -> tuple[int, int]:
-        """With fewer tokens than twice a matrix's inputs, rounding would fit the text's chance."""
-        architecture = self.exported.architecture
-        length = min(_ROW_LENGTH, architecture.context_length)
-        tokens = max(self.settings.tokens, 2 * self._widest_input)
-        return max(-(-tokens // length), _FEWEST_ROWS), length
+        return text_shape(self.exported.architecture, self.exported.shapes, self.settings)
 
 
 def layer_schemes(exported: Exported) -> dict[str, BlockScheme]:
