@@ -22,6 +22,7 @@ from onnxmill.quantize.rotation import Floats, balance_for
 
 # The least-squares correction also fits the text's chance. In full, it gains nothing.
 _CORRECTION_SHARE = 0.5
+_USUAL_NORMS = 3  # Ordinary tokens' residuals are within this many times their median.
 logger = logging.getLogger(__name__)
 
 
@@ -93,7 +94,7 @@ def _shortfalls(
         [(name, weight)] = weights.items()
         shortfall = np.zeros_like(weight)
         for ours, theirs in pairs:
-            lack = (theirs.x - ours.x) @ weight.T + (theirs.hidden - ours.hidden)
+            lack = (theirs.x - ours.x) @ weight.T + _residual_drift(ours.hidden, theirs.hidden)
             shortfall += lack.T @ ours.x
         return {name: shortfall}
     # The matrices can wait until the sum is taken, which is cheaper.
@@ -101,6 +102,18 @@ def _shortfalls(
     for ours, theirs in pairs:
         drift += (theirs.x - ours.x).T @ ours.x
     return {name: weight @ drift for name, weight in weights.items()}
+
+
+def _residual_drift(ours: Floats, exact: Floats) -> Floats:
+    """[tokens, hidden size], discounted for tokens that serve as attention sinks.
+
+    Theirs can be hundreds of times as large as the others', and would take over the fit. Every
+    reader norms the residual, so an error counts only in proportion to it.
+    """
+    norms = np.linalg.norm(exact, axis=1, keepdims=True)
+    usual = max(_USUAL_NORMS * np.median(norms), np.finfo(np.float32).tiny)
+    drift: Floats = (exact - ours) * (usual / np.maximum(norms, usual)) ** 2
+    return drift
 
 
 def calibrate_layers(
