@@ -24,11 +24,12 @@ from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native import steps
 from onnxmill.exporting.native.calibration import int4, workbench
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
+from onnxmill.exporting.native.calibration.fitting import fit_step
 from onnxmill.exporting.native.calibration.int4 import Int4Build
 from onnxmill.exporting.native.calibration.text import starting_prompts, write_text
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.gate.prompts import shipped_prompts
-from onnxmill.graph.steps import layer_steps
+from onnxmill.graph.steps import LayerStep, layer_steps
 from onnxmill.progress import silent
 from onnxmill.system.resources import parse_size
 from tests.export.running import (
@@ -135,6 +136,27 @@ def test_the_pieces_make_up_the_whole_model(tmp_path, name, monkeypatch):
         [pieced] = bench.logits(batches)
     [whole] = padded_logits(build(source, tmp_path / "fp32", "fp32"), [row], "right")
     np.testing.assert_allclose(pieced, whole, atol=1e-3)
+
+
+def test_an_attention_sinks_drift_does_not_spoil_a_matrix_for_other_tokens(tiny_source, tmp_path):
+    exported, step = native.export(tiny_source), LayerStep(0, "attention_out")
+    [name], random = step.matrices, np.random.default_rng(0)
+    weight = exported.weights[name].read()
+    hidden, x = (random.standard_normal((2048, width), np.float32) for width in weight.shape)
+    hidden *= (x @ weight.T).std()
+
+    def error(sink_size):
+        """One token in 512 is the sink, and the earlier layers have left it 5% too large."""
+        exact = hidden.copy()
+        exact[::512] *= sink_size
+        ours = exact.copy()
+        ours[::512] *= 1.05
+        streams = ([workbench.Batch(one, x, {})] for one in (ours, exact))
+        schemes = int4.layer_schemes(exported)
+        rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), *streams)[name]
+        return np.linalg.norm(np.concatenate([*rounded.rows()]) - weight)
+
+    assert error(sink_size=600) < 1.05 * error(sink_size=1)
 
 
 def test_a_gpu_artifact_is_calibrated_too(tiny_source, tiny_fp32, tmp_path):
