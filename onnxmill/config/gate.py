@@ -9,7 +9,7 @@ from onnxmill.config.declarations import StrictKeys
 from onnxmill.system.versioned import Frozen
 
 _MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
-# Sound artifacts' worst prompt is about twice their mean, and their fp32 logits are within about
+# Sound artifacts' worst prompt is up to thrice their mean, and their fp32 logits are within about
 # 0.0001. docs/gate.md has the measurements, and the reasons for the room above them.
 WORST_PROMPT_FACTOR = 4
 _MAX_FP32_LOGIT_ERROR = 0.005
