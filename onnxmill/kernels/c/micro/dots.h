@@ -94,7 +94,9 @@ INLINE Register bytes(Register sums, Register w, Register x) {
     return shorts(sums, X86(maddubs_epi16)(X86(abs_epi8)(w), x), X86(set1_epi16)(1));
 }
 INLINE Register nibbles(Register sums, Register w, Register x) {
-    return X86(add_epi16)(sums, X86(maddubs_epi16)(w, x));
+    sums = X86(add_epi16)(sums, X86(maddubs_epi16)(w, x));
+    __asm__("" : "+v"(sums)); // Or the compiler regroups the chain, and runs out of registers.
+    return sums;
 }
 INLINE Ints nibble_sums(Ints sums) {
     return BY_REGISTER(shorts, (Ints){}, sums, 0x10001 + (Ints){});
