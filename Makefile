@@ -17,7 +17,7 @@ test: install tools
 
 # optimum needs transformers 4.57, so it has an environment of its own.
 test-optimum: .venv-optimum/installed $(LIBRARY) tools
-	.venv-optimum/bin/python -m pytest --numprocesses 2 --dist loadfile -m compat $(ARGS)
+	.venv-optimum/bin/python -m pytest -m compat $(ARGS)
 
 lint: install
 	.venv/bin/ruff check .

@@ -110,8 +110,10 @@ def rounding_limit(reference, name, distance):
 def targets():
     for name in MODELS:
         gpus = ("cuda",) if name in NOT_ON_DML else ("cuda", "dml")
-        pairs = [*product(["cpu"], CPU_PRECISIONS), *product(gpus, ("fp16", "int4"))]
-        yield from (pytest.param(name, *pair, marks=pytest.mark.compat) for pair in pairs)
+        # The version of transformers changes only the reference, which fp32 checks most closely.
+        yield pytest.param(name, "cpu", "fp32", marks=pytest.mark.compat)
+        yield from product([name], ["cpu"], CPU_PRECISIONS[1:])
+        yield from product([name], gpus, ("fp16", "int4"))
     for name in NEWER:
         yield from product([name], ["cpu"], ["fp32"] if name in FP32_ONLY else CPU_PRECISIONS)
 
