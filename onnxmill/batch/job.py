@@ -8,7 +8,8 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, JsonValue
 
-from onnxmill.config.job import Format, JobSettings
+from onnxmill.config.job import JobSettings
+from onnxmill.config.reading import Format
 from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.request import Request
 from onnxmill.store.registry import Registry

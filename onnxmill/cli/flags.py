@@ -10,12 +10,17 @@ from pydantic import BaseModel
 from onnxmill.cli.output import print_note
 from onnxmill.config.declarations import as_parameter
 from onnxmill.config.job import with_line_breaks
+from onnxmill.config.labels import split_labels
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _stops(typed: list[str] | None) -> list[str] | None:
     return list(map(with_line_breaks, typed)) if typed else None
+
+
+def _labels(typed: list[str] | None) -> list[str] | None:
+    return [label for some in typed for label in split_labels(some)] if typed else None
 
 
 def _prompt_text(flag: typer.CallbackParam, typed: str | None) -> str | None:
@@ -30,6 +35,7 @@ def _prompt_text(flag: typer.CallbackParam, typed: str | None) -> str | None:
 
 _AS_TYPED: dict[str, Callable[..., object]] = {
     "stop": _stops,
+    "labels": _labels,
     "template": _prompt_text,
     "system": _prompt_text,
 }

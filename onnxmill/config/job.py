@@ -1,16 +1,16 @@
 """What a user asks of a job. Each field is a flag and a flow parameter of the same name."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, create_model, model_validator
 
-from onnxmill.config.declarations import Mark, StrictKeys
+from onnxmill.config.declarations import Mark
+from onnxmill.config.labels import comma_separated
+from onnxmill.config.reading import Format, ReadingSettings
 from onnxmill.config.runtime import RuntimeSettings, Store
 from onnxmill.config.sampling import SamplingFields, as_row_default, or_object, or_one
 from onnxmill.config.session import AFFINITIES
-
-Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
 
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
@@ -20,22 +20,14 @@ def with_line_breaks(typed: str) -> str:
     return re.sub(r"\\[nrt\\]", lambda found: _ESCAPES[found[0]], typed)
 
 
-class _ReadingSettings(StrictKeys):
-    prompt_column: str | None = Field(None, description="The column that holds the prompt.")
-    template: str | None = Field(None, description='A prompt over columns: "Sum up: {text}".')
-    system: str | None = Field(None, description="A system message for chats that have none.")
-    raw: bool = Field(False, description="Send simple prompts as they are, not as a user turn.")
-    encoding: str | None = Field(None, description="The input's encoding, if it is not detected.")
-
-
 # A job's `model` and `seed` are not those of its requests.
 ROW_DEFAULTS = [name for name in SamplingFields.model_fields if name not in ("model", "seed")]
 
 if TYPE_CHECKING:  # which cannot follow a class that is computed
-    _RowDefaults = _ReadingSettings
+    _RowDefaults = ReadingSettings
 else:
     _fields = {name: as_row_default(name) for name in ROW_DEFAULTS}
-    _RowDefaults = create_model("_RowDefaults", __base__=_ReadingSettings, **_fields)
+    _RowDefaults = create_model("_RowDefaults", __base__=ReadingSettings, **_fields)
 
 
 class JobSettings(_RowDefaults):
@@ -48,6 +40,9 @@ class JobSettings(_RowDefaults):
     logprobs: int | None = Field(None, description="List log-probabilities and N alternatives.")
     response_format: Annotated[str | None, or_object(Any)] = Field(
         None, description="json_object, or a JSON schema's text."
+    )
+    labels: Annotated[list[str] | None, comma_separated] = Field(
+        None, description="Answer with one of these, and every one's probability: a,b,c."
     )
 
 

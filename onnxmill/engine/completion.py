@@ -32,6 +32,7 @@ class Choice:
     token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[Logprob] | None = None
+    probabilities: dict[str, float] | None = None  # by label, if the request has labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,10 @@ class Completion:
     @property
     def finish_reason(self) -> FinishReason:
         return self.choices[0].finish_reason
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        return self.choices[0].probabilities
 
     def body(self, id: str, model: str, created: int) -> dict[str, Any]:
         """OpenAI's response. `id` gets the endpoint's prefix; `created` is in Unix seconds."""
@@ -113,6 +118,7 @@ def _choice_body(choice: Choice, chat: bool) -> dict[str, Any]:
         **({"message": message} if chat else {"text": choice.text}),
         "logprobs": logprobs_body(choice.logprobs, chat),
         "finish_reason": choice.finish_reason,
+        **({"probabilities": choice.probabilities} if choice.probabilities else {}),
     }
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from onnxmill.config.sampling import SamplingFields
+from onnxmill.engine.label_fields import check_beside_labels, take_labels
 from onnxmill.engine.request_fields import (
     Message,
     drop_inert,
@@ -54,6 +55,8 @@ class Request(SamplingFields):
     logprobs: int | None = None
     # As JSON text, which keeps the order of its properties and can key a cache.
     json_schema: str | None = None
+    # The answer is the likeliest of these.
+    labels: tuple[str, ...] = ()
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         shown = _ALWAYS_SHOWN.union(self.model_dump(exclude_defaults=True))
@@ -91,6 +94,8 @@ class Request(SamplingFields):
             body.setdefault("max_tokens", PLAIN_MAX_TOKENS)
         if self.stop:
             body["stop"] = list(self.stop)
+        if self.labels:
+            body["labels"] = list(self.labels)
         if self.logprobs is not None and self.messages:
             body |= {"logprobs": True, "top_logprobs": self.logprobs}
         elif self.logprobs is not None:
@@ -133,6 +138,7 @@ def parse_request(
     elif system is not None and simple and prompts:
         raise RequestError("A raw prompt has no system message. Put it in the prompt.")
     derived = {
+        "labels": take_labels(fields),
         "messages": messages,
         "prompts": prompts,
         "plain": simple,
@@ -174,6 +180,8 @@ def _check_combination(request: Request, url: str | None) -> None:
             raise invalid("prompt", problem)
     if request.ignore_eos and request.json_schema is not None:
         raise invalid("ignore_eos", "cannot go with `response_format`, which ends with the JSON")
+    if request.labels:
+        check_beside_labels(dict(request))
     if request.num_beams > 1:
         _check_beam_search(request)
 

@@ -96,12 +96,6 @@ class RequestMaker:
         return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
 
 
-def row_id(row: RawRow) -> str | None:
-    """The id that the user gave the row, as it was typed."""
-    ids = {column_key(name): value for name, value in row.fields.items()}
-    return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
-
-
 def row_setting(key: str, value: Any, tabular: bool) -> Any:
     return _whole(_from_cell(key, value) if tabular else value)
 
@@ -153,7 +147,7 @@ def _refuse_twins(fields: dict[str, Any], used: set[str]) -> None:
 
 
 def _defaults(settings: JobSettings) -> dict[str, Any]:
-    defaults = settings.model_dump(include={*ROW_DEFAULTS, "stop"}, exclude_defaults=True)
+    defaults = settings.model_dump(include={*ROW_DEFAULTS, "stop", "labels"}, exclude_defaults=True)
     for name, field in SamplingFields.model_fields.items():
         if name in defaults and get_origin(field.annotation) is dict:
             defaults[name] = _json_flag(f"--{name.replace('_', '-')}", defaults[name])

@@ -18,7 +18,8 @@ from onnxmill.prompts.misspellings import Misspellings
 from onnxmill.prompts.readers.columns import column_key, quoted
 from onnxmill.prompts.readers.detect import read_raw_rows
 from onnxmill.prompts.readers.raw_row import Note, RawRow
-from onnxmill.prompts.requests import TABLE_SETTINGS, RequestMaker, row_id
+from onnxmill.prompts.requests import TABLE_SETTINGS, RequestMaker
+from onnxmill.prompts.template import as_text
 
 MAX_ID_CHARACTERS = 1024
 
@@ -119,6 +120,12 @@ def _row(
     except RequestError as error:
         row.fault = RowError.of(error)
     return row
+
+
+def row_id(row: RawRow) -> str | None:
+    """The id that the user gave the row, as it was typed."""
+    ids = {column_key(name): value for name, value in row.fields.items()}
+    return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
 
 
 def _note_settings(raw_row: RawRow, note: Note) -> None:

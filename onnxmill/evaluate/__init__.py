@@ -1,0 +1,1 @@
+"""Scores on a task: how often a model gives the expected answer."""
