@@ -53,7 +53,7 @@ class InputFile:
             raise PassingFaultError(f"{self.storage.uri(self.name)} changed while it was read.")
 
 
-def list_input(uri: str) -> list[InputFile]:
+def list_input(uri: str, split: str | None = None) -> list[InputFile]:
     storage, key = split_uri(uri)
     if key and storage.stat(key):
         return [InputFile(storage, key)]
