@@ -14,6 +14,7 @@ from onnxmill.engine.model import Model
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
 from onnxmill.store.cache import LocalModel, open_model
+from onnxmill.store.loosened import warn_if_loosened
 
 # How long open requests may go on after Ctrl-C or SIGTERM.
 _DRAIN_SECONDS = 25
@@ -39,6 +40,7 @@ class ApiServer:
 def open_server(config: ApiConfig, progress: Progress = silent) -> Iterator[ApiServer]:
     # The port comes first, because a model can take minutes to fetch.
     with _listen(config) as listener, open_model(config.model, config.store, progress) as local:
+        warn_if_loosened(local.manifest)
         model = Model(local.folder, runtime=config.runtime)
         with closing(EngineThread(model)) as engine:
             settings = uvicorn.Config(

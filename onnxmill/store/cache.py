@@ -33,6 +33,8 @@ class LocalModel:
     version: str
     # Opens this very version again: `name@version`, or an absolute path.
     ref: str
+    # None for a bare artifact.
+    manifest: Manifest | None = None
 
 
 @contextmanager
@@ -45,15 +47,15 @@ def open_model(
         manifest = pulled_manifest(found)
         if manifest:
             _require_intact(FolderStorage(found), manifest, "Pull it again.", progress)
-        yield LocalModel(found, *_identify_folder(found, manifest))
+        yield LocalModel(found, *_identify_folder(found, manifest), manifest)
         return
     stored = Registry(store).folder(found)
     if isinstance(stored, FolderStorage):
         _require_intact(stored, found, REPAIR, progress)
-        yield LocalModel(stored.root, found.name, found.version, found.ref)
+        yield LocalModel(stored.root, found.name, found.version, found.ref, found)
         return
     with _cached(stored, found, progress) as folder:
-        yield LocalModel(folder, found.name, found.version, found.ref)
+        yield LocalModel(folder, found.name, found.version, found.ref, found)
 
 
 def identify_model(ref: str | Path, store: str | Path | None = None) -> tuple[str, str, str]:
@@ -62,6 +64,12 @@ def identify_model(ref: str | Path, store: str | Path | None = None) -> tuple[st
     if isinstance(found, Path):
         return _identify_folder(found, pulled_manifest(found))
     return found.name, found.version, found.ref
+
+
+def manifest_of(ref: str | Path, store: str | Path | None = None) -> Manifest | None:
+    """That of a published version or a pulled folder, with nothing pulled."""
+    found = locate(ref, store)
+    return pulled_manifest(found) if isinstance(found, Path) else found
 
 
 def locate(ref: str | Path, store: str | Path | None) -> Manifest | Path:
