@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,10 @@ _GAP_FLOATS = 1 << 18
 def spans(length: int, step: int) -> Iterator[slice]:
     step = max(step, 1)
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
+    return torch.nn.Parameter(tensor, requires_grad=False)
 
 
 @contextmanager
@@ -58,22 +63,27 @@ AttentionInterface.register(BLOCKWISE_ATTENTION, _attend_in_blocks)
 AttentionMaskInterface.register(BLOCKWISE_ATTENTION, eager_mask)
 
 
-def split_positions(mlp: Any) -> None:
-    """Make a module that treats every position alike take a long row in pieces."""
-    whole = mlp.forward
-    mlp.forward = lambda x: torch.cat([whole(part) for part in x.split(_MLP_POSITIONS, 1)], 1)
+def split_mlp_positions(layer: Any) -> None:
+    """Make a dense MLP, which treats every position alike, take a long row in pieces."""
+    for name, mlp in layer.named_children():
+        if name in ("mlp", "feed_forward") and not hasattr(mlp, "experts"):
+            mlp.forward = partial(_in_pieces, mlp.forward)
 
 
-def stream_head(head: Any, stored: StoredParameters, name: str) -> None:
-    """Make the output layer read its weight from the files, some rows at a time."""
+def _in_pieces(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    return torch.cat([forward(part) for part in hidden.split(_MLP_POSITIONS, 1)], 1)
+
+
+def stream_linear(linear: Any, stored: StoredParameters, name: str) -> None:
+    """Make a linear layer read its weight from the files, some rows at a time."""
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
-        logits = hidden.new_empty(*hidden.shape[:-1], head.out_features)
-        for span in spans(head.out_features, BLOCK_FLOATS // head.in_features):
-            logits[..., span] = hidden @ stored.read(name, span).T
-        return logits if head.bias is None else logits + head.bias
+        output = hidden.new_empty(*hidden.shape[:-1], linear.out_features)
+        for span in spans(linear.out_features, BLOCK_FLOATS // linear.in_features):
+            output[..., span] = hidden @ stored.read(name, span).T
+        return output if linear.bias is None else output + linear.bias
 
-    head.forward = forward
+    linear.forward = forward
 
 
 def read_table_rows(

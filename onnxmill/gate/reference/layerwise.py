@@ -57,13 +57,11 @@ class LayerwiseModel:
         self._tables = [part for part in self._paths if isinstance(part, torch.nn.Embedding)]
         self._head = module.get_output_embeddings()
 
-        blocks.stream_head(self._head, stored, f"{self._paths[self._head]}.weight")
+        blocks.stream_linear(self._head, stored, f"{self._paths[self._head]}.weight")
         for layer in self._layers:
             if (experts := find_experts(layer)) is not None:
                 stream_experts(experts, stored, self._paths[experts])
-            for name, part in layer.named_children():
-                if name in ("mlp", "feed_forward") and not hasattr(part, "experts"):
-                    blocks.split_positions(part)
+            blocks.split_mlp_positions(layer)
         self._load_what_stays()
 
         # Older layers return a tuple and newer ones a tensor; the stand-ins must do the same.
@@ -105,10 +103,7 @@ class LayerwiseModel:
             for name in _own_parameters(part):
                 if (part, name) not in streamed:
                     self._load(part, name)
-        stored = self._stored.names
-        for name, buffer in self.module.named_buffers():
-            if name in stored:
-                buffer.copy_(self._stored.read(name))
+        self._stored.fill_buffers(self.module)
 
     def _advance(self, states: list[_RowState], index: int, layer: Any) -> None:
         runs = [partial(state.run, index, layer) for state in states]
@@ -133,12 +128,12 @@ class LayerwiseModel:
         used = sorted({token for row in rows for token in row})
         for table in self._tables:
             name, width = f"{self._paths[table]}.weight", table.embedding_dim
-            table.weight = _parameter(blocks.read_table_rows(self._stored, name, width, used))
+            table.weight = blocks.frozen(blocks.read_table_rows(self._stored, name, width, used))
             table.padding_idx = None
         places = {token: place for place, token in enumerate(used)}
         states = [self._record(torch.tensor([[places[t] for t in row]]), layers) for row in rows]
         for table in self._tables:  # One row serves the passes over the head.
-            table.weight = _parameter(table.weight[:1].clone())
+            table.weight = blocks.frozen(table.weight[:1].clone())
         return states
 
     def _record(self, input_ids: torch.Tensor, layers: int) -> _RowState:
@@ -190,15 +185,11 @@ class LayerwiseModel:
             _drop(part, name)
 
     def _load(self, part: Any, name: str) -> None:
-        setattr(part, name, _parameter(self._stored.read(f"{self._paths[part]}.{name}")))
-
-
-def _parameter(tensor: torch.Tensor) -> torch.nn.Parameter:
-    return torch.nn.Parameter(tensor, requires_grad=False)
+        setattr(part, name, blocks.frozen(self._stored.read(f"{self._paths[part]}.{name}")))
 
 
 def _drop(part: Any, name: str) -> None:
-    setattr(part, name, _parameter(getattr(part, name).to("meta")))
+    setattr(part, name, blocks.frozen(getattr(part, name).to("meta")))
 
 
 def _own_parameters(part: Any) -> list[str]:

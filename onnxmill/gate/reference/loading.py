@@ -24,7 +24,11 @@ def load_reference(folder: Path, trust_remote_code: bool) -> LayerwiseModel | Wh
     remote = runs_remote_code(folder, trust_remote_code)
     if not runs_layerwise(folder):
         return WholeModel(folder, trust_remote_code=remote)
+    return LayerwiseModel(outline(folder, remote), WeightFiles(folder))
 
+
+def outline(folder: Path, remote: bool) -> Any:
+    """The text model, with its parameters on the meta device."""
     config = float_config(folder, remote)
     if (text := getattr(config, "text_config", None)) is not None:
         # Either may say so. A head that is in the files is used in any case.
@@ -42,7 +46,7 @@ def load_reference(folder: Path, trust_remote_code: bool) -> LayerwiseModel | Wh
             trust_remote_code=remote,
         )
     module.base_model_prefix = "model"  # transformers 4.57 misstates Gemma 3's.
-    return LayerwiseModel(module.eval(), WeightFiles(folder))
+    return module.eval()
 
 
 def _without_storage(module: Any, name: str, parameter: Any) -> torch.nn.Parameter | None:

@@ -66,6 +66,13 @@ class StoredParameters:
             )
         return tensor
 
+    def fill_buffers(self, module: Any) -> None:
+        """Those that the files hold. The others are as the config made them."""
+        stored = self.names
+        for name, buffer in module.named_buffers():
+            if name in stored:
+                buffer.copy_(self.read(name))
+
     def _locate(self, module: Any) -> set[str]:
         """Note where each tensor of the files belongs, and return those that belong nowhere."""
         renamings, converters = _conversions(module)

@@ -44,7 +44,7 @@ def run_reference(
 ) -> ReferenceFindings:
     """Compare the tokenizers, then write each pass's logits to its file."""
     progress("Loading PyTorch", 0, 1)
-    _start_torch()
+    start_torch()
     from onnxmill.gate.reference.loading import ActivationPeak, load_reference
     from onnxmill.gate.reference.tokenizer import compare_tokenizers
     from onnxmill.gate.reference.weights import checkpoint_size
@@ -72,13 +72,13 @@ def rerun_reference(
     model: Path, trust_remote_code: bool, passes: list[Pass], progress: Progress
 ) -> list[list[Tie]]:
     """Only write the logits of further passes, and return their near-ties."""
-    _start_torch()
+    start_torch()
     from onnxmill.gate.reference.loading import load_reference
 
     return _run_passes(load_reference(model, trust_remote_code), passes, True, progress)
 
 
-def _start_torch() -> None:
+def start_torch() -> None:
     # Threads that spin while they wait make thousands of small products crawl on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch

@@ -1,0 +1,54 @@
+"""Lets several calls of a model share each matrix product, so that a weight is read once for all.
+
+Each call has one row, with its own cache and no padding, and runs in a greenlet. At a pooled
+module it waits for the others. The module then takes the tokens of all of them at once.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
+
+from onnxmill.gate.reference.experts import find_experts
+
+Result = TypeVar("Result")
+
+
+class _Pause(NamedTuple):
+    place: int  # of the module in the model
+    forward: Callable[..., torch.Tensor]
+    inputs: tuple[torch.Tensor, ...]  # each with its tokens on the first axis
+
+
+def pool_products(model: Any) -> None:
+    """From now on the model runs only under `in_lockstep`."""
+    experts = {find_experts(part) for part in model.modules() if hasattr(part, "experts")}
+    for place, part in enumerate(model.modules()):
+        wait = partial(_wait, place, part.forward)
+        if part in experts:
+            part.forward = wait
+        elif type(part) is torch.nn.Linear:
+            part.forward = partial(_by_token, wait)
+
+
+def in_lockstep(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    latest = {runner: runner.switch() for runner in map(greenlet, calls)}
+    while pauses := {runner: pause for runner, pause in latest.items() if not runner.dead}:
+        # Those that are furthest behind go first, and so catch up with the rest.
+        place, forward, _ = min(pauses.values(), key=lambda pause: pause.place)
+        inputs = {runner: one.inputs for runner, one in pauses.items() if one.place == place}
+        joined = forward(*map(torch.cat, zip(*inputs.values(), strict=True)))
+        outputs = joined.split([len(first) for first, *_ in inputs.values()])
+        for runner, output in zip(inputs, outputs, strict=True):
+            latest[runner] = runner.switch(output)
+    return list(latest.values())
+
+
+def _wait(place: int, forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+    return getcurrent().parent.switch(_Pause(place, forward, inputs))
+
+
+def _by_token(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    return forward(hidden.flatten(0, -2)).unflatten(0, hidden.shape[:-1])
