@@ -1,5 +1,6 @@
 """How the library tells a terminal or Prefect's UI how far it has come."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeAlias
@@ -14,3 +15,31 @@ def silent(activity: str, done: int, total: int) -> None:
 
 # Where tasks find the terminal's display, when a command runs their flow.
 terminal_progress: ContextVar[Progress] = ContextVar("terminal_progress", default=silent)
+
+
+class TimeLeft:
+    """Follows a `Progress`. Work that an earlier run did is no part of the rate."""
+
+    _SETTLING_SECONDS = 3
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._work: tuple[str, int] | None = None
+        self._began, self._first = 0.0, 0
+
+    def text(self, activity: str, done: int, total: int) -> str:
+        """Such as "4 min left", or empty while that is unknown."""
+        now = self._clock()
+        if self._work != (activity, total) or done < self._first:
+            self._work, self._began, self._first = (activity, total), now, done
+        if not self._first < done < total or now - self._began < self._SETTLING_SECONDS:
+            return ""
+        return f"{duration((now - self._began) * (total - done) / (done - self._first))} left"
+
+
+def duration(seconds: float) -> str:
+    """No more exact than an estimate can be."""
+    if seconds < 100:
+        return f"{round(seconds)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min"

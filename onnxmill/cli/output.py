@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from onnxmill.config.runtime import STORE_HELP
-from onnxmill.progress import Progress, terminal_progress
+from onnxmill.progress import Progress, TimeLeft, terminal_progress
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 StoreOption = Annotated[
@@ -78,15 +78,19 @@ def _bar() -> Iterator[Progress]:
         rich.BarColumn(),
         rich.TaskProgressColumn(),
         rich.TimeElapsedColumn(),
+        rich.TextColumn("{task.fields[left]}", style="progress.remaining"),
         console=Console(stderr=True, soft_wrap=True),
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
     )
-    bar = bars.add_task("Starting", total=None)
+    bar, time_left = bars.add_task("Starting", total=None, left=""), TimeLeft()
 
     def update(activity: str, done: int, total: int) -> None:
-        bars.update(bar, description=printable(activity), completed=done, total=total or None)
+        left = time_left.text(activity, done, total)
+        bars.update(
+            bar, description=printable(activity), completed=done, total=total or None, left=left
+        )
 
     with bars:
         yield update
@@ -95,12 +99,14 @@ def _bar() -> Iterator[Progress]:
 @contextmanager
 def _lines() -> Iterator[Progress]:
     """For a log file: a line now and then."""
-    last_line = time.monotonic()
+    last_line, time_left = time.monotonic(), TimeLeft()
 
     def update(activity: str, done: int, total: int) -> None:
         nonlocal last_line
+        left = time_left.text(activity, done, total)
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            print_note(f"  {activity}: {done:,}" + (f" of {total:,}" if total else ""))
+            count = f"{done:,} of {total:,}" if total else f"{done:,}"
+            print_note(f"  {activity}: {count}" + (left and f", {left}"))
 
     yield update

@@ -177,7 +177,7 @@ def test_an_interrupted_run_resumes_and_only_the_seed_changes_the_weights(tiny_s
     with held_build(tmp_path, "a") as held, held.writing() as out:
         chosen.write(out, held.checkpoints, lambda *update: seen.append(update))
 
-    assert seen[:2] == [("Calibrating layers", 1, 2), ("Calibrating layers, 0 min left", 2, 2)]
+    assert seen[:2] == [("Calibrating layers", 1, 2), ("Calibrating layers", 2, 2)]
     assert not held.checkpoints.exists()
     resumed = (held.artifact / WEIGHTS).read_bytes()
     assert resumed == (made(chosen, tmp_path / "whole") / WEIGHTS).read_bytes()

@@ -1,8 +1,6 @@
 """Rounds each step's matrices so that, on its real inputs, it gives the float model's outputs."""
 
 import logging
-import math
-import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -135,7 +133,6 @@ def calibrate_layers(
 
     # Beside a budget's 8-bit matrices, the streams' own rounding would no longer be small.
     in_int8 = all(scheme.bits < 8 for scheme in schemes.values())
-    start = time.monotonic()
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
         for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
@@ -144,5 +141,4 @@ def calibrate_layers(
             bench.advance(step, exact, in_int8=in_int8)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
-        minutes = (time.monotonic() - start) / (done - first) * (total - done) / 60
-        progress(f"Calibrating layers, {math.ceil(minutes)} min left", done, total)
+        progress("Calibrating layers", done, total)
