@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from onnxmill.artifact import Precision
 from onnxmill.config.declarations import StrictKeys
+from onnxmill.config.gate_task import GateTask
 from onnxmill.system.versioned import Frozen
 
 _MAX_KL: dict[Precision, float] = {"fp32": 1e-5, "fp16": 0.002, "int8": 0.015, "int4": 0.10}
@@ -47,6 +48,30 @@ class GateSettings(StrictKeys):
         ge=16,
         description="The longest row, in tokens. A boundary beyond it is not probed.",
     )
+    tasks: tuple[GateTask, ...] = Field(
+        (),
+        description="Prompts with known answers, and the scores that the artifact must keep.",
+        exclude_if=lambda tasks: not tasks,
+    )
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _tasks_are_listed(cls, tasks: object) -> object:
+        if not isinstance(tasks, list | tuple | None):
+            raise ValueError("it must be a list. Begin each task with `- `")
+        return tasks or ()
+
+    @field_validator("tasks")
+    @classmethod
+    def _numbered_if_alike(cls, tasks: tuple[GateTask, ...]) -> tuple[GateTask, ...]:
+        """Several tasks may read one file, and the report must tell them apart."""
+        names = [task.name for task in tasks]
+        return tuple(
+            task.model_copy(update={"name": f"{task.name} #{number}"})
+            if names.count(task.name) > 1
+            else task
+            for number, task in enumerate(tasks, 1)
+        )
 
     def limits(self, precision: Precision) -> GateLimits:
         max_kl = self.max_kl or _MAX_KL[precision]

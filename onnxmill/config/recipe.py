@@ -225,6 +225,11 @@ def _checked(keys: dict[str, Any], origin: object) -> Recipe:
             f"{origin}: max_size is for int4, and {recipe.precision} has only one size. "
             "Remove it, or choose int4."
         )
+    if recipe.gate.tasks and recipe.provider != "cpu":
+        raise BadInputError(
+            f"{origin}: gate.tasks are answered by onnxmill's engine, which cannot run an artifact "
+            f"for {recipe.provider}. Give that build a recipe without them."
+        )
     if recipe.kv_cache == "int8" and not _allows_int8_cache(dict(recipe)):
         raise BadInputError(
             f"{origin}: an int8 kv_cache is for int8 and int4 on the cpu provider, with the native "
@@ -246,7 +251,9 @@ def _read(path: Path) -> dict[str, Any]:
     for key in ("source", "base"):
         if isinstance(place := keys.get(key), str) and _is_local(place, path.parent):
             keys[key] = place and os.path.normpath(beside(path, place))
-    for section in (keys.get("gate"), keys.get("calibration")):
+    gate = keys.get("gate")
+    tasks = gate.get("tasks") if isinstance(gate, dict) else None
+    for section in (gate, keys.get("calibration"), *(tasks if isinstance(tasks, list) else ())):
         if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
             section["prompts"] = (
                 prompts if "://" in prompts else os.path.normpath(beside(path, prompts))

@@ -9,6 +9,7 @@ from onnxmill.config.calibration import CalibrationSettings
 from onnxmill.config.declarations import Mark, marked, result_fields
 from onnxmill.config.recipe import Recipe
 from onnxmill.engine.request import Request
+from onnxmill.evaluation.gate_tasks import ReadTask, read_tasks
 from onnxmill.exporting.advice import without_reader_flags
 from onnxmill.exporting.native.calibration.text import starting_prompts
 from onnxmill.gate.prompts import GatePrompt, choose_prompts, shipped_prompts
@@ -58,17 +59,23 @@ class ExportPlan:
 class ExportPrompts(NamedTuple):
     gate: list[GatePrompt]
     calibration: list[Request]
+    tasks: list[ReadTask]
 
 
-@without_reader_flags()
 def read_prompts(recipe: Recipe) -> ExportPrompts:
-    gate = choose_prompts(recipe.gate)
+    with without_reader_flags():
+        gate = choose_prompts(recipe.gate)
+        calibration = _calibration_prompts(recipe, gate)
+    return ExportPrompts(gate, calibration, read_tasks(recipe.gate))
+
+
+def _calibration_prompts(recipe: Recipe, gate: list[GatePrompt]) -> list[Request]:
     if not (recipe.calibrates or recipe.fits_cache):
-        return ExportPrompts(gate, [])
+        return []
     # Whatever the gate's prompts are, its probes and perplexity text are made of the shipped ones.
     scored = (prompt.request for prompt in gate + shipped_prompts())
     settings = recipe.calibration if recipe.calibrates else CalibrationSettings()
-    return ExportPrompts(gate, starting_prompts(settings, scored))
+    return starting_prompts(settings, scored)
 
 
 def plan_export(
@@ -99,7 +106,7 @@ def plan_export(
     if missing := registry.missing(same):
         return ExportPlan("build", f"{same.ref} lacks {', '.join(missing)}", provenance, gate)
     if same.validation.gate_fingerprint != gate:
-        reason = f"{same.ref} holds this build, but the gate's settings or libraries changed"
+        reason = f"{same.ref} holds this build, but the gate's settings, files or libraries changed"
         return ExportPlan("validate", reason, provenance, gate, same)
     made_from = revision[:12] + (f" and base {base.revision[:12]}" if base else "")
     reason = f"{same.ref} was made from revision {made_from} with these patches and settings"
@@ -176,7 +183,8 @@ def _gate_fingerprint(recipe: Recipe, prompts: ExportPrompts) -> str:
             for prompt in prompts.gate
         ],
         libraries=library_versions(*_GATE_LIBRARIES),
-        **_newer_keys(recipe.gate, _GATE_KEYS_OF_0_2_0 | {"prompts"}),
+        **_newer_keys(recipe.gate, _GATE_KEYS_OF_0_2_0 | {"prompts", "tasks"}),
+        **({"tasks": [task.identity() for task in prompts.tasks]} if prompts.tasks else {}),
     )
 
 

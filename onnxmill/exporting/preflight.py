@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from onnxmill.config.patches import Patch
 from onnxmill.config.recipe import Recipe, recipe_hint
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError, UnsupportedModelError
+from onnxmill.evaluation.gate_tasks import read_task
 from onnxmill.exporting.exporters import exporter_for
 from onnxmill.gate.reference import check_transformers
 from onnxmill.prompts.recipe_files import read_prompt_file
@@ -50,8 +51,15 @@ def _check_prompt_paths(recipe: Recipe) -> None:
     if recipe.calibrates:
         used["calibration.prompts"] = recipe.calibration.prompts
     for key, place in used.items():
-        if place and "://" not in place and not Path(place).exists():
+        if place and _is_missing(place):
             read_prompt_file(key, place)  # which says what is missing
+    for task in recipe.gate.tasks:
+        if _is_missing(task.prompts):
+            read_task(task)
+
+
+def _is_missing(place: str) -> bool:
+    return "://" not in place and not Path(place).exists()
 
 
 def _check_model(recipe: Recipe) -> None:

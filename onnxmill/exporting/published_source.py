@@ -35,9 +35,9 @@ def find_published_source(manifest: Manifest) -> Source:
     except BadInputError as error:
         on_base = f", on {base.source} at {base.revision[:12]}" if base else ""
         raise BadInputError(
-            f"{manifest.ref} was made from {made.source} at revision {made.revision[:12]}{on_base}, "
-            "and PyTorch needs those very files. Put them back, or export the model again from "
-            f"where it is now. The cause: {error}"
+            f"{manifest.ref} was made from {made.source} at revision {made.revision[:12]}"
+            f"{on_base}, and PyTorch needs those very files. Put them back, or export the model "
+            f"again from where it is now. The cause: {error}"
         ) from None
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxmill.config.recipe import Recipe
 from onnxmill.errors import GateRefusalError, OnnxmillError
+from onnxmill.evaluation.gate_scores import with_task_scores
 from onnxmill.exporting.advice import how_to_get_a_recipe
 from onnxmill.exporting.builds import Build
 from onnxmill.exporting.exporters import exporter_for
@@ -136,6 +137,9 @@ def validate(
             trust_remote_code=run.recipe.trust_remote_code,
             progress=progress,
         )
+        report = with_task_scores(
+            report, found.prompts.tasks, artifact, model, run.recipe.trust_remote_code, progress
+        )
     found.source.check_unchanged()
     origin = Origin(
         name=run.recipe.name,
@@ -179,6 +183,7 @@ def publish(
         run_on_target=report.run_on_target,
         figures=report.figures.model_dump(exclude=unlisted) if report.figures else {},
         kernels={path: one.model_dump(exclude=unlisted) for path, one in report.kernels.items()},
+        tasks=tuple(task.for_manifest() for task in report.tasks),
     )
     report.write(folder := run.scratch / "report")
     if plan.published:

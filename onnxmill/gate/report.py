@@ -24,6 +24,7 @@ from onnxmill.gate.figures import (
     worst_layers,
 )
 from onnxmill.gate.page import render_page
+from onnxmill.gate.task_results import TaskResult
 from onnxmill.system.resources import format_size
 from onnxmill.system.versioned import Frozen, Versioned
 
@@ -57,6 +58,8 @@ class Report(Versioned):
     advice: list[str] = []
     loosened: list[str] = []
     notes: list[str] = []
+    # Whether one did not run, or gave logits that could not be scored.
+    graph_failed: bool = False
 
     # Of the graph that generated; None if it gave nothing that could be scored.
     figures: Figures | None = None
@@ -66,6 +69,7 @@ class Report(Versioned):
     perplexity: Perplexity | None = None
     endings: Endings | None = None
     samples: list[Sample] = []
+    tasks: list[TaskResult] = []
 
     layers: list[LayerDeviation] = []
     tokenizer_cases: int = 0
@@ -94,12 +98,25 @@ class Report(Versioned):
         }
         return {paths[graph]: figures for graph, figures in self.graphs.items() if graph in paths}
 
+    def with_task(self, task: TaskResult) -> Self:
+        reasons, faults = list(task.reasons()), list(task.faults())
+        # Only the advice is a part of a refusal's message.
+        advice, notes = ([*faults, *task.advice(self.precision)], []) if reasons else ([], faults)
+        changes = {
+            "tasks": [*self.tasks, task],
+            "reasons": self.reasons + reasons,
+            "advice": self.advice + advice,
+            "notes": [*self.notes, *notes, *task.doubts()],
+        }
+        return self.model_copy(update=changes)
+
     def summary(self) -> str:
         """The verdict in plain text, for a terminal or a flow run's state."""
+        kept = [f"Task {task.text()}." for task in self.tasks if task.verdict != "refused"]
         if not self.passed or self.figures is None:
-            return " ".join(["Refused by the gate.", *self.reasons, *self.advice])
+            return " ".join(["Refused by the gate.", *self.reasons, *kept, *self.advice])
         ours = self.graphs.get(OUR_KERNELS)
-        return (
+        parity = (
             f"Passed{' with loosened limits' if self.loosened else ''}: "
             f"mean KL {self.figures.mean_kl:.2g} (limit {self.limits.max_kl:g}), "
             f"same top token at {self.figures.top1_agreement:.1%} "
@@ -107,6 +124,7 @@ class Report(Versioned):
             f"{f'; mean KL {ours.mean_kl:.2g} on {OUR_KERNELS}' if ours else ''}"
             f"{'' if self.run_on_target else '; not run on target'}."
         )
+        return " ".join([parity, *kept])
 
     def markdown(self) -> str:
         verdict = "passed" if self.passed else "refused"
@@ -118,6 +136,7 @@ class Report(Versioned):
             _list("Why it was refused", self.reasons),
             _list("What to do", self.advice),
             _list("Loosened", self.loosened),
+            _task_table(self.tasks),
             _table("Graph", self.graphs),
             f"Limits: mean KL {self.limits.max_kl:g}, worst prompt {self.limits.max_prompt_kl:g}"
             + (f", largest logit error {logit_limit:g}" if logit_limit else "")
@@ -192,6 +211,23 @@ def _table(subject: str, rows: dict[str, Figures]) -> str:
         f"| {row.p99_kl:.2g} | {row.worst_prompt_kl:.2g} | {row.top1_agreement:.1%} "
         f"| {row.max_logit_error:.2g} |"
         for name, row in rows.items()
+    ]
+    return "\n".join(lines)
+
+
+def _task_table(tasks: list[TaskResult]) -> str:
+    if not tasks:
+        return ""
+    lines = [
+        "| Task | Metric | Rows | Score | 95% interval | PyTorch | Limits | Verdict |",
+        "|---|---|" + "--:|" * 4 + "---|---|",
+    ]
+    lines += [
+        f"| {_escape(task.name)} | {_escape(task.metric)} | {task.rows:,} | {task.score:.3f} "
+        f"| {task.interval[0]:.3f} to {task.interval[1]:.3f} "
+        f"| {'not run' if task.pytorch_score is None else f'{task.pytorch_score:.3f}'} "
+        f"| {task.limits} | {task.verdict} |"
+        for task in tasks
     ]
     return "\n".join(lines)
 

@@ -161,6 +161,7 @@ def validate(
         advice=advice,
         loosened=settings.model_copy(update=scored).loosened(spec.precision),
         notes=notes + unmeasured + unchecked + findings.warnings,
+        graph_failed=bool(failures or unscorable),
         figures=figures.get(generator),
         graphs=figures,
         kinds=metrics.summarize_by_kind(scores.get(generator, [])),

@@ -17,6 +17,7 @@ from onnxmill.config.recipe import Recipe
 from onnxmill.store.documents import StoredDocument
 from onnxmill.store.folder import FolderStorage
 from onnxmill.store.storage import Storage, check_key
+from onnxmill.store.task_score import TaskScore
 from onnxmill.system.versioned import Frozen
 
 MANIFEST = "manifest.json"
@@ -110,7 +111,7 @@ class Provenance(Frozen):
 
 
 class Validation(Frozen):
-    # Covers the gate's limits and prompts: if it alone differs, only the gate runs again.
+    # Covers the gate's limits, prompts and tasks: if it alone differs, only the gate runs again.
     gate_fingerprint: str
     # The limits that the recipe set above their defaults.
     loosened: tuple[str, ...] = ()
@@ -119,6 +120,7 @@ class Validation(Frozen):
     figures: dict[str, JsonValue] = Field(default_factory=dict)
     # The engine's figures, for each kind of kernels that the gate checked.
     kernels: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    tasks: tuple[TaskScore, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)
 
 
 class Manifest(StoredDocument):
