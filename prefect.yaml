@@ -75,3 +75,8 @@ deployments:
     name: batch
     description: Publish a model unless it is up to date, then answer prompts with it.
     parameters: {store: *store}
+  - <<: *common
+    entrypoint: onnxmill.flows.evaluate.evaluate
+    name: batch
+    description: Score models on a file with expected answers.
+    parameters: {store: *store}

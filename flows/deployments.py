@@ -30,6 +30,7 @@ from onnxmill.config.recipe import SHIPPED, config_files, load_recipe
 from onnxmill.config.schedule import Schedule
 from onnxmill.errors import BadInputError
 from onnxmill.flows import automations
+from onnxmill.flows.evaluate import evaluate
 from onnxmill.flows.export import export
 from onnxmill.flows.export_and_generate import export_and_generate
 from onnxmill.flows.generate import generate
@@ -47,7 +48,7 @@ _SCHEDULE_SLUG = "onnxmill"
 
 
 def deployments(store: str, configs: Path | None = None) -> list[RunnerDeployment]:
-    """One per file in `configs`, or else per shipped recipe, and the two for batches."""
+    """One per file in `configs`, or else per shipped recipe, and those for batches."""
     found, mistakes = [], []
     for name, path in config_files(configs or SHIPPED).items():
         try:
@@ -62,10 +63,8 @@ def deployments(store: str, configs: Path | None = None) -> list[RunnerDeploymen
         raise BadInputError("\n".join(mistakes))
     if not found:
         raise BadInputError(f"{configs} holds no .yaml files. Put a recipe or an inbox there.")
-    batch = [
-        _deployment(flow, "batch", {"store": store}) for flow in (generate, export_and_generate)
-    ]
-    return found + batch
+    flows = (generate, export_and_generate, evaluate)
+    return found + [_deployment(flow, "batch", {"store": store}) for flow in flows]
 
 
 def spare_users_work(served: Sequence[RunnerDeployment]) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxmill.engine.completion import Completion
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, RequestError
-from onnxmill.pipeline.shortcuts import export, generate
+from onnxmill.pipeline.shortcuts import evaluate, export, generate
 from onnxmill.system.telemetry import opt_out
 
 if TYPE_CHECKING:
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from onnxmill.engine.model import Model
     from onnxmill.engine.request import Request, parse_request
     from onnxmill.engine.runners.session import OptionsLike
+    from onnxmill.evaluation.result import Evaluation
     from onnxmill.exporting.result import ExportResult
 
 __all__ = [
     "BadInputError",
     "Completion",
+    "Evaluation",
     "ExportResult",
     "GateRefusalError",
     "Model",
@@ -27,6 +29,7 @@ __all__ = [
     "Request",
     "RequestError",
     "Summary",
+    "evaluate",
     "export",
     "generate",
     "load",
@@ -34,6 +37,7 @@ __all__ = [
 ]
 # These are imported on first use, since they bring in dependencies.
 _HOMES = {
+    "Evaluation": "evaluation.result",
     "ExportResult": "exporting.result",
     "Model": "engine.model",
     "Request": "engine.request",
@@ -68,10 +72,12 @@ def load(
     from onnxmill.config.runtime import RuntimeSettings
     from onnxmill.engine.model import Model
     from onnxmill.store.cache import open_model
+    from onnxmill.store.loosened import warn_if_loosened
 
     runtime = validated(RuntimeSettings, options | {"kernels": kernels}, "load")
     with ExitStack() as stack:
         local = stack.enter_context(open_model(str(ref), store))
+        warn_if_loosened(local.manifest)
         model = Model(local.folder, threads, memory, session_options, runtime=runtime)
         # The weights are mapped from the cache, which must keep them while the model lives.
         weakref.finalize(model, stack.pop_all().close)

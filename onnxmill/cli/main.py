@@ -12,6 +12,7 @@ from onnxmill.cli import models
 from onnxmill.cli.api import api
 from onnxmill.cli.bench import bench
 from onnxmill.cli.check import check
+from onnxmill.cli.evaluate import evaluate
 from onnxmill.cli.export import export
 from onnxmill.cli.generate import generate
 from onnxmill.cli.output import print_note, show_logs
@@ -35,6 +36,7 @@ app = typer.Typer(
 app.command()(export)
 app.command()(up)
 app.command()(generate)
+app.command()(evaluate)
 app.command()(check)
 app.command()(status)
 app.command()(bench)
@@ -75,7 +77,7 @@ def main() -> None:
 
 def _say_how_to_resume() -> None:
     advice = ""
-    if sys.argv[1:2] in (["generate"], ["export"], ["pull"]):
+    if sys.argv[1:2] in (["generate"], ["evaluate"], ["export"], ["pull"]):
         command = shlex.join(["onnxmill", *sys.argv[1:]])
         advice = f" To resume, run the same command again:\n  {command}"
     print_note(f"Interrupted.{advice}")

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from onnxmill.engine.completion import Completion
+from onnxmill.errors import RequestError
 from onnxmill.evaluation.metrics import Expected
 
 
@@ -40,6 +41,12 @@ class Answer:
     def of_completion(cls, completion: Completion) -> Self:
         return cls.of_body(completion.body("", "", 0))
 
+    @classmethod
+    def of_outcome(cls, outcome: Completion | RequestError) -> Self:
+        if isinstance(outcome, RequestError):
+            return cls(error=str(outcome))
+        return cls.of_completion(outcome)
+
     @property
     def text(self) -> str:
         return self.attempts[0].text if self.attempts else ""
@@ -49,6 +56,5 @@ class Answer:
         return any(attempt.cut_off for attempt in self.attempts)
 
     def score(self, expected: Expected) -> float:
-        """The mean of its attempts. An error is wrong, and so is an attempt that was cut off."""
-        scores = [0 if each.cut_off else expected.score(each.text) for each in self.attempts]
-        return fmean(scores or [0])
+        """The mean of its attempts, each as it stands. An error is wrong."""
+        return fmean([expected.score(attempt.text) for attempt in self.attempts] or [0])

@@ -1,20 +1,22 @@
-"""`onnxmill.export` and `onnxmill.generate`: the flows, with a Prefect API if they need one.
+"""`onnxmill.export`, `generate` and `evaluate`: the flows, with a Prefect API if they need one.
 
 Everything is imported on use, so that `import onnxmill` stays quick.
 """
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxmill.errors import BadInputError
+from onnxmill.errors import BadInputError, PassingFaultError
 
 if TYPE_CHECKING:
     from onnxmill.batch.summary import Summary
+    from onnxmill.config.evaluate import EvaluateParameters
     from onnxmill.config.job import JobParameters
+    from onnxmill.evaluation.result import Evaluation
     from onnxmill.exporting.result import ExportResult
 
 # A private server's address is in the environment, where another thread would take it for the
@@ -51,6 +53,27 @@ def generate(input: str | Path, model: str | Path, output: str | Path, **options
     return summary
 
 
+def evaluate(
+    input: str | Path,
+    model: str | Path | Sequence[str | Path],
+    expected: str,
+    output: str | Path,
+    **options: Any,
+) -> "Evaluation":
+    """Score a model, or a list of them, against a column. Call it again to resume.
+
+    `options` are the flags of `onnxmill evaluate`, with underscores.
+    """
+    from onnxmill.flows.evaluate import evaluate as evaluate_flow
+
+    models = list(map(_plain, [model] if isinstance(model, str | os.PathLike) else model))
+    fields = _with_plain_paths(input=input, expected=expected, output=output, **options)
+    params = checked_evaluation(fields | {"model": models}, has_api=_caller_has_api())
+    with _api():
+        evaluation: Evaluation = evaluate_flow(**dict(params))
+    return evaluation
+
+
 def check_before_export(source: str, **options: Any) -> None:
     """Finds the mistakes that should not have to wait for Prefect to load, or for a server."""
     from onnxmill.config.files import did_you_mean
@@ -69,24 +92,42 @@ def checked_job(fields: dict[str, Any], has_api: bool = False) -> "JobParameters
     from onnxmill.batch.preflight import check_job
     from onnxmill.config.files import validated
     from onnxmill.config.job import JobParameters
-    from onnxmill.pipeline.server import configured_api_url
 
     params = validated(JobParameters, fields, "generate")
+    _require_api_for_scheduler(params, has_api)
+    check_job(params)
+    return params
+
+
+def checked_evaluation(fields: dict[str, Any], has_api: bool = False) -> "EvaluateParameters":
+    from onnxmill.config.evaluate import EvaluateParameters
+    from onnxmill.config.files import validated
+    from onnxmill.evaluation.stages import check_evaluation
+
+    params = validated(EvaluateParameters, fields, "evaluate")
+    _require_api_for_scheduler(params, has_api)
+    with suppress(PassingFaultError):  # The flow waits out faults.
+        check_evaluation(params)
+    return params
+
+
+def _require_api_for_scheduler(params: "JobParameters", has_api: bool) -> None:
+    from onnxmill.pipeline.server import configured_api_url
+
     if params.scheduler and not (has_api or configured_api_url()):
         raise BadInputError(
             "A scheduler's workers must reach Prefect's API, and a temporary one is private to "
             "this machine. Start a server, as `onnxmill up` does, and set PREFECT_API_URL."
         )
-    check_job(params)
-    return params
 
 
 def _with_plain_paths(**values: Any) -> dict[str, Any]:
-    """Absolute, so that a folder is never taken for the name of a recipe or a model."""
-    return {
-        name: str(Path(value).expanduser().absolute()) if isinstance(value, os.PathLike) else value
-        for name, value in values.items()
-    }
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    """A path is made absolute, so that it is never taken for the name of a recipe or a model."""
+    return str(Path(value).expanduser().absolute()) if isinstance(value, os.PathLike) else value
 
 
 @contextmanager
