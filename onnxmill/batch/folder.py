@@ -19,7 +19,7 @@ from onnxmill.system.versioned import Versioned
 
 JOB = "job.json"
 SUMMARY = "summary.json"
-ANSWER_FILES = (RESULTS, ERRORS, "results.csv", "results.parquet")
+ANSWER_FILES = (RESULTS, ERRORS, "results.csv", "results.parquet", "results.xlsx")
 
 _NEXT = "parts/next"
 # The output may be a folder where the user has `parts` of their own.

@@ -21,7 +21,9 @@ from onnxmill.batch.summary import reason_to_fail
 from onnxmill.config.job import JobParameters, JobRunOptions
 from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
-from onnxmill.prompts.files import BadFileError, InputFile, hash_input, visible_files
+from onnxmill.prompts.datasets.saved import bookkeeping
+from onnxmill.prompts.files import BadFileError, InputFile, hash_input
+from onnxmill.prompts.folders import visible_files
 from onnxmill.prompts.readers.columns import quoted
 from onnxmill.store import Entry, MissingObjectError, ObjectChangedError, open_storage
 from onnxmill.store.cache import identify_model
@@ -249,10 +251,13 @@ class _Queue:
     def _list(self) -> None:
         began = time.monotonic()
         markers = _markers(self._inbox.outbox)
+        entries = visible_files(open_storage(self._inbox.inbox))[0]
+        no_rows = bookkeeping([entry.key for entry in entries])
         unanswered = [
             entry
-            for entry in visible_files(open_storage(self._inbox.inbox))[0]
-            if (entry.key, _seen_name(entry)) not in markers
+            for entry in entries
+            if entry.key not in no_rows
+            and (entry.key, _seen_name(entry)) not in markers
             and (entry.key, entry.stamp) not in self._taken
         ]
         waiting = [

@@ -20,6 +20,11 @@ class Inbox(JobRunOptions):
 
     def check(self) -> None:
         RequestMaker(self.defaults)
+        if self.defaults.split is not None:
+            raise BadInputError(
+                "An inbox answers each file by itself, so it takes no `split`. Remove it, and put "
+                "only that split's folder in the inbox."
+            )
         require_shared(self, inbox=self.inbox, outbox=self.outbox)
         if lies_within(self.outbox, self.inbox):
             raise BadInputError(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from bisect import bisect_right
+from contextlib import suppress
 from datetime import datetime
 from typing import Literal, Self, TypeAlias
 
@@ -12,10 +13,16 @@ from onnxmill.config.job import JobSettings
 from onnxmill.config.reading import Format
 from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.request import Request
+from onnxmill.errors import BadInputError
+from onnxmill.store.cache import manifest_of
+from onnxmill.store.loosened import loosened_notice
 from onnxmill.store.registry import Registry
 from onnxmill.system.versioned import Frozen, Versioned
 
-ColumnType: TypeAlias = Literal["empty", "bool", "int", "float", "text"]
+ColumnType: TypeAlias = Literal[
+    "empty", "bool", "int", "float", "text", "date", "datetime",
+    "list of empty", "list of bool", "list of int", "list of float", "list of text",
+]  # fmt: skip
 
 
 class PinnedModel(Frozen):
@@ -32,6 +39,11 @@ class PinnedModel(Frozen):
     @property
     def label(self) -> str:
         return f"{self.name}@{self.version}"
+
+    def loosened_notice(self, store: str | None) -> str | None:
+        with suppress(BadInputError):  # A finished job outlives its model.
+            return loosened_notice(manifest_of(self.ref, store))
+        return None
 
     def pin(self, store: str | None, output: str) -> None:
         """Keeps `models prune` away while the job in `output` needs this version."""
@@ -77,6 +89,11 @@ class JobIdentity(Versioned):
     def kernels(self) -> KernelPath:
         return "onnxmill" if self.runtime.get("kernels") == "onnxmill" else "stock"
 
+    @property
+    def returns_columns(self) -> bool:
+        """Whether its lines have the user's columns, and its table their types and separator."""
+        return self.format_version >= 4
+
     def with_kernels(self, kernels: KernelPath) -> Self:
         return self.model_copy(update={"runtime": self.runtime | {"kernels": kernels}})
 
@@ -99,6 +116,11 @@ class Job(JobIdentity):
     block_starts: list[int]
     columns: dict[str, ColumnType]
     most_choices: int
+    # The top-level fields of its rows' JSON schemas.
+    answer_fields: dict[str, ColumnType] = Field({}, exclude_if=lambda fields: not fields)
+    separator: str = Field(",", exclude_if=lambda separator: separator == ",")
+    # In base64: the columns that `results.parquet` takes from the input as they are.
+    arrow_schema: str | None = Field(None, exclude_if=lambda schema: schema is None)
     earlier_seconds: float  # spent generating under earlier revisions
     # Whether this very run planned it, and so may take it back.
     just_planned: bool = Field(False, exclude=True)

@@ -23,6 +23,7 @@ class LineFormatter:
     batch: str
     model: str
     created: int
+    returns_columns: bool
 
     def result(self, index: int, row: PromptRow, completion: Completion) -> OutputLine:
         body = completion.body(f"{self.batch}_{index}", self.model, self.created)
@@ -42,12 +43,14 @@ class LineFormatter:
 
     def _line(self, index: int, row: PromptRow, status: int, body: dict[str, Any]) -> bytes:
         name = f"{self.batch}_{index}"
-        line = {
+        line: dict[str, Any] = {
             "id": f"batch_req_{name}",
             "custom_id": row.id,
             "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
             "error": None,
         }
+        if self.returns_columns and (columns := row.own_columns):
+            line["columns"] = columns
         text = json.dumps(line, ensure_ascii=False)
         # JSON allows these bare, but many line readers would cut the line at them.
         for separator in "\x85\u2028\u2029":
@@ -61,4 +64,5 @@ def row_index(line: bytes) -> int:
 
 
 def line_formatter(job: JobIdentity) -> LineFormatter:
-    return LineFormatter(job.input_sha256[:12], job.model.label, int(job.created.timestamp()))
+    created = int(job.created.timestamp())
+    return LineFormatter(job.input_sha256[:12], job.model.label, created, job.returns_columns)

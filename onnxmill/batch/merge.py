@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -13,9 +13,11 @@ from typing import Any
 from onnxmill.batch import outputs
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
-from onnxmill.batch.parts import Ledger, LostPartError, busy_seconds
+from onnxmill.batch.lines import OutputLine
+from onnxmill.batch.parts import Ledger, LostPartError, Parts, busy_seconds
 from onnxmill.batch.summary import ERRORS, Summary, reason_to_fail
-from onnxmill.batch.tables import open_table
+from onnxmill.batch.tables import write_table
+from onnxmill.batch.tables.layout import AnswerSurvey, FinishedBlock, Layout
 from onnxmill.config.job import JobParameters
 from onnxmill.errors import OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
@@ -34,9 +36,7 @@ def merge_job(params: JobParameters, job: Job, progress: Progress = silent) -> S
     """Safe to repeat: the summary is written last, and no part is removed before it."""
     folder = JobFolder(params.output)
     try:
-        summary = folder.completed_summary(job) or _merge(
-            folder, job, params.max_error_rate, progress
-        )
+        summary = folder.completed_summary(job) or _merge(params, folder, job, progress)
     except LostPartError:
         if not (completed := folder.completed_summary(job)):
             raise
@@ -66,9 +66,9 @@ def tidy_up(folder: JobFolder, job: Job, store: str | None) -> None:
                 return
 
 
-def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progress) -> Summary:
+def _merge(params: JobParameters, folder: JobFolder, job: Job, progress: Progress) -> Summary:
     ledger = folder.parts(job).ledger()
-    reason = reason_to_fail(job, ledger.done, ledger.errors, max_error_rate)
+    reason = reason_to_fail(job, ledger.done, ledger.errors, params.max_error_rate)
     if ledger.done < job.rows and not reason:
         raise LostPartError(
             f"{job.rows - ledger.done:,} rows in {folder.uri} have no answer yet. "
@@ -77,7 +77,8 @@ def _merge(folder: JobFolder, job: Job, max_error_rate: float, progress: Progres
     with work_folder(None) as work:
         paths = [work / name for name in outputs.files_of(job)]
         with explained(work):
-            tally = _write_files(folder, job, ledger, paths, progress)
+            tally = _write_files(folder.parts(job), job, ledger, paths, progress)
+        tally.notes += filter(None, [job.model.loosened_notice(params.store)])
         if completed := folder.completed_summary(job):
             return completed
         summary = _summary(folder, job, ledger, tally, reason)
@@ -110,12 +111,14 @@ def _summary(
         errors_by_kind=dict(tally.errors.most_common()),
         first_error=tally.first_error,
         cut_off_by_length=tally.cut_off,
+        cut_off_while_reasoning=tally.cut_off_while_reasoning,
         prompt_tokens=tally.prompt_tokens,
         completion_tokens=tally.completion_tokens,
         seconds=round(seconds, 3),
         tokens_per_second=round(tally.completion_tokens / seconds, 1) if seconds else 0,
         started=job.created,
         finished=datetime.now(UTC),
+        notes=tuple(tally.notes),
     )
 
 
@@ -123,10 +126,12 @@ def _summary(
 class _Tally:
     answered: int = 0
     cut_off: int = 0
+    cut_off_while_reasoning: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     first_error: str | None = None
+    notes: list[str] = field(default_factory=list)
 
     def add(self, body: dict[str, Any]) -> None:
         if error := body.get("error"):
@@ -134,31 +139,49 @@ class _Tally:
             self.first_error = self.first_error or error["message"]
             return
         self.answered += 1
-        self.cut_off += sum(choice["finish_reason"] == "length" for choice in body["choices"])
+        cut_off = [c.get("message", {}) for c in body["choices"] if c["finish_reason"] == "length"]
+        self.cut_off += len(cut_off)
+        self.cut_off_while_reasoning += sum(
+            bool(message.get("reasoning_content")) and not message["content"] for message in cut_off
+        )
         self.prompt_tokens += body["usage"]["prompt_tokens"]
         self.completion_tokens += body["usage"]["completion_tokens"]
 
 
 def _write_files(
-    folder: JobFolder, job: Job, ledger: Ledger, paths: list[Path], progress: Progress
+    parts: Parts, job: Job, ledger: Ledger, paths: list[Path], progress: Progress
 ) -> _Tally:
-    """One block is in memory at a time."""
-    parts, tally = folder.parts(job), _Tally()
-    with ExitStack() as stack:
-        results, errors = (stack.enter_context(path.open("wb")) for path in paths[:2])
-        write_rows = stack.enter_context(open_table(job, paths[2])) if paths[2:] else None
+    """One block is in memory at a time. A table takes a second pass, once its columns are known."""
+    tally, survey = _Tally(), AnswerSurvey(job)
+    with paths[0].open("wb") as results, paths[1].open("wb") as errors:
         for block in sorted(ledger.parts):
-            bodies = {}
             for answer in parts.read_answers(ledger, block):
                 (results if answer.ok else errors).write(answer.line)
-                body = bodies[answer.row] = json.loads(answer.line)["response"]["body"]
-                tally.add(body)
-            rows = job.rows_of(block)
-            if write_rows:
-                lines = dict(zip(rows, parts.read_rows(block), strict=True))
-                write_rows([(PromptRow.model_validate_json(lines[i]), bodies[i]) for i in bodies])
-            progress("Merging rows", rows.stop, job.rows)
+                tally.add(body := _body(answer))
+                if paths[2:]:
+                    survey.observe(body)
+            progress("Merging rows", job.rows_of(block).stop, job.rows)
+    if paths[2:]:
+        blocks = _finished_blocks(parts, job, ledger, progress)
+        tally.notes += write_table(job, Layout(job, survey), blocks, paths[2])
     return tally
+
+
+def _finished_blocks(
+    parts: Parts, job: Job, ledger: Ledger, progress: Progress
+) -> Iterator[FinishedBlock]:
+    for block in sorted(ledger.parts):
+        span, lines, rows = job.rows_of(block), parts.read_rows(block), {}
+        for answer in parts.read_answers(ledger, block):
+            at = answer.row - span.start
+            rows[at] = PromptRow.model_validate_json(lines[at]), _body(answer)
+        yield FinishedBlock(rows, parts.read_arrow(block) if job.arrow_schema else [])
+        progress("Writing the table", span.stop, job.rows)
+
+
+def _body(answer: OutputLine) -> dict[str, Any]:
+    body: dict[str, Any] = json.loads(answer.line)["response"]["body"]
+    return body
 
 
 def _explain(folder: JobFolder, job: Job, summary: Summary) -> str:

@@ -14,8 +14,9 @@ from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.summary import ERRORS, RESULTS
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.files import InputFile
-from onnxmill.store import Entry, MissingObjectError, is_remote
+from onnxmill.store import Entry, MissingObjectError
 from onnxmill.store.disk import file_sha256
+from onnxmill.store.manifest import FileDigest
 
 _NOTES = "parts/written"
 _KEPT = "kept"
@@ -33,7 +34,7 @@ def refuse_to_replace_input(folder: JobFolder, files: Iterable[InputFile]) -> No
     names = [name for name in (*ANSWER_FILES, JOB, SUMMARY) if folder.storage.stat(name)]
     outputs = {_identity(uri := folder.storage.uri(name)): uri for name in names}
     for file in files if outputs else ():
-        uri = file.storage.uri(file.name)
+        uri = file.uri
         if output := outputs.get(_identity(uri)):
             alias = "" if output == uri else f", which is {output}"
             raise BadInputError(
@@ -129,13 +130,13 @@ def _notes(folder: JobFolder) -> Iterable[Entry]:
 
 def _stored_hash(folder: JobFolder, name: str) -> str | None:
     try:
-        return InputFile(folder.storage, name).hashed().sha256
+        return FileDigest.of(folder.storage, name).sha256
     except MissingObjectError:
         return None
 
 
 def _identity(uri: str) -> object:
-    if is_remote(uri):
+    if "://" in uri:
         return uri
     status = Path(uri).stat()
     return status.st_dev, status.st_ino

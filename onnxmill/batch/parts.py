@@ -1,6 +1,7 @@
 """A job's work in progress.
 
     parts/KEY/rows/BLOCK.gz                          up to 500 rows, so no shard reads the input
+    parts/KEY/rows/BLOCK.arrow.gz                    their cells as Arrow, for `results.parquet`
     parts/KEY/answers/BLOCK.KIND.SINCE-UNTIL.MASK    result or error lines for some of them
 
 MASK has a bit for each row of the block. A listing therefore tells exactly which rows are done,
@@ -100,6 +101,12 @@ class Parts:
 
     def read_rows(self, block: int) -> list[bytes]:
         return self._read(f"rows/{block:07}.gz")
+
+    def write_arrow(self, block: int, lines: list[bytes]) -> None:
+        self._write(f"rows/{block:07}.arrow.gz", lines)
+
+    def read_arrow(self, block: int) -> list[bytes]:
+        return self._read(f"rows/{block:07}.arrow.gz")
 
     def write_answers(
         self, block: int, start: int, answers: list[OutputLine], span: tuple[int, int] = (0, 0)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
+from typing import NamedTuple
 
 from pydantic_core import to_jsonable_python
 
@@ -23,11 +24,19 @@ from onnxmill.config.declarations import result_fields
 from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.prompts.files import InputFile, hash_input
-from onnxmill.store import open_storage
+from onnxmill.prompts.files import InputFile, full_uri, hash_input, is_on_hub
 from onnxmill.store.registry import Registry
 
 logger = logging.getLogger(__name__)
+
+
+class IdentifiedJob(NamedTuple):
+    files: list[InputFile]
+    identity: JobIdentity
+    # The job in the output whose answers are kept. None where this one starts afresh.
+    old: Job | None
+    # That of the job in the output, if it is complete.
+    summary: Summary | None
 
 
 def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
@@ -35,13 +44,27 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
 
     It changes none of the folder's results. Only the merge does.
     """
+    files, identity, old, summary = identify_job(params, progress)
+    folder = JobFolder(params.output)
+    if old and _needs_no_new_plan(params, folder, old, summary):
+        job = _resume(params, folder, old, summary, identity.model)
+    else:
+        with heartbeat(folder.storage):
+            job = _plan_anew(params, folder, files, identity, old, summary, progress)
+    if not folder.completed_summary(job):
+        job.model.pin(params.store, folder.uri)
+    return job
+
+
+def identify_job(params: JobParameters, progress: Progress = silent) -> IdentifiedJob:
+    """Which job this is, and whether the output can take it. It writes and pins nothing."""
     files, old, model = find_input_job_and_model(params)
     folder = JobFolder(params.output)
     progress("Reading the input", 0, 0)
     files, input_sha256 = hash_input(files)
     summary = folder.completed_summary(old) if old else None
     identity = JobIdentity(
-        input=open_storage(params.input).uri(),
+        input=full_uri(params.input, files),
         input_sha256=input_sha256,
         model=model,
         settings=params.settings,
@@ -64,15 +87,9 @@ def plan_job(params: JobParameters, progress: Progress = silent) -> Job:
     resumes = old is not None and _needs_no_new_plan(params, folder, old, summary)
     if not (params.overwrite or (resumes and summary)):
         outputs.refuse_to_replace_users_files(folder, identity)
-
-    if old and resumes:
-        job = _resume(params, folder, old, summary, model)
-    else:
-        with heartbeat(folder.storage):
-            job = _plan_anew(params, folder, files, identity, old, summary, progress)
-    if not folder.completed_summary(job):
-        job.model.pin(params.store, folder.uri)
-    return job
+    if notice := model.loosened_notice(params.store):
+        logger.warning("%s", notice)
+    return IdentifiedJob(files, identity, old, summary)
 
 
 def model_to_resume_with(output: str, exported: str, store: str | None) -> str:
@@ -157,7 +174,8 @@ def _require_model_for_the_rest(params: JobParameters, folder: JobFolder, job: J
 def _changes(old: Job, new: JobIdentity) -> list[str]:
     changes = []
     if old.input_sha256 != new.input_sha256:
-        changes.append("the input's content or name")
+        commit = f" (to resume, give {old.input})" if is_on_hub(old.input) else ""
+        changes.append(f"the input's content or name{commit}")
     if old.model.version != new.model.version:
         changes.append(f"the model (was {old.model.label})")
     earlier, later = (

@@ -33,12 +33,15 @@ class Summary(Versioned):
     errors_by_kind: dict[str, int]
     first_error: str | None
     cut_off_by_length: int
+    cut_off_while_reasoning: int = 0  # which are among those
     prompt_tokens: int
     completion_tokens: int
     seconds: float
     tokens_per_second: float
     started: datetime
     finished: datetime
+    # What else its user should know, such as that the model's gate was loosened.
+    notes: tuple[str, ...] = ()
 
     def text(self) -> str:
         lines = [
@@ -48,6 +51,12 @@ class Summary(Versioned):
         ]
         if self.cut_off_by_length:
             lines.append(f"Answers cut off by max_tokens: {self.cut_off_by_length:,}.")
+        if self.cut_off_while_reasoning:
+            lines.append(
+                f"Of those, cut off while still reasoning: {self.cut_off_while_reasoning:,}. "
+                "Raise --max-tokens, or turn thinking off."
+            )
+        lines += self.notes
         lines += [f"Results: {self.output}/{name}" for name in self.files if name != ERRORS]
         if self.errors:
             lines.append(f"Errors: {self.output}/{ERRORS} ({self.error_counts()})")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from onnxmill.config.declarations import StrictKeys
 
-Format: TypeAlias = Literal["jsonl", "csv", "parquet"]
+Format: TypeAlias = Literal["jsonl", "csv", "parquet", "xlsx"]
 
 
 class ReadingSettings(StrictKeys):

@@ -24,7 +24,7 @@ class CountedRow(PromptRow):
 def check_rows(
     input: str, settings: JobSettings, limit: int | None, model: str | None, store: str | None
 ) -> Iterator[PromptRow]:
-    rows = read_rows(list_input(input), settings, limit)
+    rows = read_rows(list_input(input, settings.split), settings, limit)
     return rows if model is None else _counted(rows, model, store)
 
 

@@ -9,19 +9,21 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from onnxmill.config.job import JobSettings
 from onnxmill.engine.request import Request, RequestError
+from onnxmill.errors import BadInputError
 from onnxmill.prompts.files import BadFileError, InputFile, list_input
 from onnxmill.prompts.misspellings import Misspellings
 from onnxmill.prompts.readers.columns import column_key, quoted
 from onnxmill.prompts.readers.detect import read_raw_rows
-from onnxmill.prompts.readers.raw_row import Note, RawRow
+from onnxmill.prompts.readers.raw_row import FormattedNumber, Note, RawRow
 from onnxmill.prompts.requests import TABLE_SETTINGS, RequestMaker
 from onnxmill.prompts.template import as_text
 
 MAX_ID_CHARACTERS = 1024
+_OPENAI_KEYS = ("custom_id", "method", "url", "body")
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,18 @@ class PromptRow(BaseModel):
     request: Request | None = None
     fault: RowError | None = None
     columns: dict[str, Any] = {}
+    is_openai_line: bool = False
+    # As in `RawRow`. Only a job's planning needs the last two.
+    formatted: dict[str, FormattedNumber] = {}
+    separator: str | None = Field(None, exclude=True)
+    arrow: Any = Field(None, exclude=True)
+
+    @property
+    def own_columns(self) -> dict[str, Any]:
+        """The user's data: all of a row, but of an OpenAI line only what was added to it."""
+        if not self.is_openai_line:
+            return self.columns
+        return {name: cell for name, cell in self.columns.items() if name not in _OPENAI_KEYS}
 
     @property
     def where(self) -> str:
@@ -69,13 +83,15 @@ def read_rows(
 
             number, misspellings = 0, Misspellings()
             with file.open() as stream:
-                raw_rows = read_raw_rows(name, stream, maker.wanted, settings.encoding, note)
+                raw_rows = read_raw_rows(
+                    name, stream, maker.wanted, settings, note, file.names_classes
+                )
                 for number, raw_row in enumerate(islice(raw_rows, limit), start=1):
                     if not maker.chooses_columns:
                         misspellings.observe(raw_row)
                         if number == 1 and raw_row.tabular:
                             _note_settings(raw_row, note)
-                    yield _row(name, number, raw_row, maker, ids, note)
+                    yield _row(name, number, raw_row, maker, ids, settings.id_column, note)
             if warning := misspellings.warning():
                 logger.warning("%s: %s", name, warning)
             if limit is not None and (limit := limit - number) == 0:
@@ -94,23 +110,38 @@ def read_requests(uri: str, limit: int | None = None) -> list[Request]:
 
 
 def _row(
-    file: str, number: int, raw_row: RawRow, maker: RequestMaker, ids: "_Ids", note: Note
+    file: str,
+    number: int,
+    raw_row: RawRow,
+    maker: RequestMaker,
+    ids: "_Ids",
+    id_column: str | None,
+    note: Note,
 ) -> PromptRow:
     # By the row's number, not its line's: a title or a blank row then changes no id or seed.
-    typed_id = row_id(raw_row) or f"{file}#{number}"
-    columns = raw_row.fields
+    typed_id = row_id(raw_row, id_column) or f"{file}#{number}"
+    columns, is_openai_line = raw_row.fields, maker.is_openai_line(raw_row)
     if raw_row.fault:
         typed_id, columns = _scrubbed(typed_id), _scrubbed(columns)
-    elif maker.is_openai_line(raw_row):
+    elif is_openai_line:
         columns = {name: value for name, value in columns.items() if name not in ("method", "url")}
     row = PromptRow(
-        id=typed_id[:MAX_ID_CHARACTERS], file=file, place=raw_row.place, columns=columns
+        id=typed_id[:MAX_ID_CHARACTERS],
+        file=file,
+        place=raw_row.place,
+        columns=columns,
+        is_openai_line=is_openai_line,
+        formatted=raw_row.formatted,
+        separator=raw_row.separator,
+        arrow=raw_row.arrow,
     )
 
     first = ids.claim(row.id, row.where)
     try:
         if raw_row.fault:
             raise RequestError(raw_row.fault[1], raw_row.fault[0])
+        if id_column is not None:
+            _require_id_column(raw_row, id_column)
         if len(typed_id) > MAX_ID_CHARACTERS:
             raise RequestError(f"The id has over {MAX_ID_CHARACTERS:,} characters.", param="id")
         if first:
@@ -122,10 +153,20 @@ def _row(
     return row
 
 
-def row_id(row: RawRow) -> str | None:
+def row_id(row: RawRow, column: str | None = None) -> str | None:
     """The id that the user gave the row, as it was typed."""
     ids = {column_key(name): value for name, value in row.fields.items()}
-    return as_text(ids.get("custom_id")).strip() or as_text(ids.get("id")).strip() or None
+    keys = ("custom_id", "id") if column is None else (column_key(column),)
+    return next(filter(None, (as_text(ids.get(key)).strip() for key in keys)), None)
+
+
+def _require_id_column(row: RawRow, column: str) -> None:
+    """A table's rows all have the same columns, so there it is the file that is refused."""
+    if column_key(column) not in map(column_key, row.fields):
+        lack = f"no column {quoted([column])}, but {quoted(row.fields)}. Correct --id-column."
+        if row.tabular:
+            raise BadInputError(f"It has {lack}")
+        raise RequestError(f"The row has {lack}", "missing_column")
 
 
 def _note_settings(raw_row: RawRow, note: Note) -> None:

@@ -1,203 +1,49 @@
-"""A model on the Hugging Face Hub, fetched through the Hub's client and kept in its cache."""
+"""A model on the Hugging Face Hub: which of its files an export needs."""
 
-import errno
-import inspect
-import io
-import logging
-import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import constants
 
-from onnxmill.errors import BadInputError, OnnxmillError, PassingFaultError
 from onnxmill.progress import Progress, silent
 from onnxmill.source.files import (
-    ADAPTER_CONFIG,
-    CONFIG,
     is_index,
     metadata_files,
     shards_in,
     weight_entry,
 )
-from onnxmill.source.hub_leftovers import noted_download, remove_leftovers
-from onnxmill.source.memo import Memo, recall, remember
+from onnxmill.source.hub_leftovers import remove_leftovers
+from onnxmill.source.hub_repo import HubRepo
 from onnxmill.source.stored import check_room, link
-from onnxmill.store.disk import explained, file_sha256
 from onnxmill.store.folder import FolderStorage
 
-logger = logging.getLogger(__name__)
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_LISTING_TIMEOUT_SECONDS = 30
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
-_LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
-
-
-@dataclass(frozen=True)
-class HubSource:
-    origin: str
-    revision: str
-    # Every file of the commit, with its SHA-256 where the Hub gives one.
-    files: dict[str, str | None]
-    sizes: dict[str, int]
-
+class HubSource(HubRepo):
     @classmethod
     def resolve(cls, repo: str, revision: str | None) -> Self:
-        listing = _listing(repo, revision or "main")
-        metadata_files(listing.files, repo)
-        weight_entry(listing.files, repo)
-        return cls(repo, listing.revision, listing.files, listing.sizes)
+        source = cls.at(repo, revision or "main", "model")
+        metadata_files(source.files, repo)
+        weight_entry(source.files, repo)
+        return source
 
     @property
     def names(self) -> Collection[str]:
         return self.files.keys()
 
-    def read(self, name: str) -> bytes:
-        return self._fetch(name).read_bytes()
-
     def fetch_metadata(self, dest: Path) -> None:
         for name in metadata_files(self.files, self.origin):
-            FolderStorage(dest).upload(name, self._fetch(name))
+            FolderStorage(dest).upload(name, self.fetch(name))
 
     def fetch_weights(self, dest: Path, progress: Progress = silent) -> None:
         remove_leftovers()
         names = [weight_entry(self.files, self.origin)]
         if is_index(names[0]):
             names += shards_in(self.read(names[0]), self.files, self.origin)
-        if wanted := sum(self.sizes.get(name, 0) for name in names if not self._is_cached(name)):
+        if wanted := sum(self.sizes.get(name, 0) for name in names if not self.is_cached(name)):
             check_room(wanted, Path(constants.HF_HUB_CACHE), "point HF_HUB_CACHE at another disk")
         for name in names:
-            link(self._fetch(name, progress), dest / name)
+            link(self.fetch(name, progress), dest / name)
 
     def check_unchanged(self) -> None:
         """A commit cannot change."""
-
-    def _is_cached(self, name: str) -> bool:
-        return isinstance(try_to_load_from_cache(self.origin, name, revision=self.revision), str)
-
-    def _fetch(self, name: str, progress: Progress = silent) -> Path:
-        """The file in the Hub's cache. The client checks only its size, so we check its hash."""
-        for again in (False, True):
-            with noted_download() as on_start, _explained_for(self.origin, self.revision):
-                bar = _bar_options(f"Downloading {name}", progress, on_start)
-                options = {"revision": self.revision, **bar}
-                path = Path(hf_hub_download(self.origin, name, force_download=again, **options))
-            expected = self.files[name]
-            if not expected or file_sha256(path) == expected:
-                return path.absolute()
-        raise PassingFaultError(
-            f"{name} of {self.origin} arrived twice with the wrong SHA-256. "
-            "Check any proxy or mirror (HF_ENDPOINT), then run again."
-        )
-
-
-def _bar_options(activity: str, progress: Progress, on_start: Callable[[], None]) -> dict[str, Any]:
-    """Have the client tell `progress`, and not draw a bar of its own. Old ones cannot."""
-    if "tqdm_class" not in inspect.signature(hf_hub_download).parameters:
-        return {}
-
-    class Relay(tqdm):
-        def __init__(self, **options: Any) -> None:
-            on_start()
-            options |= {"file": io.StringIO(), "disable": False}
-            super().__init__(**options)  # type: ignore[no-untyped-call]
-
-        def display(self, *arguments: object, **options: object) -> None:
-            progress(activity, int(self.n), int(self.total or 0))
-
-    return {"tqdm_class": Relay}
-
-
-def _listing(repo: str, revision: str) -> Memo:
-    key = f"{constants.ENDPOINT}/{repo}@{revision}"
-    known = recall(key)
-    if known and _COMMIT.fullmatch(revision):
-        return known
-    try:
-        with _explained_for(repo, revision):
-            info = HfApi().model_info(
-                repo, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
-            )
-    except (_UnreachableError, _OfflineError):
-        known = known or _cached_snapshot(repo, revision)
-        if known is None:
-            raise
-        if not constants.HF_HUB_OFFLINE:
-            logger.warning(
-                "The Hub cannot be reached; using %s as it was at commit %s.", repo, known.revision
-            )
-        return known
-    if not _COMMIT.fullmatch(info.sha or ""):
-        raise OnnxmillError(f"The Hub named no commit for {repo}. Check HF_ENDPOINT.")
-    files = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    listing = Memo(revision=info.sha, files=files, sizes=sizes)
-    remember(key, listing)
-    return listing
-
-
-def _cached_snapshot(repo: str, revision: str) -> Memo | None:
-    """What another program, such as transformers, has left in the Hub's cache."""
-    for name in (CONFIG, ADAPTER_CONFIG):
-        if isinstance(config := try_to_load_from_cache(repo, name, revision=revision), str):
-            folder = Path(config).parent
-            return Memo(revision=folder.name, files={path.name: None for path in folder.iterdir()})
-    return None
-
-
-class _UnreachableError(PassingFaultError):
-    """The Hub gave no answer, or it is out of order."""
-
-
-class _OfflineError(OnnxmillError):
-    """The Hub may not be asked, and waiting would not change that."""
-
-
-@contextmanager
-def _explained_for(repo: str, revision: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-            with explained(Path(constants.HF_HUB_CACHE)):
-                raise
-        raise _explain(error, repo, revision) from error
-
-
-def _explain(error: BaseException, repo: str, revision: str) -> OnnxmillError:
-    # When a file's HEAD fails, the client reports only that the file is not cached.
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.HFValidationError):
-        return BadInputError(
-            f"{repo!r} is not a recipe, a folder, an s3:// prefix or a Hub id such as "
-            "HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    if isinstance(error, errors.GatedRepoError):
-        return BadInputError(
-            f"{repo} is gated. Ask for access at https://huggingface.co/{repo}. {_LOG_IN}, "
-            "with the account that was given it."
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return BadInputError(f"{repo} has no revision {revision!r}. Name a branch, tag or commit.")
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        return BadInputError(
-            f"{repo} is no folder here, and the Hub has no such model that you may read "
-            f"(HTTP {status}). Check the spelling. If it is private: {_LOG_IN}."
-        )
-    if constants.HF_HUB_OFFLINE:
-        return _OfflineError(
-            f"{repo} is not wholly in the Hub's cache, and HF_HUB_OFFLINE is set. Unset it."
-        )
-    # The client's network errors differ by release: it has used three HTTP libraries.
-    cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-    return _UnreachableError(
-        f"Cannot fetch {repo} from {constants.ENDPOINT}: {cause}. "
-        "Check the network, any proxy and HF_ENDPOINT, or export a local copy of the model."
-    )

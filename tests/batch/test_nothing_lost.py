@@ -242,7 +242,7 @@ def test_tidying_up_never_fails_a_finished_job(order, monkeypatch, warnings_logg
 
 
 def test_only_our_own_unfinished_uploads_are_aborted(s3_uri, monkeypatch):
-    keys, aborted = ["results.jsonl", "results.xlsx", "errors.log", "parts/big.bin"], []
+    keys, aborted = ["results.jsonl", "results.ods", "errors.log", "parts/big.bin"], []
     uploads = [Upload(key, "1", datetime(2020, 1, 1, tzinfo=UTC)) for key in keys]
     monkeypatch.setattr(S3Storage, "unfinished_uploads", lambda _: uploads)
     monkeypatch.setattr(S3Storage, "abort", lambda _, upload: aborted.append(upload.key))

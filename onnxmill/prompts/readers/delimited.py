@@ -42,6 +42,7 @@ def read_table(pieces: Iterator[str], wanted: WantedColumns, note: Note) -> Iter
     is_markdown = header.delimiter == "|" and any(map(_MARKDOWN_RULE.fullmatch, below[:1]))
     split = _split_markdown if is_markdown else _split
     widths = (len(row) for row in csv.reader(below, delimiter=header.delimiter) if len(row) > 1)
+    separator = None if is_markdown or header.delimiter == NO_DELIMITER else header.delimiter
     columns = _Columns(header, wanted, shortest_row=min(widths, default=0))
     for number, lines, cells in split(chain(below, pieces), header):
         if cells is None:
@@ -51,7 +52,7 @@ def read_table(pieces: Iterator[str], wanted: WantedColumns, note: Note) -> Iter
         elif columns.is_repeated_by(cells):  # as where files were joined
             columns = columns.after_repeat(replace(header, line=number, cells=cells), note)
         else:
-            yield _swallowed_rows(number, lines, header) or columns.row(number, cells)
+            yield _swallowed_rows(number, lines, header) or columns.row(number, cells, separator)
 
 
 def _split_markdown(pieces: Iterator[str], header: Header) -> Iterator[_SplitRow]:
@@ -142,7 +143,7 @@ class _Columns:
         note(f"Line {header.line} is a header with other columns or another order, and is obeyed.")
         return _Columns(header, self._wanted, shortest_row=0)
 
-    def row(self, line: int, cells: list[str]) -> RawRow:
+    def row(self, line: int, cells: list[str], separator: str | None) -> RawRow:
         named = zip(self._names, self._titles, cells, strict=False)
         # A column without a name counts only where it holds something.
         fields = {name: cell for name, title, cell in named if title or cell}
@@ -156,7 +157,7 @@ class _Columns:
             )
         elif any(map(has_bad_bytes, cells)):
             fault = BAD_BYTES
-        return RawRow(f"line {line}", fields, fault, tabular=True)
+        return RawRow(f"line {line}", fields, fault, tabular=True, separator=separator)
 
     def _may_have_slipped(self, cells: list[str]) -> bool:
         """Empty cells at the end are harmless only if no prompt's tail can have pushed them out."""

@@ -9,7 +9,9 @@ from itertools import chain, repeat
 from pathlib import PurePosixPath
 from typing import Any
 
+from onnxmill.config.reading import ReadingSettings
 from onnxmill.errors import BadInputError
+from onnxmill.prompts.readers.arrow import ARROW_FILE, ARROW_STREAM, read_arrow
 from onnxmill.prompts.readers.columns import WantedColumns
 from onnxmill.prompts.readers.delimited import read_table
 from onnxmill.prompts.readers.header import is_header
@@ -29,10 +31,14 @@ from onnxmill.prompts.readers.text import open_text, read_pieces, whole_lines
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLE = (".csv", ".tsv", ".tab")
 _TEXT = (".txt", ".text")
-_KNOWN = (*_JSON, *_TABLE, *_TEXT, ".parquet", ".pq")
+_ARROW = (".arrow", ".feather")
+_WORKBOOK = (".xlsx", ".xlsm")
+# Those that jobs of formats 1 to 3 skipped in a folder.
+LATER_SUFFIXES = (*_ARROW, *_WORKBOOK)
+# The one that loses least comes first.
+SUFFIXES = (".parquet", ".pq", *_ARROW, *_JSON, *_TABLE, *_WORKBOOK, *_TEXT)
 _FOREIGN = {
-    b"PK\x03\x04": "an Excel workbook or a ZIP archive",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook (.xls), one with a password, or a Word file",
     b"%PDF-": "a PDF",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
@@ -40,26 +46,38 @@ _FOREIGN = {
 # The encoding is told from this much. Being past the allowance, it refuses a gzip bomb at once.
 _HEAD_BYTES = EXPANSION_ALLOWANCE + 1
 _FENCE = re.compile(r"```\w*\s*")
-_REMEDY = "Save it as .jsonl, .json, .csv, .tsv, .parquet or .txt, with or without gzip."
+_REMEDY = "Save it as .xlsx, .csv, .tsv, .jsonl, .json, .parquet, .arrow or .txt."
 
 
 def has_known_suffix(name: str) -> bool:
-    return _suffix(name) in _KNOWN
+    return suffix_of(name) in SUFFIXES
 
 
 def read_raw_rows(
-    name: str, raw: io.RawIOBase, wanted: WantedColumns, encoding: str | None, note: Note
+    name: str,
+    raw: io.RawIOBase,
+    wanted: WantedColumns,
+    settings: ReadingSettings,
+    note: Note,
+    names_classes: bool = True,
 ) -> Iterator[RawRow]:
     stream: io.BufferedReader[Any] = io.BufferedReader(raw, _HEAD_BYTES)
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(_Gunzipped(stream), _HEAD_BYTES)
     head = stream.peek(8)[:8]
     if head.startswith(b"PAR1"):
-        return read_parquet(stream, wanted)
+        return read_parquet(stream, wanted, names_classes)
+    if head.startswith((ARROW_FILE, ARROW_STREAM)) or (head and suffix_of(name) in _ARROW):
+        return read_arrow(stream, wanted)
+    if head.startswith(b"PK\x03\x04"):
+        from onnxmill.prompts.readers.workbook import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(stream, wanted, settings.sheet, note)
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise BadInputError(f"It is {kind}. {_REMEDY}")
-    return _read_text(_suffix(name), read_pieces(open_text(stream, encoding, note)), wanted, note)
+    pieces = read_pieces(open_text(stream, settings.encoding, note))
+    return _read_text(suffix_of(name), pieces, wanted, note)
 
 
 def _read_text(
@@ -102,7 +120,7 @@ def _read_plain_text(pieces: Iterator[str]) -> Iterator[RawRow]:
             yield RawRow(place, {"prompt": prompt}, BAD_BYTES if has_bad_bytes(prompt) else None)
 
 
-def _suffix(name: str) -> str:
+def suffix_of(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from onnxmill.errors import BadInputError
 
@@ -23,6 +23,27 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 Note: TypeAlias = Callable[[str], None]
 
 
+# A row's fields have only the types of JSON. These mark the text that stands for another type.
+class DateText(str):
+    """As in 2026-03-01."""
+
+
+class DateTimeText(str):
+    """As in 2026-03-01 09:30:00, with no time zone."""
+
+
+class ArrowRow(NamedTuple):
+    """Where a row of a Parquet or Arrow file lies with all its types."""
+
+    batch: Any
+    at: int
+    schema: Any  # the file's, which a batch's may differ from in how it packs repeated text
+
+
+# A workbook's cell as it is stored: a number, and the format that makes it a date or a price.
+FormattedNumber: TypeAlias = tuple[float, str]
+
+
 @dataclass(frozen=True, slots=True)
 class RawRow:
     """One row of a file, before it is understood as a request."""
@@ -33,6 +54,10 @@ class RawRow:
     fault: tuple[str, str] | None = None
     # From a table, where a setting is typed as text and an empty cell means "not set".
     tabular: bool = False
+    # What it takes to hand the row back as its file had it.
+    separator: str | None = None
+    arrow: ArrowRow | None = None
+    formatted: dict[str, FormattedNumber] = field(default_factory=dict)
 
 
 def too_long(place: str, remedy: str = "Shorten or split it.") -> RawRow:

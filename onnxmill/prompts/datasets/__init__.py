@@ -1,0 +1,1 @@
+"""Data sets as the `datasets` library and the Hub keep them: which files hold a split."""

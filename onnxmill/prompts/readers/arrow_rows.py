@@ -1,0 +1,156 @@
+"""Arrow's batches as rows, whether they come from Parquet or from an Arrow file."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, datetime
+from typing import Any
+
+from onnxmill.errors import BadInputError
+from onnxmill.prompts.readers.chats import as_chat
+from onnxmill.prompts.readers.class_labels import class_names, with_class_names
+from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, distinct
+from onnxmill.prompts.readers.raw_row import (
+    MAX_ROW_CHARACTERS,
+    ArrowRow,
+    DateText,
+    DateTimeText,
+    RawRow,
+    check_blank_rows,
+    check_expansion,
+    too_long,
+)
+
+BATCH_ROWS = 64
+REMEDY = "Remove its longest cells, or save it as JSONL."
+# A value is stored once however often it repeats, so rows of ordinary size expand at any ratio.
+_ORDINARY_ROW_BYTES = 2**20
+_LONG_ROWS_ALLOWANCE = 256 * 2**20
+
+
+@contextmanager
+def refusing_damage(format: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except MemoryError:
+        raise BadInputError(f"It needs more memory than there is. {REMEDY}") from None
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise BadInputError(f"It is damaged {format} ({error}). Write it again.") from None
+
+
+def named_rows(
+    schema: Any, batches: Iterator[Any], file_bytes: int, wanted: WantedColumns, names_classes: bool
+) -> Iterator[RawRow]:
+    import pyarrow
+
+    names = distinct(schema.names)
+    has_prompts = wanted.is_among(names)
+    if not has_prompts and wanted != PROMPT_COLUMNS:
+        raise wanted.refusal(names)
+    types = schema.types
+    if names_classes and (classes := class_names(schema)):
+        batches = (with_class_names(batch, classes) for batch in batches)
+        no_rows = pyarrow.RecordBatch.from_pylist([], schema)
+        types = with_class_names(no_rows, classes).schema.types
+    schema = pyarrow.schema(zip(names, types, strict=True))
+    blank = 0
+    for number, (batch, at, cells) in enumerate(_cell_lists(batches, file_bytes), start=1):
+        if cells is None:
+            yield too_long(f"row {number}")
+        elif all(cell is None for cell in cells):
+            check_blank_rows(blank := blank + 1, number)
+        elif has_prompts := has_prompts or any(map(as_chat, cells)):
+            fields = dict(zip(names, cells, strict=True))
+            yield RawRow(f"row {number}", fields, tabular=True, arrow=ArrowRow(batch, at, schema))
+        else:
+            raise wanted.refusal(names)
+
+
+def _cell_lists(
+    batches: Iterator[Any], file_bytes: int
+) -> Iterator[tuple[Any, int, Sequence[Any] | None]]:
+    """Each row's batch, its index there, and its cells unless it is too long."""
+    long_bytes = 0
+    for batch in batches:
+        if _is_light(batch):
+            for at, cells in enumerate(zip(*map(_cells, batch.columns), strict=True)):
+                yield batch, at, cells
+            continue
+        for at in range(len(batch)):
+            columns = batch.slice(at, 1).columns
+            weight = sum(map(_weight, columns))
+            long_bytes += max(0, weight - _ORDINARY_ROW_BYTES)
+            check_expansion(long_bytes - _LONG_ROWS_ALLOWANCE, file_bytes, REMEDY)
+            fits = weight <= MAX_ROW_CHARACTERS
+            yield batch, at, [_cells(column)[0] for column in columns] if fits else None
+
+
+def _is_light(batch: Any) -> bool:
+    """Most batches show by their bytes alone that no row is long."""
+    return all(
+        (_weight(column) if "dictionary<" in str(column.type) else column.nbytes)
+        <= _ORDINARY_ROW_BYTES // batch.num_columns
+        for column in batch.columns
+    )
+
+
+def _weight(array: Any) -> int:
+    """About how many characters the values have, found without spelling them out."""
+    import pyarrow
+    from pyarrow import compute
+
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_weight, array.flatten()))
+    if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray):
+        items = array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()]
+        return 4 * len(items) + _weight(items)
+    if isinstance(array, pyarrow.FixedSizeListArray):
+        return _weight(array.flatten())
+    if isinstance(array, pyarrow.StringArray | pyarrow.LargeStringArray):
+        return int(compute.sum(compute.utf8_length(array)).as_py() or 0)
+    if isinstance(array, pyarrow.DictionaryArray) and re.search("string|binary", str(array.type)):
+        lengths = compute.binary_length(array.dictionary).take(array.indices)
+        return int(compute.sum(lengths).as_py() or 0)
+    return int(array.nbytes)
+
+
+def _cells(column: Any) -> list[Any]:
+    try:
+        return [_plain(value) for value in column.to_pylist()]
+    except (ValueError, OverflowError):
+        return [_plain(_exotic(scalar)) for scalar in column]
+
+
+def _exotic(scalar: Any) -> Any:
+    """The value, with text for a time that Python cannot hold, such as one in nanoseconds."""
+    import pyarrow
+
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(scalar, pyarrow.StructScalar):
+            return {name: _exotic(scalar[name]) for name in scalar}
+        if isinstance(scalar, pyarrow.ListScalar):
+            return [_exotic(item) for item in scalar.values]
+        return scalar.cast(pyarrow.string()).as_py()
+
+
+def _plain(value: Any) -> Any:
+    """The value in the types that JSON has."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    if isinstance(value, datetime):
+        return str(value) if value.tzinfo else DateTimeText(value)
+    return DateText(value) if isinstance(value, date) else str(value)
