@@ -12,8 +12,14 @@ from onnxmill.batch.summary import Summary
 from onnxmill.config.files import validated
 from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.flows.parameters import with_parameters
+from onnxmill.prompts.system_file import with_system_text
 from onnxmill.system.paths import default_store
-from onnxmill.tasks.common import require_lasting_paths, run_progress, with_failure_states
+from onnxmill.tasks.common import (
+    completed,
+    require_lasting_paths,
+    run_progress,
+    with_failure_states,
+)
 from onnxmill.tasks.generate import answer, merge, plan
 from onnxmill.tasks.generate_workers import Workers
 
@@ -24,10 +30,12 @@ from onnxmill.tasks.generate_workers import Workers
 def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> Summary:
     """Answer a file or a folder of prompts. Run it again with the same output to resume."""
     places = {name: given[name] for name in ("input", "output")}
-    require_lasting_paths(store, **places)
+    message = {"system_file": given["system_file"]} if given["system_file"] else {}
+    require_lasting_paths(store, **places, **message)
     store = store or default_store()
     stop = with_line_breaks(stop) if isinstance(stop, str) else stop  # as in -p stop='\n'
     params = validated(JobParameters, given | {"store": store, "stop": stop}, "generate")
+    params = with_system_text(params)
     require_shared(params, **places, store=store)
 
     job = plan(params)
@@ -37,4 +45,5 @@ def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> S
                 cluster.answer(params, job, run_progress(), never)
             else:
                 answer(params, job)
-        return merge(params, job)
+        summary = merge(params, job)
+    return completed(summary, summary.text())

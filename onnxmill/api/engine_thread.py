@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from onnxmill.api.deltas import Delta, DeltaReader
 from onnxmill.api.errors import ApiError, unexpected
+from onnxmill.engine.completion import Completion
+from onnxmill.engine.deltas import Delta, DeltaReader
 from onnxmill.engine.generation import Generation, Outcome
 from onnxmill.engine.model import Model
 from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
@@ -94,11 +95,15 @@ class EngineThread:
 
     def _step(self, generation: Generation[Ticket]) -> None:
         outcomes = generation.step()
+        completions: dict[Ticket, Completion] = {}
         for ticket, outcome in outcomes:
             if isinstance(outcome, RequestError):
                 self._end(ticket, outcome)
+            else:
+                completions[ticket] = outcome
         for ticket, readers in self._unfinished.items():
-            if deltas := [delta for reader in readers if (delta := reader.read())]:
+            completion = completions.get(ticket)
+            if deltas := [delta for reader in readers if (delta := reader.read(completion))]:
                 ticket.deliver(deltas)
         for ticket, outcome in outcomes:
             self._end(ticket, outcome)

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from onnxmill.api.deltas import delta_bodies
 from onnxmill.api.engine_thread import Event
 from onnxmill.api.intake import ParsedBody
 from onnxmill.engine.completion import Completion, envelope
@@ -79,7 +80,7 @@ class Reply:
             chunk["usage"] = None
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while isinstance(event, list):
-            choices = [body for delta in event for body in delta.bodies(chat)]
+            choices = [body for delta in event for body in delta_bodies(delta, chat)]
             await self._write([json.dumps(chunk | {"choices": [choice]}) for choice in choices])
             event = await self._events.get()
         if isinstance(event, ClientDisconnect):

@@ -1,8 +1,10 @@
 """Turns a settings model's fields into flags, so that both have the same names and words."""
 
+import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import typer
 from pydantic import BaseModel
@@ -33,11 +35,20 @@ def _prompt_text(flag: typer.CallbackParam, typed: str | None) -> str | None:
     return typed
 
 
+def _system(flag: typer.CallbackParam, typed: str | None) -> str | None:
+    if typed and os.path.isfile(os.path.expanduser(typed.removeprefix("@"))):  # noqa: PTH111, PTH113
+        print_note(
+            "Warning: --system names a file, and the model gets that name, not the file's text. "
+            "For the text, use --system-file."
+        )
+    return _prompt_text(flag, typed)
+
+
 _AS_TYPED: dict[str, Callable[..., object]] = {
     "stop": _stops,
     "labels": _labels,
     "template": _prompt_text,
-    "system": _prompt_text,
+    "system": _system,
 }
 
 
@@ -48,6 +59,9 @@ def with_flags(model: type[BaseModel], names: Iterable[str] = ()) -> Callable[[C
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
         wanted = dict.fromkeys(names or model.model_fields)
+        if "system" in wanted and "system_file" in model.model_fields:
+            wanted["system_file"] = None
+            command = cast(Command, _reading_system_file(command))
         added = [_flag(model, name) for name in wanted if name not in signature.parameters]
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own] + added
         parameters.sort(key=lambda each: each.name in ("store", "as_json"))  # last in the help
@@ -56,6 +70,16 @@ def with_flags(model: type[BaseModel], names: Iterable[str] = ()) -> Callable[[C
         return command
 
     return decorate
+
+
+def _reading_system_file(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(*, system: str | None, system_file: str | None, **flags: Any) -> None:
+        from onnxmill.prompts.system_file import system_text
+
+        command(system=system_text(system, system_file), **flags)
+
+    return run
 
 
 def argument(model: type[BaseModel], name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, create_model, model_validator
 
+from onnxmill.config.chat import ChatSettings
 from onnxmill.config.declarations import Mark
 from onnxmill.config.labels import comma_separated
 from onnxmill.config.reading import Format, ReadingSettings
@@ -30,7 +31,7 @@ else:
     _RowDefaults = create_model("_RowDefaults", __base__=ReadingSettings, **_fields)
 
 
-class JobSettings(_RowDefaults):
+class JobSettings(ChatSettings, _RowDefaults):
     """All that can change an answer. A job keeps these for life."""
 
     seed: int = Field(0, description="With a row's id, it seeds each row that has no seed.")
@@ -76,6 +77,8 @@ class JobRunOptions(RuntimeSettings):
 class JobParameters(JobRunOptions, JobSettings):
     input: str = Field(min_length=1, description="A prompt file, or a folder or prefix of them.")
     output: str = Field(min_length=1, description="The job's folder or s3:// prefix.")
+    # Whoever takes these from a user puts the file's text in `system`, by `with_system_text`.
+    system_file: str | None = Field(None, description="A file that holds the system message.")
     limit: int | None = Field(None, ge=1, description="Answer only the first N rows.")
     retry_errors: bool = Field(False, description="Run the error rows of this output again.")
     overwrite: bool = Field(False, description="Replace the job that the output holds.")

@@ -49,10 +49,16 @@ def or_one(item: Any) -> BeforeValidator:
 
 def or_object(value: Any) -> BeforeValidator:
     """Lets an object stand for its JSON text."""
-    return BeforeValidator(
-        lambda given: json.dumps(given, default=str) if isinstance(given, dict) else given,
-        str | dict[str, value] | None,
-    )
+    return BeforeValidator(_as_json_text, str | dict[str, value] | None)
+
+
+def or_list(item: Any) -> BeforeValidator:
+    """Lets a list stand for its JSON text."""
+    return BeforeValidator(_as_json_text, str | list[item] | None)
+
+
+def _as_json_text(given: object) -> object:
+    return json.dumps(given, default=str) if isinstance(given, dict | list) else given
 
 
 def as_row_default(name: str) -> tuple[Any, Any]:

@@ -1,10 +1,13 @@
 """One choice while it is written: it takes logits, picks tokens and knows when it is done."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from itertools import islice
 
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.completion import Choice, FinishReason, Logprob
+from onnxmill.engine.chat.guide import ReasoningGuide
+from onnxmill.engine.chat.reader import Piece, TurnReader
+from onnxmill.engine.completion import Choice, FinishReason, Logprob, ToolCall
 from onnxmill.engine.prompt import EncodedPrompt
 from onnxmill.engine.request import Request
 from onnxmill.engine.row import Row
@@ -26,6 +29,7 @@ class ChoiceWriter:
     ) -> None:
         self._request = request
         self._prompt = prompt.tokens
+        self._grammar = prompt.grammar
         self.index = index
         self._tokenizer = tokenizer
         self._spec = spec
@@ -33,6 +37,15 @@ class ChoiceWriter:
         first_scored = 0 if scores_prompt else None
         self.row = Row(prompt.tokens, prompt.max_tokens, first_scored, takes_drafts=True)
         self.finish_reason: FinishReason | None = None
+
+        self._reader = None if prompt.layout.is_plain else TurnReader(prompt.layout, request)
+        self._guide: ReasoningGuide | None = None  # until a held answer begins
+        if request.holds_answer and prompt.layout.reasons:
+            encode = partial(tokenizer.encode, add_special_tokens=False)
+            self._guide = ReasoningGuide(prompt.layout, encode)
+        self._answer_start = None if prompt.layout.reasons else len(prompt.tokens)
+        self._binds = request.holds_answer and not self._guide  # whether the grammar does, by now
+        self._calls: list[ToolCall] = []
 
         self._text = GrowingText(request.stop)
         self._spelled = len(prompt.tokens)  # Earlier tokens are the prompt, or in the text already.
@@ -49,8 +62,13 @@ class ChoiceWriter:
 
     @cached_property
     def _constraint(self) -> Constraint | None:
-        schema = self._request.json_schema
-        return None if schema is None else self._tokenizer.grammars(self._spec).constraint(schema)
+        grammar = self._grammar
+        return None if grammar is None else self._tokenizer.grammars(self._spec).constraint(grammar)
+
+    @property
+    def at_answer(self) -> bool:
+        """Whether the next token is the first of an answer that the request holds to a form."""
+        return len(self.row.tokens) == self._answer_start
 
     def take(self, position: int, logits: Logits, best: int) -> None:
         """Use the logits, [vocab], that follow token `position`. `best` is their argmax."""
@@ -59,9 +77,10 @@ class ChoiceWriter:
             if self.row.max_tokens == 0:
                 self.finish_reason = "length"
                 return
-            constraint = self._constraint
+            constraint = self._constraint if self._binds else None
             allowed = constraint.allowed(self._request.stop_token_ids) if constraint else None
-            self.append(self._sampler.choose(logits, best, allowed))
+            token = self._sampler.choose(logits, best, allowed)
+            self.append(self._guide.steer(token, self.end_tokens) if self._guide else token)
         if (top := self._request.logprobs) is not None:
             self._score(position + 1, logits, top)
 
@@ -76,27 +95,59 @@ class ChoiceWriter:
         self._spell()
         return self._echo + (self._text.text if self.finish_reason else self._text.settled())
 
+    def visible_reasoning(self) -> str:
+        return self._reader.reasoning if self._reader else ""
+
     def choice(self) -> Choice:
         assert self.finish_reason is not None
-        text, generated = self.visible_text(), self.row.tokens[len(self._prompt) :]
-        return Choice(self.index, text, generated, self.finish_reason, self.visible_logprobs())
+        return Choice(
+            self.index,
+            self.visible_text(),
+            self.row.tokens[len(self._prompt) :],
+            self.finish_reason,
+            self.visible_logprobs(),
+            reasoning=self.visible_reasoning() or None,
+            reasoning_tokens=self._reader.reasoning_tokens if self._reader else 0,
+            tool_calls=tuple(self._calls),
+        )
 
     def append(self, token: int) -> None:
-        constraint = self._constraint
         self.row.tokens.append(token)
-        if token in self.end_tokens:
-            self.finish_reason = "stop"
-            return
-        if len(self.row.tokens) - len(self._prompt) == self.row.max_tokens:
-            self.finish_reason = "length"
+        finish: FinishReason | None = "stop"
+        if token not in self.end_tokens:
+            is_last = len(self.row.tokens) - len(self._prompt) == self.row.max_tokens
+            finish = "stop" if self._completes_answer(token) else "length" if is_last else None
+        if finish and self._reader and not self._guide:
+            rest, self._calls = self._reader.finish(self.row.tokens, self.index)
+            self._extend(rest)
+        self.finish_reason = "tool_calls" if finish == "stop" and self._calls else finish
+        if self._request.stop and finish == "length":
+            self._spell()  # The text's last, broken character may complete a stop string.
+            self.finish_reason = "stop" if self._text.stopped else finish
+
+    def _completes_answer(self, token: int) -> bool:
+        constraint = self._constraint if self._binds else None
         if constraint:
             constraint.advance(token)
-            if constraint.complete:
-                self.finish_reason = "stop"
-        if self._request.stop:  # Nothing else needs the text before the end.
+        if self._reader:
+            self._read(token, self._reader)
+        elif self._request.stop:  # Nothing else needs the text before the end.
             self._spell()
-            if self._text.stopped:
-                self.finish_reason = "stop"
+        return self._text.stopped or bool(constraint and constraint.complete)
+
+    def _read(self, token: int, reader: TurnReader) -> None:
+        position = len(self.row.tokens) - 1
+        spelled, was_in_calls = self._bytes(token, position), reader.in_calls
+        answer = reader.feed(position, spelled, self._is_skipped(token))
+        if self._guide:
+            self._guide.advance(spelled)
+            if self._guide.done:
+                reader.skip_to_answer()
+                self._guide, self._binds, self._answer_start = None, True, position + 1
+            return
+        self._extend(answer)
+        if reader.in_calls and not (was_in_calls or self._binds) and self._constraint:
+            self._binds = self._constraint.begins_with(token)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -105,14 +156,20 @@ class ChoiceWriter:
         return frozenset((*own, *self._request.stop_token_ids))
 
     def _spell(self) -> None:
-        """Bring the text up to date with the tokens."""
-        for position, token in enumerate(self.row.tokens[self._spelled :], self._spelled):
-            if token not in self.end_tokens:
-                self._offsets[position] = len(self._echo) + len(self._text.text)
-                self._text.extend(self.spelling(token, position), hidden=self._is_skipped(token))
-        self._spelled = len(self.row.tokens)
+        """Bring the text up to date with the tokens. A reader has seen to that already."""
+        if not self._reader:
+            fresh = enumerate(self.row.tokens[self._spelled :], self._spelled)
+            self._extend((at, self._bytes(id, at)) for at, id in fresh if id not in self.end_tokens)
+            self._spelled = len(self.row.tokens)
         if self.finish_reason:
             self._text.extend(b"", final=True)
+
+    def _extend(self, pieces: Iterable[Piece]) -> None:
+        for position, piece in pieces:
+            token = self.row.tokens[position]
+            self._offsets.setdefault(position, len(self._echo) + len(self._text.text))
+            hidden = self._is_skipped(token)
+            self._text.extend(self.spelling(token, position) if hidden else piece, hidden=hidden)
 
     def spelling(self, token: int, position: int) -> bytes:
         """What stop strings see of a generated token. A skipped one counts if they name it."""
@@ -133,6 +190,8 @@ class ChoiceWriter:
     def _opening(self) -> int:
         """The position where a text begins: a chat's answer, or else the prompt itself."""
         tokenizer = self._tokenizer
+        if self._request.continue_final_message and self._request.messages[-1].content:
+            return 0
         if tokenizer.is_templated(self._request):
             return len(self._prompt)
         plain = (i for i, token in enumerate(self._prompt) if token not in tokenizer.special_ids)
@@ -160,9 +219,9 @@ class ChoiceWriter:
             return None
         length = len(self.visible_text())
         whole = self.finish_reason is not None and not self._text.stopped
-        entries = []
-        for position, (token, logprob, top) in islice(self._scores.items(), skip, None):
-            offset = self._offsets.get(position)
-            if offset is not None and (whole or offset < length):
-                entries.append(Logprob(token, self._bytes(token, position), logprob, top, offset))
-        return entries
+        scored = (one for one in self._scores.items() if one[0] in self._offsets)
+        return [
+            Logprob(token, self._bytes(token, position), logprob, top, self._offsets[position])
+            for position, (token, logprob, top) in islice(scored, skip, None)
+            if whole or self._offsets[position] < length
+        ]

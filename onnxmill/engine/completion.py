@@ -1,9 +1,9 @@
 """A finished answer, and its form as an OpenAI response body."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,17 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def body(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True, slots=True)
 class Choice:
     index: int
     text: str
@@ -33,24 +44,47 @@ class Choice:
     finish_reason: FinishReason
     logprobs: list[Logprob] | None = None
     probabilities: dict[str, float] | None = None  # by label, if the request has labels
+    reasoning: str | None = None
+    reasoning_tokens: int = 0  # They count among `token_ids`.
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, as OpenAI gives it and as a later request takes it back."""
+        calls = [call.body() for call in self.tool_calls]
+        content = None if calls and not self.text else self.text
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return message | reasoning_body(self.reasoning) | ({"tool_calls": calls} if calls else {})
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # They count among `completion_tokens`.
+
+    @classmethod
+    def of(cls, prompt_tokens: int, choices: list[Choice]) -> Self:
+        generated = sum(len(choice.token_ids) for choice in choices)
+        return cls(prompt_tokens, generated, sum(choice.reasoning_tokens for choice in choices))
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    def body(self) -> dict[str, int]:
-        return asdict(self) | {"total_tokens": self.total_tokens}
+    def body(self) -> dict[str, Any]:
+        details = {"completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens}}
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.total_tokens,
+            **(details if self.reasoning_tokens else {}),
+        }
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """All choices of one request. `text`, `token_ids` and `finish_reason` are the first's."""
+    """All choices of one request. Its properties are those of the first."""
 
     choices: list[Choice]
     usage: Usage
@@ -71,6 +105,18 @@ class Completion:
     @property
     def probabilities(self) -> dict[str, float] | None:
         return self.choices[0].probabilities
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
 
     def body(self, id: str, model: str, created: int) -> dict[str, Any]:
         """OpenAI's response. `id` gets the endpoint's prefix; `created` is in Unix seconds."""
@@ -94,6 +140,11 @@ def envelope(
     }
 
 
+def reasoning_body(reasoning: str | None) -> dict[str, str]:
+    """Under vLLM's name, and under the one that it had before and other servers still have."""
+    return {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
+
+
 def logprobs_body(entries: list[Logprob] | None, chat: bool) -> dict[str, Any] | None:
     if entries is None:
         return None
@@ -112,10 +163,9 @@ def logprobs_body(entries: list[Logprob] | None, chat: bool) -> dict[str, Any] |
 
 
 def _choice_body(choice: Choice, chat: bool) -> dict[str, Any]:
-    message = {"role": "assistant", "content": choice.text, "refusal": None}
     return {
         "index": choice.index,
-        **({"message": message} if chat else {"text": choice.text}),
+        **({"message": choice.message} if chat else {"text": choice.text}),
         "logprobs": logprobs_body(choice.logprobs, chat),
         "finish_reason": choice.finish_reason,
         **({"probabilities": choice.probabilities} if choice.probabilities else {}),

@@ -1,5 +1,6 @@
 """An artifact, loaded and ready to answer."""
 
+import logging
 import operator
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ import onnxruntime as ort
 from onnxmill.artifact import ENGINE_GRAPH, OPTIMUM_GRAPH, WEIGHTS, ModelSpec
 from onnxmill.config.files import validated
 from onnxmill.config.runtime import KernelPath, Kernels, RuntimeSettings
-from onnxmill.engine.completion import Completion
+from onnxmill.engine.completion import Choice, Completion
+from onnxmill.engine.deltas import Delta, DeltaReader
 from onnxmill.engine.generation import Generation, Key, Observer, Outcome
 from onnxmill.engine.kernel_choice import with_our_kernels
 from onnxmill.engine.limits import BatchLimits, choose_limits
@@ -37,8 +39,11 @@ from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.kernels.pages import PageLayout
 
 RequestLike: TypeAlias = str | Mapping[str, Any] | Request
+Graph: TypeAlias = FusedGraph | StockGraph | OptimumGraph
 # The weights are loaded once. Each batch then gets a runner over them, with a cache of its own.
-_Loaded: TypeAlias = tuple[BatchLimits, Callable[[BatchLimits], Runner]]
+_Loaded: TypeAlias = tuple[BatchLimits, Graph, Callable[[Any, BatchLimits], Runner]]
+
+logger = logging.getLogger(__name__)
 
 _OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate memory")
 
@@ -80,9 +85,10 @@ class Model:
         with _explained(folder):
             load_ours = partial(_load_ours, folder, spec, options, limits)
             ours = with_our_kernels(kernels, spec.exporter, load_ours)
-            self.limits, self._new_runner = ours or _load_stock(folder, spec, options, limits)
+            loaded = ours or _load_stock(folder, spec, options, limits)
+        self.limits, self.graph, self._new_runner = loaded
         self.kernels: KernelPath = "onnxmill" if ours else "stock"
-        self.capabilities = self._new_runner(self.limits).capabilities
+        self.capabilities = self._new_runner(self.graph, self.limits).capabilities
 
     def generate(
         self, requests: RequestLike | Iterable[RequestLike], **defaults: Any
@@ -104,24 +110,31 @@ class Model:
                 if isinstance(outcome, RequestError):
                     raise _numbered(index, outcome)
                 completions[index] = outcome
+        _warn_of_cut_reasoning(one for done in completions.values() for one in done.choices)
         return [completions[index] for index in range(len(parsed))]
 
     def stream(self, request: RequestLike, **defaults: Any) -> Generator[str, None, None]:
         """One answer in pieces: whole characters, and never a part of a stop string."""
-        if isinstance(request, Mapping):
-            request = {**request, "stream": None}
+        parsed = _parse_streamed(request, defaults)
+        if parsed.tools:
+            raise RequestError("`stream` gives only text. For calls, use `deltas`.", param="tools")
+        with closing(self.deltas(parsed)) as deltas:
+            yield from (delta.text for delta in deltas if delta.text)
+
+    def deltas(self, request: RequestLike, **defaults: Any) -> Generator[Delta, None, None]:
+        """Like `stream`, with the pieces of the reasoning too, and last the finished choice."""
         with self.generation() as generation:
-            writer, *others = generation.add(None, _parse(request, **defaults))
+            writer, *others = generation.add(None, _parse_streamed(request, defaults))
             if others:
                 raise RequestError("A stream holds one choice. For more, use generate.", param="n")
-            shown = 0
+            reader = DeltaReader(writer)
             while generation.busy:
-                for _, outcome in generation.step():
-                    if isinstance(outcome, RequestError):
-                        raise outcome
-                if piece := writer.visible_text()[shown:]:
-                    shown += len(piece)
-                    yield piece
+                outcome = dict(generation.step()).get(None)
+                if isinstance(outcome, RequestError):
+                    raise outcome
+                _warn_of_cut_reasoning(outcome.choices if outcome else ())
+                if delta := reader.read(outcome):
+                    yield delta
 
     def run(
         self,
@@ -186,7 +199,7 @@ class Model:
                             scheduler.remove(row)
 
     def _scheduler(self) -> Scheduler:
-        return Scheduler(self._new_runner(self.limits), self.limits)
+        return Scheduler(self._new_runner(self.graph, self.limits), self.limits)
 
 
 def check_runnable(spec: ModelSpec) -> None:
@@ -206,6 +219,21 @@ def _parse(
     return parse_request(request, defaults, raw=raw, system=system)
 
 
+def _parse_streamed(request: RequestLike, defaults: dict[str, Any]) -> Request:
+    body = {**request, "stream": None} if isinstance(request, Mapping) else request
+    return _parse(body, **defaults)
+
+
+def _warn_of_cut_reasoning(choices: Iterable[Choice]) -> None:
+    cut = (one for one in choices if one.reasoning and one.finish_reason == "length")
+    if count := sum(not (one.text or one.tool_calls) for one in cut):
+        logger.warning(
+            "%d of the answers are empty, because the model was still reasoning at max_tokens. "
+            "Raise max_tokens, or pass thinking=False.",
+            count,
+        )
+
+
 def _numbered(index: int, error: RequestError) -> RequestError:
     return RequestError(f"Request {index}: {error}", error.code, error.param)
 
@@ -221,8 +249,8 @@ def _load_ours(
     limits = choose(page_bytes=PageLayout.of(spec).page_bytes)  # First: the weights may not fit.
     graph = FusedGraph(folder, spec, options)
     if spec.state_shapes:
-        return limits, partial(_with_states, partial(PagedStateRunner, graph))
-    return limits, partial(PagedRunner, graph)
+        return limits, graph, partial(_with_states, PagedStateRunner)
+    return limits, graph, PagedRunner
 
 
 def _load_stock(
@@ -231,13 +259,14 @@ def _load_stock(
     limits, options = choose(), session.with_exact_int8(options)
     if spec.precision == "int8":
         session.check_int8_is_exact(options)
-    graph = OptimumGraph if spec.exporter == "optimum" else StockGraph
-    pooled = partial(PooledRunner, graph(folder, spec, options))
-    return limits, partial(_with_states, pooled) if spec.state_shapes else pooled
+    graph = (OptimumGraph if spec.exporter == "optimum" else StockGraph)(folder, spec, options)
+    return limits, graph, partial(_with_states, PooledRunner) if spec.state_shapes else PooledRunner
 
 
-def _with_states(new_holder: Callable[[BatchLimits], StateHolder], limits: BatchLimits) -> Runner:
-    return StatefulRunner(new_holder(limits), limits)
+def _with_states(
+    new_holder: Callable[[Any, BatchLimits], StateHolder], graph: Graph, limits: BatchLimits
+) -> Runner:
+    return StatefulRunner(new_holder(graph, limits), limits)
 
 
 @contextmanager

@@ -4,14 +4,22 @@ from datetime import datetime
 from typing import NamedTuple
 
 from onnxmill.artifact import ModelSpec
+from onnxmill.engine.chat.call_grammar import call_grammar
+from onnxmill.engine.chat.layout import Layout
 from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.schemas.grammar import Composite
 from onnxmill.engine.tokens.encoder import TooManyTokensError
 from onnxmill.engine.tokens.tokenizer import Tokenizer
+from onnxmill.engine.tool_fields import has_strict_tool
 
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
     max_tokens: int
+    layout: Layout = Layout()
+    # A JSON schema, or a grammar with tool calls. It binds from the answer's first token, or from
+    # a call's if the request does not hold its answer.
+    grammar: str | Composite | None = None
 
 
 def encode_prompts(
@@ -26,7 +34,7 @@ def encode_prompts(
             _check_vocabulary(list(named), spec, name)
     param = "messages" if request.messages else "prompt"
     try:
-        encoded = tokenizer.encode_request(request, now, spec)
+        encoded, layout = tokenizer.encode_with_layout(request, now, spec)
     except TooManyTokensError:
         raise RequestError(
             f"The prompt has more tokens than the model's context of {spec.context_length:,}. "
@@ -34,6 +42,9 @@ def encode_prompts(
             "context_length_exceeded",
             param,
         ) from None
+    grammar: str | Composite | None = request.json_schema
+    if request.tools and (request.holds_answer or has_strict_tool(request.tools)):
+        grammar = call_grammar(request, layout, tokenizer.grammars(spec))
     prompts = []
     for tokens in encoded:
         max_tokens = request.max_tokens
@@ -41,9 +52,9 @@ def encode_prompts(
             # A limit that the caller never asked for gives way to the context.
             max_tokens = max(1, min(request.default_max_tokens, spec.context_length - len(tokens)))
         check_prompt(tokens, max_tokens, spec, param)
-        prompts.append(EncodedPrompt(tokens, max_tokens))
-    if request.json_schema is not None:
-        tokenizer.grammars(spec).check(request.json_schema)
+        prompts.append(EncodedPrompt(tokens, max_tokens, layout, grammar))
+    if grammar is not None:
+        tokenizer.grammars(spec).check(grammar)
     return prompts
 
 

@@ -10,7 +10,9 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from onnxmill.config.chat import CHAT_SWITCHES, Effort
 from onnxmill.config.sampling import SamplingFields
+from onnxmill.engine.chat_fields import check_chat_fields, take_chat_fields
 from onnxmill.engine.label_fields import check_beside_labels, take_labels
 from onnxmill.engine.request_fields import (
     Message,
@@ -22,6 +24,7 @@ from onnxmill.engine.request_fields import (
     take_input,
     take_logprobs,
 )
+from onnxmill.engine.tool_fields import argument_schemas, function_choice
 from onnxmill.errors import RequestError, brief, invalid
 
 __all__ = ["CHAT_URL", "COMPLETIONS_URL", "Message", "Request", "RequestError", "parse_request"]
@@ -58,6 +61,19 @@ class Request(SamplingFields):
     # The answer is the likeliest of these.
     labels: tuple[str, ...] = ()
 
+    # These mean what `ChatSettings` says. The two that hold JSON are text.
+    thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool = True
+    chat_template_kwargs: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    tools: str | None = None
+    parallel_tool_calls: bool = True
+    # What `tool_choice` asked for.
+    requires_call: bool = False
+    named_function: str | None = None
+
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         shown = _ALWAYS_SHOWN.union(self.model_dump(exclude_defaults=True))
         return ((name, value) for name, value in super().__repr_args__() if name in shown)
@@ -72,6 +88,26 @@ class Request(SamplingFields):
             return PLAIN_MAX_TOKENS
         return CHAT_MAX_TOKENS if self.messages else COMPLETIONS_MAX_TOKENS
 
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """The schema of each tool's arguments, by its name."""
+        return argument_schemas(self.tools) if self.tools else {}
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(t.tool_calls or t.role == "tool" for t in self.messages)
+
+    @property
+    def holds_answer(self) -> bool:
+        """Whether the answer must take a given form, from its first token on."""
+        return bool(self.json_schema is not None or self.labels or self.requires_call)
+
+    @property
+    def needs_template(self) -> bool:
+        """False for the lone turn of a simple row, which a base model reads as raw text."""
+        steered = self.thinking or self.reasoning_effort or self.chat_template_kwargs or self.tools
+        return bool(steered) or not self.plain or [t.role for t in self.messages] != ["user"]
+
     def seeded(self, job_seed: int, row_id: str) -> Self:
         """This request with a seed: its own, or else one that follows from its job and its id."""
         if self.seed is not None:
@@ -83,7 +119,8 @@ class Request(SamplingFields):
         """An OpenAI body for `url` that asks for the same."""
         body: dict[str, Any] = {}
         if self.messages:
-            body["messages"] = [turn.model_dump(exclude_none=True) for turn in self.messages]
+            body["messages"] = [t.model_dump(mode="json", exclude_none=True) for t in self.messages]
+            body |= self._chat_fields()
         else:
             prompts = [p if isinstance(p, str) else list(p) for p in self.prompts]
             body["prompt"] = prompts[0] if len(prompts) == 1 else prompts
@@ -104,6 +141,18 @@ class Request(SamplingFields):
             named = {"name": "answer", "schema": json.loads(self.json_schema)}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         return body
+
+    def _chat_fields(self) -> dict[str, Any]:
+        fields = self.model_dump(
+            include={*CHAT_SWITCHES, "reasoning_effort"}, exclude_defaults=True
+        )
+        for name in ("chat_template_kwargs", "tools"):
+            if text := getattr(self, name):
+                fields[name] = json.loads(text)
+        if self.requires_call:
+            named = self.named_function
+            fields["tool_choice"] = function_choice(named) if named else "required"
+        return fields
 
 
 def parse_request(
@@ -145,6 +194,7 @@ def parse_request(
         "stop": read_stop(fields.pop("stop", [])),
         "logprobs": take_logprobs(fields, chat=bool(messages)),
         "json_schema": read_json_schema(fields.pop("response_format", {"type": "text"})),
+        **take_chat_fields(fields, chat=bool(messages)),
     }
     if unknown := next((name for name in fields if name not in SamplingFields.model_fields), None):
         raise RequestError(
@@ -180,6 +230,7 @@ def _check_combination(request: Request, url: str | None) -> None:
             raise invalid("prompt", problem)
     if request.ignore_eos and request.json_schema is not None:
         raise invalid("ignore_eos", "cannot go with `response_format`, which ends with the JSON")
+    check_chat_fields(dict(request))
     if request.labels:
         check_beside_labels(dict(request))
     if request.num_beams > 1:

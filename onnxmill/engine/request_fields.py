@@ -6,20 +6,19 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from onnxmill.engine.json_fields import json_text
 from onnxmill.engine.request_scalars import as_meant
+from onnxmill.engine.tool_fields import EarlierCall, read_earlier_calls
 from onnxmill.errors import RequestError, brief, invalid
 from onnxmill.system.versioned import Frozen
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
-MAX_SCHEMA_BYTES = 256_000
-MAX_SCHEMA_DEPTH = 64
 
 # These cannot change an answer.
 _BOOKKEEPING = frozenset(
     {
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
@@ -39,24 +38,40 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "stream": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "verbosity": ("medium",),
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # A turn may carry any notes of its owner's, but without one of these it would mean something else.
 _UNSUPPORTED_IN_TURN = (
-    *("tool_calls", "function_call", "function_calls", "tool_call_id", "tools", "functions"),
+    *("function_call", "function_calls", "tools", "functions"),
     *("audio", "image", "images", "videos", "files", "attachments", "prefix", "partial"),
 )
+_ROLE_WITH = {"tool_calls": "assistant", "tool_call_id": "tool"}
 # What a reply with no content may hold. Any other key may be its content, under another name.
 _IN_EMPTY_REPLY = frozenset({"role", "name", "reasoning", "reasoning_content", "weight", "id"})
 
 
 class Message(Frozen):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = None
+    tool_calls: tuple[EarlierCall, ...] | None = None
+    tool_call_id: str | None = None
+    # Kept only beside calls, where templates give the model its train of thought back.
+    reasoning_content: str | None = None
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """The gate's stored fingerprints hash this, so the later fields show only when set."""
+        shown = super().__repr_args__()
+        return ((name, value) for name, value in shown if value is not None or name == "name")
+
+    def for_template(self) -> dict[str, Any]:
+        turn = self.model_dump(mode="json", exclude_none=True)
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        if self.reasoning_content and not self.content:  # gpt-oss's name, and it takes only one
+            turn["thinking"] = self.reasoning_content
+        return turn
 
 
 def stated_fields(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,16 +141,28 @@ def _message(turn: object, param: str) -> Message:
     role, content = stated.get("role"), stated.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{param}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
-    name = read_text(stated["name"], f"{param}.name") if "name" in stated else None
+    texts = {
+        key: read_text(stated[key], f"{param}.{key}")
+        for key in ("name", "tool_call_id")
+        if key in stated and (key == "name" or role == "tool")
+    }
     if key := next((key for key in _UNSUPPORTED_IN_TURN if stated.get(key)), None):
         raise invalid(param, f"has `{key}`, which is not supported. Put what it says in `content`")
-    if role == "assistant" and not content and stated.get("refusal"):
+    if key := next((k for k in _ROLE_WITH if stated.get(k) and role != _ROLE_WITH[k]), None):
+        raise invalid(param, f"has `{key}`, so its role must be {_ROLE_WITH[key]}")
+    calls = read_earlier_calls(stated["tool_calls"], param) if stated.get("tool_calls") else None
+    if calls:
+        content = content or ""
+        if reasoning := stated.get("reasoning_content") or stated.get("reasoning"):
+            texts["reasoning_content"] = read_text(reasoning, f"{param}.reasoning_content")
+    elif role == "assistant" and not content and stated.get("refusal"):
         content = stated["refusal"]
     elif role == "assistant" and content is None:
         if others := [key for key in stated if key not in _IN_EMPTY_REPLY and stated[key]]:
             raise invalid(param, f"has {brief(others[0])} but no `content`. Put its text there")
         content = ""
-    return Message(role=_ROLES[role], content=_content(content, f"{param}.content"), name=name)
+    content = _content(content, f"{param}.content")
+    return Message(role=_ROLES[role], content=content, tool_calls=calls, **texts)
 
 
 def _content(content: object, param: str) -> str:
@@ -190,20 +217,4 @@ def read_json_schema(response_format: object) -> str | None:
 def _schema_text(schema: object) -> str:
     if not isinstance(schema, dict):
         raise invalid("response_format", "needs a `schema` that is a JSON object")
-    level: list[object] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        level = [child for node in level for child in _children(node)]
-    if level:
-        raise invalid("response_format", f"has a schema nested over {MAX_SCHEMA_DEPTH} deep")
-    try:
-        text = json.dumps(schema, allow_nan=False)
-    except (TypeError, ValueError):
-        raise invalid("response_format", "has a schema that is not plain JSON") from None
-    if len(text) > MAX_SCHEMA_BYTES:
-        raise invalid("response_format", f"has a schema of over {MAX_SCHEMA_BYTES:,} bytes")
-    return text
-
-
-def _children(node: object) -> Iterator[object]:
-    if isinstance(node, dict | list):
-        yield from node.values() if isinstance(node, dict) else node
+    return json_text(schema, "response_format", "a schema")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import get_type_hints
 
+from onnxmill.config.chat import CHAT_SWITCHES
 from onnxmill.config.sampling import SamplingFields
 
 # Not "1.000", which is a thousand in much of the world.
@@ -63,6 +64,6 @@ _TYPES = get_type_hints(SamplingFields)
 _READERS = {
     **{name: _BY_TYPE[kind] for name, kind in _TYPES.items() if kind in _BY_TYPE},
     **dict.fromkeys(("max_completion_tokens", "best_of", "top_logprobs"), _whole),
-    "stream": _truth,
+    **dict.fromkeys(("stream", *CHAT_SWITCHES), _truth),
     "logprobs": _count_or_truth,
 }

@@ -5,19 +5,24 @@ import json
 from contextlib import suppress
 from typing import Any, get_origin
 
+from onnxmill.config.chat import ChatSettings
 from onnxmill.config.job import ROW_DEFAULTS, JobSettings
 from onnxmill.config.sampling import SamplingFields
 from onnxmill.engine.request import CHAT_URL, COMPLETIONS_URL, Request, RequestError, parse_request
+from onnxmill.engine.request_scalars import as_meant
+from onnxmill.engine.tool_fields import function_choice
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, column_key, quoted
 from onnxmill.prompts.readers.raw_row import Note, RawRow
-from onnxmill.prompts.row_input import chosen_input, is_empty, own_input
+from onnxmill.prompts.row_input import Reading, chosen_input, is_empty, own_input
 from onnxmill.prompts.template import Template, as_text
 
 # In a simple JSON row, these keys belong to the request, and all others are the user's own.
+# `labels` and `thinking` are not among them, since data sets have columns of those names.
 REQUEST_KEYS = frozenset(SamplingFields.model_fields) | {
+    *(ChatSettings.model_fields.keys() - {"thinking"}),
     *("max_completion_tokens", "stop", "logprobs", "top_logprobs", "response_format"),
-    *("best_of", "suffix", "tools", "tool_choice", "functions", "function_call", "system"),
+    *("best_of", "suffix", "functions", "function_call", "system", "guided_choice"),
 }
 # A table may well have a column `n` or `stop` that means something else, so it sets only these.
 TABLE_SETTINGS = frozenset({"max_tokens", "temperature", "top_p", "seed", "system"})
@@ -41,7 +46,12 @@ class RequestMaker:
         if self._column is not None:
             self.wanted = WantedColumns(((column_key(self._column),),))
         self._defaults = _defaults(settings)
-        self._parse({"prompt": "?"}, simple=True, system=settings.system)
+        self._chat_defaults = _chat_defaults(settings)
+        if settings.raw and self._chat_defaults:
+            flag = next(iter(self._chat_defaults)).replace("_", "-")
+            raise BadInputError(f"--raw prompts skip the chat template, so they take no --{flag}.")
+        # What the flags alone make of a row.
+        self.sample = self._parse(_sample_row(settings), simple=True, system=settings.system)
 
     @property
     def chooses_columns(self) -> bool:
@@ -58,11 +68,15 @@ class RequestMaker:
         if self.chooses_columns:
             body = self._chosen_body(cells, note)
         else:
-            body = _row_settings(row, cells) | own_input(row, cells, self._settings.raw, note)
+            body = _row_settings(row, cells)
+            body |= own_input(row, cells, self._reading(body, note))
         if len(cells) < len(fields):
             _refuse_twins(fields, body.keys() | self.wanted.keys)
         if isinstance(prompt := body.get("prompt"), str) and not prompt.strip():
             raise RequestError("The prompt is empty.", "empty_prompt", "prompt")
+        if "prompt" in body and self._continues(body):
+            message = "The row has a `prompt`, and so no answer to continue. Give it `messages`."
+            raise RequestError(message, param="continue_final_message")
         return self._parse(body, simple=True, system=body.pop("system", system))
 
     def is_openai_line(self, row: RawRow) -> bool:
@@ -80,7 +94,14 @@ class RequestMaker:
         if self._template:
             return {"prompt": self._template.render(cells)}
         column = self._column or ""
-        return chosen_input(column, cells[column_key(column)], self._settings.raw, note)
+        return chosen_input(column, cells[column_key(column)], self._reading({}, note))
+
+    def _continues(self, body: dict[str, Any]) -> bool:
+        name = "continue_final_message"
+        return as_meant(name, body.get(name, self._settings.continue_final_message)) is True
+
+    def _reading(self, body: dict[str, Any], note: Note) -> Reading:
+        return Reading(self._settings.raw, self._continues(body), note)
 
     def _parse(
         self, body: dict[str, Any], *, simple: bool, system: str | None, url: str | None = None
@@ -92,6 +113,7 @@ class RequestMaker:
             defaults |= {"logprobs": True} | {count: settings.logprobs}
         if chat:
             defaults.pop("echo", None)
+            defaults |= self._chat_defaults
         raw = simple and settings.raw
         return parse_request(body, defaults, url=url, simple=simple, raw=raw, system=system)
 
@@ -161,11 +183,32 @@ def _defaults(settings: JobSettings) -> dict[str, Any]:
     return defaults
 
 
-def _json_flag(flag: str, text: str) -> dict[str, Any]:
+def _chat_defaults(settings: JobSettings) -> dict[str, Any]:
+    defaults = settings.model_dump(include=set(ChatSettings.model_fields), exclude_defaults=True)
+    for name, kind in (("chat_template_kwargs", dict), ("tools", list)):
+        if name in defaults:
+            defaults[name] = _json_flag(f"--{name.replace('_', '-')}", defaults[name], kind)
+    if (choice := settings.tool_choice) and choice not in ("auto", "none", "required"):
+        is_json = choice.lstrip().startswith("{")
+        named = _json_flag("--tool-choice", choice) if is_json else function_choice(choice)
+        defaults["tool_choice"] = named
+    return defaults
+
+
+def _sample_row(settings: JobSettings) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt": "?"}
+    if settings.continue_final_message:
+        row = {"messages": [{"role": role, "content": "?"} for role in ("user", "assistant")]}
+    # The rows may bring the tools for a --tool-choice.
+    return row if settings.tools else row | {"tool_choice": "auto"}
+
+
+def _json_flag(flag: str, text: str, kind: type = dict) -> Any:
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
+        if isinstance(value := json.loads(text), kind):
             return value
-    raise BadInputError(f'{flag} must be a JSON object. For a file, use "$(cat FILE)".')
+    shape = "object" if kind is dict else "list"
+    raise BadInputError(f'{flag} must be a JSON {shape}. For a file, use "$(cat FILE)".')
 
 
 def _check_encoding(name: str) -> None:

@@ -1,6 +1,6 @@
 """What a simple row asks: a `prompt` or `messages`, from text or a chat in one of its cells."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxmill.engine.request import RequestError
 from onnxmill.prompts.readers.chats import as_chat, is_broken_chat, unpacked
@@ -9,16 +9,22 @@ from onnxmill.prompts.readers.raw_row import Note, RawRow
 from onnxmill.prompts.template import as_text
 
 
-def chosen_input(column: str, cell: Any, raw: bool, note: Note) -> dict[str, Any]:
+class Reading(NamedTuple):
+    raw: bool
+    continues: bool  # A chat's last turn is the start of the answer.
+    note: Note
+
+
+def chosen_input(column: str, cell: Any, reading: Reading) -> dict[str, Any]:
     """From the cell that --prompt-column names."""
-    if chat := _chat_in(column, cell, raw):
-        return {"messages": _up_to_last_question(column, chat, note)}
+    if chat := _chat_in(column, cell, reading.raw):
+        return {"messages": _up_to_last_question(column, chat, reading)}
     if isinstance(cell, list | dict):
         raise _not_text(column, cell)
     return {"prompt": as_text(cell)}
 
 
-def own_input(row: RawRow, cells: dict[str, Any], raw: bool, note: Note) -> dict[str, Any]:
+def own_input(row: RawRow, cells: dict[str, Any], reading: Reading) -> dict[str, Any]:
     """The `prompt` or `messages` of a row, when no flag says where it is."""
     prompt, messages = cells.get("prompt"), cells.get("messages")
     if not is_empty(messages):
@@ -26,24 +32,25 @@ def own_input(row: RawRow, cells: dict[str, Any], raw: bool, note: Note) -> dict
             message = "The row has both `prompt` and `messages`. Choose with --prompt-column."
             raise RequestError(message, param="messages")
         chat = as_chat(messages)
-        if chat and _is_answer(chat[-1]):
-            note(
+        if chat and _is_answer(chat[-1]) and not reading.continues:
+            reading.note(
                 "A chat in `messages` ends with the assistant's turn, so the model writes one "
-                "more after it. To answer in its place, pass --prompt-column messages."
+                "more after it. To answer in its place, pass --prompt-column messages. To "
+                "go on with it, pass --continue-final-message."
             )
         return {"messages": chat or unpacked(messages)}
     if "prompt" in cells or "messages" in cells:
         # A string under `prompt` in JSON is what its writer meant, whatever it looks like.
         is_typed = isinstance(prompt, str) and not row.tabular
-        if not is_typed and (chat := _chat_in("prompt", prompt, raw)):
-            return {"messages": _up_to_last_question("prompt", chat, note)}
-        if isinstance(prompt, list | dict) and not raw:
+        if not is_typed and (chat := _chat_in("prompt", prompt, reading.raw)):
+            return {"messages": _up_to_last_question("prompt", chat, reading)}
+        if isinstance(prompt, list | dict) and not reading.raw:
             raise _not_text("prompt", prompt)
         return {"prompt": "" if prompt is None else prompt}
     chats = {name: chat for name, cell in row.fields.items() if (chat := as_chat(cell))}
     if len(chats) != 1:
         raise _no_input(row, chats)
-    return {"messages": _up_to_last_question(*chats.popitem(), note)}
+    return {"messages": _up_to_last_question(*chats.popitem(), reading)}
 
 
 def _chat_in(column: str, cell: Any, raw: bool) -> list[Any] | None:
@@ -66,15 +73,17 @@ def _is_answer(turn: Any) -> bool:
     return isinstance(turn, dict) and turn.get("role") == "assistant"
 
 
-def _up_to_last_question(column: str, chat: list[Any], note: Note) -> list[Any]:
+def _up_to_last_question(column: str, chat: list[Any], reading: Reading) -> list[Any]:
     """A data set's chat ends with the answer to learn from, which the model must not be shown."""
+    if reading.continues:
+        return chat
     end = len(chat)
     while end and _is_answer(chat[end - 1]):
         end -= 1
     if not end:
         raise RequestError(f"The chat in {quoted([column])} has no turn to answer. Add a user's.")
     if end < len(chat):
-        note(
+        reading.note(
             f"A chat in {quoted([column])} ends with the assistant's turn. That turn is left out, "
             "and the model answers in its place. To keep it, put the chat in `messages` and pass "
             "no --prompt-column."

@@ -1,11 +1,10 @@
 """Tells which characters of a rendered chat came from its messages.
 
-The chat is rendered a second time, with some of the messages' characters swapped for private
+The chat is rendered a second time, with some of the messages' characters swapped for rare
 ones. The two texts then differ just where those characters ended up, however the template cut
 and joined them. For that it must take the same branches, so its tests see through the swap.
 """
 
-import sys
 from collections.abc import Iterable
 
 from jinja2 import nodes
@@ -20,12 +19,14 @@ _SEARCHES = frozenset(
     }
 )
 VARIABLE = "_disguise"
+# Old Chinese characters: they have no case, and neither JSON nor `repr` escapes them.
+_STAND_INS = range(0x2A6D6, 0x20000, -1)
 
 
 class Disguise:
     def __init__(self, characters: Iterable[str], taken: set[str]) -> None:
         """No stand-in is one of the `taken` characters."""
-        unused = (code for code in range(sys.maxunicode, 0, -1) if chr(code) not in taken)
+        unused = (code for code in _STAND_INS if chr(code) not in taken)
         self._stand_ins = dict(zip(map(ord, sorted(characters)), unused, strict=False))
         self._originals = {stand_in: code for code, stand_in in self._stand_ins.items()}
 

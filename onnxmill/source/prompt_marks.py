@@ -8,7 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from onnxmill.errors import BadInputError, RequestError
-from onnxmill.source.chat_template import ChatTemplate
+from onnxmill.source.chat_input import Chat
+from onnxmill.source.chat_template import ChatTemplate, named_tokens
 
 _ANSWER, _FOLLOW_UP = "Zanzibar", "Quito"
 # A turn in channels is several messages. The token that closes one also closes the reasoning.
@@ -64,10 +65,9 @@ def _drop_last_mark(template: dict[str, Any]) -> None:
 
 
 def _between_turns(settings: dict[str, Any]) -> str:
-    named = {k: text for k, text in settings.items() if k.endswith("_token") and type(text) is str}
     try:
-        template = ChatTemplate(settings.get("chat_template", ""), named)
-        text = template.render(_CHAT, datetime.now())
+        template = ChatTemplate(settings.get("chat_template", ""), named_tokens(settings))
+        text = template.render(Chat(_CHAT), datetime.now())
     except (BadInputError, RequestError):  # The gate judges the template itself.
         return ""
     before, _, after = text.partition(_ANSWER)

@@ -60,11 +60,11 @@ def test_a_request_that_is_slow_to_encode_keeps_nobody_waiting(serve, monkeypatc
     client, render = serve(), ChatTemplate.render
     entered, may_go_on = threading.Event(), threading.Event()
 
-    def held(self, messages, *rest):
-        if messages[0]["content"].startswith("slow"):
+    def held(self, chat, *rest):
+        if chat.messages[0]["content"].startswith("slow"):
             entered.set()
             may_go_on.wait()
-        return render(self, messages, *rest)
+        return render(self, chat, *rest)
 
     monkeypatch.setattr(ChatTemplate, "render", held)
     huge = CHAT | {"messages": [{"role": "user", "content": "slow " * 380_000}]}

@@ -69,11 +69,12 @@ def test_of_openais_fields_only_those_that_would_change_the_answer_are_unknown()
         return False
 
     unknown = set(filter(is_unknown, CompletionCreateParamsBase.__annotations__))
-    assert unknown == {"audio", "moderation", "reasoning_effort", "web_search_options"}
+    assert unknown == {"audio", "moderation", "web_search_options"}
 
 
 def test_numbers_and_booleans_are_read_as_meant():
-    scalars = {n: v for n, v in parse_request(TEXT) if isinstance(v, int | float) and n != "plain"}
+    stated = {n: v for n, v in parse_request(TEXT) if n not in ("plain", "requires_call")}
+    scalars = {n: v for n, v in stated.items() if isinstance(v, int | float)}
     assert parse_request(TEXT | {n: str(v) for n, v in scalars.items()}) == parse_request(TEXT)
     typed = {"max_tokens": 40, "seed": -(2**62) - 1, "logprobs": True, "top_logprobs": 2}
     typed |= {"stop_token_ids": [7], "logit_bias": {"3": -1.5}, "ignore_eos": True}
@@ -106,7 +107,7 @@ def test_an_earlier_reply_can_be_sent_back_as_it_is(turn):
         (CHAT | TEXT, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0]"),
@@ -128,7 +129,7 @@ def test_an_earlier_reply_can_be_sent_back_as_it_is(turn):
         (CHAT | {"ignore_eos": "maybe"}, "ignore_eos"),
         (CHAT | {"stop_token_ids": [-1]}, "stop_token_ids"),
         (CHAT | {"stop_token_ids": ["<|im_end|>"]}, "stop_token_ids"),
-        (CHAT | {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT | {"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"messages": [{"role": "assistant", "content": "a", "audio": {"id": 1}}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0]"),
         ({"messages": [{"role": "assistant", "text": "Pear."}]}, "messages[0]"),

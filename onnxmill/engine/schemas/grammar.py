@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -19,6 +20,8 @@ from onnxmill.engine.schemas.vocabulary import grammar_vocabulary
 
 # llguidance reports some faults only once an answer has begun.
 _TRIAL_TOKENS = 3
+# With free whitespace, a small model can spend its whole answer on blanks.
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TOO_COMPLEX = "it is too large or too deeply linked. Simplify it"
 # A word of llguidance's, and what it means.
 _REASONS = {
@@ -32,6 +35,19 @@ _REASONS = {
         ("too ", "fuel", "limit", "exceed", "max is", "unable to determine"), _TOO_COMPLEX
     ),
 }
+
+
+class Composite(NamedTuple):
+    """A Lark grammar around schemas. Its rules `json_0`, `json_1` and so on stand for them."""
+
+    lark: str
+    # Each is its function's name, or "" for the answer's, and the schema.
+    schemas: tuple[tuple[str, str], ...]
+
+
+class _Compiled(NamedTuple):
+    matcher: LLMatcher
+    schema: Schema  # as it had to be rewritten
 
 
 class Constraint:
@@ -55,6 +71,10 @@ class Constraint:
         if not self._matcher.consume_token(token):
             raise _unenforceable(_in_our_words(self._matcher.get_error()))
 
+    def begins_with(self, token: int) -> bool:
+        """Advances, if the grammar allows this token."""
+        return self._matcher.try_consume_tokens([token]) == 1
+
     @property
     def complete(self) -> bool:
         return self._matcher.is_stopped()
@@ -67,23 +87,48 @@ class Grammars:
         self._tokenizer = tokenizer
         self._spec = spec
         self._compiled = lru_cache(maxsize=32)(self._compile)
+        self._composed = lru_cache(maxsize=32)(self._compose)
 
-    def check(self, schema: str) -> None:
-        self._matcher(schema)
+    def check(self, grammar: str | Composite) -> None:
+        self._matcher(grammar)
 
-    def constraint(self, schema: str) -> Constraint:
-        return Constraint(self._matcher(schema).deep_copy(), self._spec.vocab_size)
+    def constraint(self, grammar: str | Composite) -> Constraint:
+        return Constraint(self._matcher(grammar).deep_copy(), self._spec.vocab_size)
 
-    def _matcher(self, schema: str) -> LLMatcher:
+    def token_term(self, spelling: str) -> str | None:
+        """How a Lark grammar names the added token that is spelled so, if there is one."""
+        id = self._added.get(spelling)
+        return None if id is None else f"<[{id}]>"
+
+    def _matcher(self, grammar: str | Composite) -> LLMatcher:
+        if isinstance(grammar, Composite):
+            return self._composed(grammar)
+        return self._enforceable(grammar).matcher
+
+    def _enforceable(self, schema: str, function: str = "") -> _Compiled:
         if isinstance(compiled := self._compiled(schema), str):
-            raise _unenforceable(compiled)
+            raise _unenforceable(compiled, function)
         return compiled
+
+    def _compose(self, grammar: Composite) -> LLMatcher:
+        rules = [grammar.lark]
+        for number, (function, text) in enumerate(grammar.schemas):
+            schema = self._enforceable(text, function).schema | {"x-guidance": _SPACING}
+            rules.append(f"json_{number}: %json {json.dumps(schema)}")
+        if isinstance(matcher := self._begun(LLMatcher.grammar_from_lark("\n".join(rules))), str):
+            raise _unenforceable(_in_our_words(matcher), "these tools")
+        return matcher
+
+    @cached_property
+    def _added(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: id for id, token in added.items() if id < self._spec.vocab_size}
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
         return grammar_vocabulary(self._tokenizer, self._spec)
 
-    def _compile(self, text: str) -> LLMatcher | str:
+    def _compile(self, text: str) -> _Compiled | str:
         """A matcher, or why there is none: the cache then holds refusals too."""
         schema = json.loads(text)
         try:
@@ -102,7 +147,7 @@ class Grammars:
             return "a keyword has a value of the wrong kind. Check it against JSON Schema 2020-12"
         return _in_our_words(matcher) if isinstance(matcher, str) else matcher
 
-    def _tried_narrowed(self, schema: Schema) -> LLMatcher | str:
+    def _tried_narrowed(self, schema: Schema) -> _Compiled | str:
         narrowed = Narrowing(schema, self._is_answerable).narrowed()
         remove_dead_ends(narrowed, self._is_answerable)
         return self._tried(narrowed)
@@ -110,14 +155,14 @@ class Grammars:
     def _is_answerable(self, schema: Schema) -> bool:
         return not isinstance(self._tried(schema), str)
 
-    def _tried(self, schema: Schema) -> LLMatcher | str:
+    def _tried(self, schema: Schema) -> _Compiled | str:
+        text = json.dumps(schema)
+        grammar = LLMatcher.grammar_from_json_schema(text, _SPACING, overrides={"lenient": False})
+        matcher = self._begun(grammar)
+        return matcher if isinstance(matcher, str) else _Compiled(matcher, schema)
+
+    def _begun(self, grammar: str) -> LLMatcher | str:
         """A matcher that can begin an answer, or llguidance's error."""
-        grammar = LLMatcher.grammar_from_json_schema(
-            json.dumps(schema),
-            # With free whitespace, a small model can spend its whole answer on blanks.
-            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            overrides={"lenient": False},
-        )
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         trial = matcher.deep_copy()
@@ -148,6 +193,7 @@ def _in_our_words(error: str) -> str:
     return f"it is not valid JSON Schema ({error.splitlines()[0][:200]}). Correct it"
 
 
-def _unenforceable(reason: str) -> RequestError:
-    message = f"The schema cannot be enforced: {reason}."
-    return RequestError(message, "invalid_json_schema", "response_format")
+def _unenforceable(reason: str, function: str = "") -> RequestError:
+    whose, param = (f" of {function}", "tools") if function else ("", "response_format")
+    message = f"The schema{whose} cannot be enforced: {reason}."
+    return RequestError(message, "invalid_json_schema", param)

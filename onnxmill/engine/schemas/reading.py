@@ -109,7 +109,7 @@ class SchemaReader:
         return Distinction(closed=True) if lacked and "patternProperties" not in own else None
 
     def _share_no_value(self, one: Schema, other: Schema) -> bool:
-        types, others = self._types(one), self._types(other)
+        types, others = self.types(one), self.types(other)
         return bool(types and others and not types & others) or self._share_no_constant(one, other)
 
     def _share_no_constant(self, one: Any, other: Any) -> bool:
@@ -122,7 +122,7 @@ class SchemaReader:
             self._constants[id(node)] = None if values is None else frozenset(map(identity, values))
         return self._constants[id(node)]
 
-    def _types(self, node: Schema) -> set[str]:
+    def types(self, node: Schema) -> set[str]:
         """Empty if it does not say."""
         stated = node.get("type") or [
             _TYPE_NAMES.get(type(value), "number") for value in self.values(node) or ()

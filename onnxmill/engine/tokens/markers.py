@@ -1,7 +1,6 @@
 """The tokens that a chat template writes. Only it may: a message that spells one holds text."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable
 
 import tokenizers
 
@@ -16,7 +15,6 @@ class Markers:
         self, backend: tokenizers.Tokenizer, template: ChatTemplate, ends: Iterable[str]
     ) -> None:
         """`ends` are the BOS and the EOS, which count whether or not the template has them."""
-        self._template = template
         written = "\0".join([*template.own_texts(), *ends])
         # Gemma's line breaks are added tokens.
         markers = {
@@ -35,16 +33,15 @@ class Markers:
         self,
         encoding: tokenizers.Encoding,
         text: str,
-        messages: Sequence[Mapping[str, str]],
-        now: datetime,
+        said: list[str],
+        render: Callable[[Disguise], str],
     ) -> set[Span]:
-        """The markers in the rendered and encoded `text` that a message had a part in."""
-        said = [value for turn in messages for key, value in turn.items() if key != "role"]
+        """The markers in the rendered and encoded `text` that what was `said` had a part in."""
         suspects = {one for value in said for one in self._suspects(value) if not one.isspace()}
         found = spans(encoding, self.ids) if suspects else []
         if not found:
             return set()
-        shadow = self._template.render(messages, now, Disguise(suspects, set(text).union(*said)))
+        shadow = render(Disguise(suspects, set(text).union(*said)))
         if len(shadow) == len(text):
             return {s for s in found if shadow[s.start : s.end] != text[s.start : s.end]}
         if len(found) == sum(map(shadow.count, self._spellings)) and all(

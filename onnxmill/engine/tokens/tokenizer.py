@@ -6,16 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from onnxmill.artifact import ModelSpec
-from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.chat.dialect import Dialect
+from onnxmill.engine.chat.layout import Layout
+from onnxmill.engine.request import Request
 from onnxmill.engine.schemas.grammar import Grammars
 from onnxmill.engine.tokens.encoder import Encoder, LiteralEncoder
 from onnxmill.engine.tokens.markers import Markers, spans
 from onnxmill.errors import BadInputError
-from onnxmill.source.chat_template import ChatTemplate
+from onnxmill.source.chat_input import Chat
+from onnxmill.source.chat_template import ChatTemplate, named_tokens
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,11 +45,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_texts = {id: token.content for id, token in added.items() if token.special}
         self.special_ids = frozenset(self.special_texts)
-        self._named_tokens = {
-            name: text
-            for name, text in self._config.items()
-            if name.endswith("_token") and isinstance(text, str)
-        }
+        self._named_tokens = named_tokens(self._config)
         self._bos = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
         self._decoder = repr(self._backend.decoder)
         self.token_bytes = cache(self._token_bytes)
@@ -58,6 +58,10 @@ class Tokenizer:
     def chat_template(self) -> ChatTemplate | None:
         source = self._config.get("chat_template")
         return ChatTemplate(source, self._named_tokens) if source else None
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return Dialect.of(self.chat_template)
 
     @cached_property
     def _markers(self) -> Markers:
@@ -89,20 +93,13 @@ class Tokenizer:
         return spec.context_length, self._added_from(spec.vocab_size)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, str]], now: datetime | None = None
+        self, messages: Sequence[Mapping[str, Any]], now: datetime | None = None
     ) -> str:
-        if self.chat_template is None:
-            raise RequestError(
-                "This model has no chat template, so it takes no `messages` and no system "
-                "message. Send a `prompt`, or use an instruction-tuned model.",
-                "no_chat_template",
-                "messages",
-            )
-        return self.chat_template.render(messages, now or datetime.now())
+        return self._dialect.render(Chat(messages), now or datetime.now())
 
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         now: datetime | None = None,
         spec: ModelSpec | None = None,
         parse_special_tokens: bool = False,
@@ -110,11 +107,16 @@ class Tokenizer:
         """With `parse_special_tokens`, a message can spell the template's own tokens."""
         now = now or datetime.now()
         text = self.render_chat(messages, now)
+        return self._encode_rendered(text, Chat(messages), now, spec, parse_special_tokens)
+
+    def _encode_rendered(
+        self, text: str, chat: Chat, now: datetime, spec: ModelSpec | None, trusted: bool
+    ) -> list[int]:
         most, lacking = self._bounds(spec)
         # The template writes the BOS itself, if the model wants one.
         encoding = self._encoder.encode(text, False, most)
-        markers = self._markers
-        forged = set() if parse_special_tokens else markers.forged(encoding, text, messages, now)
+        markers, render = self._markers, partial(self._dialect.render, chat, now)
+        forged = set() if trusted else markers.forged(encoding, text, chat.texts(), render)
         ids: list[int] = encoding.ids
         if not forged and lacking.isdisjoint(ids):
             return ids
@@ -123,18 +125,26 @@ class Tokenizer:
 
     def is_templated(self, request: Request) -> bool:
         """Whether the answer is a new turn, as opposed to the continuation of raw text."""
-        lone_turn = request.plain and [turn.role for turn in request.messages] == ["user"]
-        return bool(request.messages) and not (lone_turn and self.chat_template is None)
+        may_be_raw = self.chat_template is None and not request.needs_template
+        return bool(request.messages) and not may_be_raw
 
     def encode_request(
         self, request: Request, now: datetime | None = None, spec: ModelSpec | None = None
     ) -> list[list[int]]:
         """The token ids of each of the request's prompts."""
+        return self.encode_with_layout(request, now, spec)[0]
+
+    def encode_with_layout(
+        self, request: Request, now: datetime | None, spec: ModelSpec | None
+    ) -> tuple[list[list[int]], Layout]:
         if self.is_templated(request):
-            turns = [turn.model_dump(exclude_none=True) for turn in request.messages]
-            return [self.encode_chat(turns, now, spec, request.parse_special_tokens)]
+            now = now or datetime.now()
+            chat, text, layout = self._dialect.prompt(request, now)
+            ids = self._encode_rendered(text, chat, now, spec, request.parse_special_tokens)
+            return [ids], layout
         prompts = request.prompts or (request.messages[0].content,)
-        return [self.encode(p, spec=spec) if isinstance(p, str) else list(p) for p in prompts]
+        encoded = [self.encode(p, spec=spec) if isinstance(p, str) else list(p) for p in prompts]
+        return encoded, Layout()
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
