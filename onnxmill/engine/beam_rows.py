@@ -6,16 +6,27 @@ one take turns, and decode a beam again from where it leaves their cache. That i
 gives the same bits and never waits for a slot while holding another.
 """
 
-from onnxmill.engine.beams import BeamSearch, Continuation
+from collections.abc import Collection
+from typing import Protocol
+
+from onnxmill.engine.beams import Continuation
 from onnxmill.engine.prompt import EncodedPrompt
 from onnxmill.engine.row import Row, shared_length
 from onnxmill.engine.runners.interface import Logits
 from onnxmill.engine.scheduler import Scheduler
 
 
+class Search(Protocol):
+    @property
+    def pending(self) -> Collection[Continuation]:
+        """Those that need the logits that follow them."""
+
+    def take(self, held: Continuation, logits: Logits, /) -> None: ...
+
+
 class BeamRows:
     def __init__(
-        self, search: BeamSearch, prompt: EncodedPrompt, count: int, scheduler: Scheduler
+        self, search: Search, prompt: EncodedPrompt, count: int, scheduler: Scheduler
     ) -> None:
         self._search = search
         self._scheduler = scheduler
@@ -47,10 +58,10 @@ class BeamRows:
         self._held.clear()
 
     def _share_out(self) -> None:
-        pending = self._search.pending
+        pending = self._due()
         self._goals = {row: goal for row, goal in self._goals.items() if goal in pending}
-        unclaimed = sorted(pending.keys() - self._goals.values())
-        free = [row for row in self._held if row not in self._goals]
+        unclaimed = sorted(pending.difference(self._goals.values()))
+        free = self._free_rows()
         # A row that goes on with a child of its own copies nothing, and keeps the cache that the
         # child's siblings fork.
         for goal in list(unclaimed):
@@ -62,6 +73,14 @@ class BeamRows:
         # The shortest caches are the least loss.
         free.sort(key=lambda row: len(self._held[row]))
         self._goals |= zip(free, unclaimed, strict=False)
+
+    def _due(self) -> set[Continuation]:
+        """Those before LongRoPE's switch go first: a cache that has passed it cannot go back."""
+        pending = set(self._search.pending)
+        return {goal for goal in pending if len(goal) < self._reprefilled} or pending
+
+    def _free_rows(self) -> list[Row]:
+        return [row for row in self._held if row not in self._goals]
 
     def _filler(self, held: Continuation) -> Continuation:
         """The scheduler decodes every row, so one with no beam needs work that spoils nothing.

@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from operator import is_
 from typing import Generic, TypeAlias, TypeVar
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.beam_rows import BeamRows
 from onnxmill.engine.beams import BeamSearch
 from onnxmill.engine.choice_writer import ChoiceWriter
-from onnxmill.engine.completion import Completion, Usage
+from onnxmill.engine.completion import Choice, Completion, Usage
+from onnxmill.engine.label_rows import LabelRows, StatefulLabelRows
+from onnxmill.engine.labels import LabelSearch, LabelTree
 from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.row import Row
@@ -36,7 +40,8 @@ class _OpenRequest(Generic[Key]):
     chat: bool
     prompt_tokens: int
     writers: list[ChoiceWriter]
-    rows: list[Row]
+    choices: list[Callable[[], Choice]]
+    rows: list[Row]  # those that it starts with
 
 
 class Generation(Generic[Key]):
@@ -70,7 +75,7 @@ class Generation(Generic[Key]):
 
     def cancel(self, key: Key) -> None:
         """Free the request's slots, if it is still unfinished."""
-        self._retire([row for row, (_, owner) in self._unfinished.items() if owner.key == key])
+        self._retire_if(lambda owner: owner.key == key)
 
     def run(self, requests: Iterator[tuple[Key, Request]]) -> Iterator[list[tuple[Key, Outcome]]]:
         """What each step finishes, until the requests run out."""
@@ -83,7 +88,7 @@ class Generation(Generic[Key]):
 
     def step(self) -> list[tuple[Key, Outcome]]:
         outcomes: list[tuple[Key, Outcome]] = []
-        searches: set[BeamRows] = set()
+        searches: dict[BeamRows, None] = {}
         for rows, positions, logits in self._scheduler.step():
             bests = logits.argmax(axis=1).tolist()
             for row, position, row_logits, best in zip(rows, positions, logits, bests, strict=True):
@@ -97,7 +102,7 @@ class Generation(Generic[Key]):
                     _require_finite(row_logits[best])  # An argmax finds NaN first.
                     if isinstance(taker, BeamRows):
                         taker.take(row, row_logits)
-                        searches.add(taker)
+                        searches[taker] = None
                         if taker.done:
                             outcomes += self._finish(taker.rows, owner)
                     else:
@@ -105,12 +110,20 @@ class Generation(Generic[Key]):
                         if taker.finish_reason:
                             outcomes += self._finish([row], owner)
                 except RequestError as error:
-                    self._retire(owner.rows)
+                    self._retire_if(partial(is_, owner))
                     outcomes.append((owner.key, error))
         for search in searches:
             if search.rows[0] in self._unfinished:
-                search.advance()
+                self._advance(search)
         return outcomes
+
+    def _advance(self, search: BeamRows) -> None:
+        """A search may take on rows, and let others go."""
+        before, entry = list(search.rows), self._unfinished[search.rows[0]]
+        search.advance()
+        if search.rows != before:
+            self._unfinished |= dict.fromkeys(search.rows, entry)
+            self._retire(row for row in before if row not in search.rows)
 
     def _read_window(
         self, requests: Iterator[tuple[Key, Request]]
@@ -136,17 +149,28 @@ class Generation(Generic[Key]):
     ) -> _OpenRequest[Key]:
         tokenizer, spec = self._tokenizer, self._spec
         prompts = prompts or encode_prompts(request, tokenizer, spec, self._now)
+        tree = LabelTree(request.labels, tokenizer, spec) if request.labels else None
+        prompts = list(map(tree.with_room, prompts)) if tree else prompts
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
         writers = [
             ChoiceWriter(request, prompt, i, tokenizer, spec)
             for i, prompt in enumerate(each_choice)
         ]
+        choices = [writer.choice for writer in writers]
+        has_states = self._scheduler.capabilities.has_states
         takers: dict[Row, ChoiceWriter | BeamRows] = {}
         for number, prompt in enumerate(prompts):
             own = writers[number * request.n : (number + 1) * request.n]
-            if request.num_beams > 1 and prompt.max_tokens:
+            if tree:
+                labels = LabelSearch(tree, own[0])
+                choices[number] = labels.choice
+                walk = (StatefulLabelRows if has_states else LabelRows)(
+                    labels, prompt, self._scheduler
+                )
+                takers |= dict.fromkeys(walk.rows, walk)
+            elif request.num_beams > 1 and prompt.max_tokens:
                 search = BeamSearch(request, prompt, own)
-                kind = StatefulBeamRows if self._scheduler.capabilities.has_states else BeamRows
+                kind = StatefulBeamRows if has_states else BeamRows
                 beams = kind(search, prompt, request.num_beams, self._scheduler)
                 takers |= dict.fromkeys(beams.rows, beams)
             else:
@@ -154,7 +178,8 @@ class Generation(Generic[Key]):
         for row in takers:
             self._scheduler.limits.check_fits(row)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        owner = _OpenRequest(key, bool(request.messages), prompt_tokens, writers, list(takers))
+        chat = bool(request.messages)
+        owner = _OpenRequest(key, chat, prompt_tokens, writers, choices, list(takers))
         self._unfinished |= {row: (taker, owner) for row, taker in takers.items()}
         return owner
 
@@ -163,9 +188,12 @@ class Generation(Generic[Key]):
         self._retire(rows)
         if not all(writer.finish_reason for writer in owner.writers):
             return []
-        choices = [writer.choice() for writer in owner.writers]
+        choices = [choice() for choice in owner.choices]
         usage = Usage(owner.prompt_tokens, sum(len(choice.token_ids) for choice in choices))
         return [(owner.key, Completion(choices, usage, owner.chat))]
+
+    def _retire_if(self, is_over: Callable[[_OpenRequest[Key]], bool]) -> None:
+        self._retire([row for row, (_, owner) in self._unfinished.items() if is_over(owner)])
 
     def _retire(self, rows: Iterable[Row]) -> None:
         for row in rows:

@@ -38,3 +38,6 @@ def check_beside_labels(request: Mapping[str, Any]) -> None:
         name = "response_format" if name == "json_schema" else name
         message = f"`{name}` cannot go with `labels`. Remove one of them."
         raise RequestError(message, "unsupported_parameter", name)
+    for stop in request["stop"]:
+        if any(stop in label for label in request["labels"]):
+            raise invalid("stop", f"has {brief(stop)}, which is part of a label. Remove it")

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +53,10 @@ class BatchLimits:
     def prompt_room(self, answers: int) -> int:
         """The prompt tokens that fit in a call beside so many answers."""
         return max(self.chunk_size - answers, self.chunk_size // 2)
+
+    def has_seat(self, row: Row, seated: Collection[Row]) -> bool:
+        taken = sum(other.seats for other in seated)
+        return not seated or max(len(seated) + 1, taken + row.seats) <= self.max_slots
 
     def needs_long_rope(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch
@@ -120,7 +125,7 @@ def choose_limits(
         cache_tokens=cache_tokens,
         chunk_size=chunk_size,
         rope_switch=spec.rope_switch,
-        weight_tokens=math.inf if slots_are_stated else weight_bytes / _cached_bytes(spec),
+        weight_tokens=math.inf if slots_are_stated else weight_bytes / cached_bytes(spec),
         state_tokens=0 if page_bytes else math.ceil(state / token_bytes(spec, chunk_size)),
         snapshots=snapshots,
     )
@@ -162,7 +167,7 @@ def token_bytes(spec: ModelSpec, chunk_size: int = _CHUNK_SIZE) -> int:
     working = 4 * spec.heads * chunk_size  # A chunk's attention scores are as long as its slot.
     if spec.kv_type == "int8":  # One layer's keys and values, as codes and as floats.
         working += 2 * (1 + 4) * spec.kv_heads * spec.head_size
-    return _cached_bytes(spec) + working
+    return cached_bytes(spec) + working
 
 
 def context_bytes(spec: ModelSpec) -> int:
@@ -171,7 +176,7 @@ def context_bytes(spec: ModelSpec) -> int:
     return math.ceil(spec.context_length * token_bytes(spec) / share)
 
 
-def _cached_bytes(spec: ModelSpec) -> int:
+def cached_bytes(spec: ModelSpec) -> int:
     values = 2 * sum(heads * size for heads, size in spec.kv_shapes.values())
     return max(values, 1) * np.dtype(spec.kv_type).itemsize
 

@@ -30,6 +30,7 @@ class Row:
         self.takes_drafts = takes_drafts
         self.draft: list[int] = []  # guessed tokens in this step's call, not yet confirmed
         self.paused = False  # Past its prefill, it keeps its cache and is left out of the calls.
+        self.seats = 1  # It may hold one more for a row that it will fork, which then needs none.
 
     def confirm(self, position: int) -> bool:
         """Whether the logits at `position` follow the row's own tokens, and no wrong guess."""

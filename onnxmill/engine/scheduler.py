@@ -47,6 +47,17 @@ class Scheduler:
         # Cut back to before LongRoPE's switch, the row must pass it again.
         target.long_rope = source.long_rope and length > (self.limits.rope_switch or 0)
 
+    def has_fewer_rows_than(self, count: int) -> bool:
+        return not self.waiting and len(self._runner.rows) < count
+
+    def branch(self, source: Row, row: Row) -> bool:
+        """Seat a new row of the same prompt with all that the source has cached, if it fits now."""
+        runner = self._runner
+        if seated := self.limits.has_seat(row, runner.rows) and runner.admit(row, [row], False):
+            row.tokens[:] = source.tokens
+            self.fork(source, row, source.cached)
+        return seated
+
     def restart(self, row: Row) -> None:
         """Prefill a row again in its seat. Its tokens still start with its prompt."""
         row.first_scored, row.cached = len(row.tokens) - 1, 0

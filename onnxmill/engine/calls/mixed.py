@@ -57,7 +57,8 @@ class MixedCalls:
     def _admit(self) -> None:
         while self._waiting and len(self._runner.rows) < self._limits.max_slots:
             row = self._shares.neediest(self._waiting)
-            if row is self._refused or not self._runner.admit(row, self._waiting, urgent=False):
+            may_fit = row is not self._refused and self._limits.has_seat(row, self._runner.rows)
+            if not (may_fit and self._runner.admit(row, self._waiting, urgent=False)):
                 self._refused = row
                 return
             self._refused = None

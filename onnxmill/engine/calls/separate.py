@@ -95,7 +95,7 @@ class SeparateCalls:
         row = self._shares.choose(waiting)
         if row is None:
             return None
-        if running < self._limits.max_slots and self._runner.admit(
+        if self._limits.has_seat(row, self._runner.rows) and self._runner.admit(
             row, waiting, urgent=self._shares.is_crowded_out(row)
         ):
             self._idle_steps_left = 0
