@@ -189,7 +189,7 @@ class Generation(Generic[Key]):
         if not all(writer.finish_reason for writer in owner.writers):
             return []
         choices = [choice() for choice in owner.choices]
-        usage = Usage(owner.prompt_tokens, sum(len(choice.token_ids) for choice in choices))
+        usage = Usage.of(owner.prompt_tokens, choices)
         return [(owner.key, Completion(choices, usage, owner.chat))]
 
     def _retire_if(self, is_over: Callable[[_OpenRequest[Key]], bool]) -> None:

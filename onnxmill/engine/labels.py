@@ -31,11 +31,6 @@ class LabelTree:
             for length, token in enumerate(path):
                 self.children[path[:length]].add(token)
 
-    @property
-    def size(self) -> int:
-        """The tokens that scoring adds to a prompt's."""
-        return sum(map(len, self.children.values()))
-
     def with_room(self, prompt: EncodedPrompt) -> EncodedPrompt:
         """`max_tokens` bounds only the reasoning, and must leave the longest label its room."""
         check_prompt(prompt.tokens, self.depth + 1, self._spec, "labels")

@@ -1,0 +1,201 @@
+"""`--dry-run`: a job's rows, tokens, memory and time on this machine. It writes nothing."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.job import Job
+from onnxmill.batch.plan import identify_job
+from onnxmill.batch.summary import Summary
+from onnxmill.config.job import JobParameters
+from onnxmill.config.runtime import KernelPath
+from onnxmill.engine.completion import Completion
+from onnxmill.engine.labels import LabelTree
+from onnxmill.engine.model import Model
+from onnxmill.engine.prompt import encode_prompts
+from onnxmill.engine.rehearsal import rehearse
+from onnxmill.engine.request import Request, RequestError
+from onnxmill.engine.row import Row
+from onnxmill.progress import Progress, duration, silent
+from onnxmill.prompts.rows import read_rows
+from onnxmill.store.cache import open_model
+from onnxmill.system.resources import format_size
+
+# Rows are sampled in runs, since neighbours are the likeliest to share a start.
+_RUNS, _RUN_LENGTH = 12, 32
+_ROWS_TRIED, _TRIAL_SECONDS = 24, 60
+
+
+class Estimate(BaseModel):
+    """What a job would take on this machine. Tokens and seconds are for the rows that are left."""
+
+    model: str
+    kernels: KernelPath
+    threads: int
+    rows: int
+    errors: int  # rows that are known to fail
+    done: int  # by an earlier run
+    prompt_tokens: int
+    completion_tokens: int
+    max_completion_tokens: int
+    rows_tried: int  # answered, to learn how long answers are
+    memory_bytes: int
+    seconds: float
+
+    def text(self) -> str:
+        notes = [f"{self.errors:,} would be errors: `onnxmill check` lists them"] * bool(
+            self.errors
+        )
+        notes += [f"{self.done:,} are done already"] * bool(self.done)
+        answers = f"{self.completion_tokens:,} to write"
+        if self.rows_tried:
+            answers = (
+                f"about {answers}, going by {self.rows_tried} answers, "
+                f"and at most {self.max_completion_tokens:,}"
+            )
+        return "\n".join(
+            [
+                f"Rows     {'; '.join([f'{self.rows:,}', *notes])}",
+                f"Tokens   {self.prompt_tokens:,} to read; {answers}",
+                f"Memory   about {format_size(self.memory_bytes)}",
+                f"Time     about {duration(self.seconds)} on this machine, with {self.model} on "
+                f"{self.threads} threads and {self.kernels} kernels",
+                "This was a dry run: nothing was written.",
+            ]
+        )
+
+
+class _Sized(NamedTuple):
+    request: Request
+    prompt_tokens: int
+    answers: int
+    limit: int  # of each answer's tokens
+    is_fixed: bool  # whether each answer takes all of them
+
+
+@dataclass
+class _Survey:
+    """Counts every row, and keeps an even sample of the good ones."""
+
+    rows: int = 0
+    good: int = 0
+    prompt_tokens: int = 0
+    max_tokens: int = 0
+    runs: list[list[_Sized]] = field(default_factory=list)
+    _run: list[_Sized] = field(default_factory=list)
+    _random: random.Random = field(default_factory=lambda: random.Random(0))
+
+    def add(self, row: _Sized | None) -> None:
+        self.rows += 1
+        if row is None:
+            return
+        if self.good % _RUN_LENGTH == 0:
+            self._run, place = [], self._random.randint(0, self.good // _RUN_LENGTH)
+            if len(self.runs) < _RUNS:
+                self.runs.append(self._run)
+            elif place < _RUNS:
+                self.runs[place] = self._run
+        self._run.append(row)
+        self.good += 1
+        self.prompt_tokens += row.prompt_tokens
+        self.max_tokens += row.answers * row.limit
+
+
+def estimate_job(params: JobParameters, progress: Progress = silent) -> Estimate:
+    files, identity, old, summary = identify_job(params, progress)
+    with open_model(identity.model.ref, params.store, progress) as local:
+        started = time.perf_counter()
+        model = Model(local.folder, kernels=identity.kernels, runtime=params.runtime)
+        loading = time.perf_counter() - started
+        survey = _Survey()
+        for row in read_rows(files, params.settings, params.limit):
+            progress("Counting tokens", survey.rows, 0)
+            survey.add(
+                _sized(identity.request_of(row.request, row.id), model) if row.request else None
+            )
+        done = _rows_done(params, old, summary)
+        sample = [row for run in survey.runs for row in run] if done < survey.rows else []
+        lengths = _trial_lengths(model, sample, progress)
+        forced = [_at_length(row, length) for row, length in zip(sample, cycle(lengths or [0]))]
+        progress("Timing the model", 0, 0)
+        cost = rehearse(model, (row.request for row in forced))
+
+    left = 1 - done / max(survey.rows, 1)
+    read, written = sum(row.prompt_tokens for row in sample), _answer_tokens(forced)
+    prompt_tokens = left * survey.prompt_tokens
+    completion_tokens = left * survey.max_tokens * written / max(_answer_tokens(sample), 1)
+    scale = (prompt_tokens + completion_tokens) / max(read + written, 1)
+    return Estimate(
+        model=identity.model.label,
+        kernels=model.kernels,
+        threads=model.threads,
+        rows=survey.rows,
+        errors=survey.rows - survey.good,
+        done=done,
+        prompt_tokens=round(prompt_tokens),
+        completion_tokens=round(completion_tokens),
+        max_completion_tokens=round(left * survey.max_tokens),
+        rows_tried=len(lengths),
+        memory_bytes=cost.memory_bytes,
+        seconds=loading + scale * cost.seconds if sample else 0,
+    )
+
+
+def _sized(request: Request, model: Model) -> _Sized | None:
+    """None if the model would refuse it."""
+    try:
+        prompts = encode_prompts(request, model.tokenizer, model.spec)
+        limit = max(prompt.max_tokens for prompt in prompts)
+        is_fixed = limit <= 1 or (
+            request.ignore_eos and not (request.stop or request.stop_token_ids)
+        )
+        if request.labels and not prompts[0].layout.reasons:
+            limit, is_fixed = LabelTree(request.labels, model.tokenizer, model.spec).depth + 1, True
+        for prompt in prompts:
+            model.limits.check_fits(Row(prompt.tokens, limit))
+    except RequestError:
+        return None
+    prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+    return _Sized(request, prompt_tokens, request.n * len(prompts), limit, is_fixed)
+
+
+def _rows_done(params: JobParameters, old: Job | None, summary: Summary | None) -> int:
+    if summary:
+        return summary.answered if params.retry_errors else summary.rows
+    return JobFolder(params.output).parts(old).ledger().done if old else 0
+
+
+def _trial_lengths(model: Model, sample: Sequence[_Sized], progress: Progress) -> list[float]:
+    """How long some real answers are. One that outlasts its limit or the trial has no end."""
+    free = [row.request for row in sample if not row.is_fixed]
+    tried = random.Random(0).sample(free, min(len(free), _ROWS_TRIED))
+    lengths, finished = [math.inf] * len(tried), 0
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    with model.generation() as generation:
+        for outcomes in generation.run(enumerate(tried)):
+            for index, outcome in outcomes:
+                if isinstance(outcome, Completion) and outcome.finish_reason != "length":
+                    lengths[index] = len(outcome.token_ids)
+            finished += len(outcomes)
+            progress("Answering a sample", finished, len(tried))
+            if time.monotonic() > deadline:
+                break
+    return lengths
+
+
+def _at_length(row: _Sized, length: float) -> _Sized:
+    limit = row.limit if row.is_fixed else int(min(length, row.limit))
+    unbound = {"stop": (), "stop_token_ids": (), "json_schema": None}
+    fields = {"max_tokens": limit, "ignore_eos": not row.request.labels} | unbound
+    return row._replace(request=row.request.model_copy(update=fields), limit=limit)
+
+
+def _answer_tokens(rows: Sequence[_Sized]) -> int:
+    return sum(row.answers * row.limit for row in rows)
