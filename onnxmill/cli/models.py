@@ -7,21 +7,30 @@ from typing import Annotated
 
 import typer
 
-from onnxmill.cli.models_text import list_text, prune_text, show_text, verify_text
+from onnxmill.cli.models_text import (
+    copy_text,
+    list_text,
+    moved_text,
+    prune_text,
+    show_text,
+    verify_text,
+)
 from onnxmill.cli.output import JsonOption, StoreOption, print_result, show_progress
 from onnxmill.config.names import DEFAULT_TAG, Reference, check_tag
 from onnxmill.errors import BadInputError
 from onnxmill.store import open_storage, transfer
 from onnxmill.store import prune as pruning
 from onnxmill.store.audit import audit
+from onnxmill.store.copying import copy_version
 from onnxmill.store.documents import now
 from onnxmill.store.folder import FolderStorage
+from onnxmill.store.loosened import warn_if_loosened
 from onnxmill.store.overview import overview, overviews, tag_histories
 from onnxmill.store.registry import Registry
 from onnxmill.system.resources import format_size
 
 app = typer.Typer(
-    help="List, inspect, tag, verify and prune published models.",
+    help="List, inspect, tag, copy, verify and prune published models.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -50,6 +59,7 @@ def pull(
     ):
         raise BadInputError(f"{target.root} is part of the store. Pull into a folder outside it.")
     manifest = registry.resolve(ref)
+    warn_if_loosened(manifest)
     with show_progress() as progress:
         transfer.pull(registry.folder(manifest), manifest, target.root, progress)
     result = {"name": manifest.name, "version": manifest.version, "ref": manifest.ref}
@@ -75,7 +85,7 @@ def show(ref: RefArgument, store: StoreOption = None, as_json: JsonOption = Fals
     manifest = registry.resolve(ref)
     summary = overview(registry, manifest, registry.tags(manifest.name))
     histories = tag_histories(registry, manifest.name)
-    shown = {"version", "by", "time"}
+    shown = {"version", "by", "time", "who", "copied_from"}
     result = {
         **summary.model_dump(mode="json"),
         "manifest": manifest.model_dump(mode="json"),
@@ -113,13 +123,56 @@ def tag(
     before = tags.version(moved)
     if remove:
         tags.move(moved, None, "hand")
-        version, text = None, f"Removed {wanted.name}:{moved}"
+        version = None
     else:
         manifest = registry.resolve(f"{wanted.name}@{tags.previous(moved)}" if rollback else ref)
         registry.set_tag(manifest, moved)
-        version, text = manifest.version, f"{wanted.name}:{moved} is now {manifest.version}"
+        warn_if_loosened(manifest)
+        version = manifest.version
     result = {"name": wanted.name, "tag": moved, "version": version, "previous": before}
-    print_result(result, f"{text}; it was {before}." if before else f"{text}.", as_json)
+    print_result(result, moved_text(wanted.name, moved, version, before), as_json)
+
+
+@app.command()
+def copy(
+    ref: RefArgument,
+    destination: Annotated[
+        str, typer.Argument(help="The store to copy it to; --store is its source.", metavar="STORE")
+    ],
+    tag: Annotated[
+        str | None, typer.Option(help="The tag to point at it there.", show_default="REF's tag")
+    ] = None,
+    no_tag: Annotated[bool, typer.Option("--no-tag", help="Move no tag.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace what the destination holds of this version.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a version with its report to another store, check every SHA-256 there, and tag it."""
+    if tag is not None and no_tag:
+        raise BadInputError("Give --tag or --no-tag, not both.")
+    if not destination:  # as from a shell variable that is not set
+        raise BadInputError("STORE is empty. Give a folder or s3://bucket/prefix.")
+    wanted = Reference.parse(ref)
+    if tag is not None:
+        check_tag(tag)
+    elif not (no_tag or wanted.version):
+        tag = wanted.tag or DEFAULT_TAG
+    source, target = Registry(store), Registry(destination)
+    original = source.resolve(ref)
+    with show_progress() as progress:
+        done = copy_version(source, original, target, tag, force=force, progress=progress)
+    warn_if_loosened(done.manifest)
+    result = {
+        **overview(target, done.manifest, target.tags(wanted.name)).model_dump(mode="json"),
+        "store": target.storage.uri(),
+        "copied": done.copied,
+        "bytes_sent": done.bytes_sent,
+        "tag": tag,
+        "previous": done.previous,
+    }
+    print_result(result, copy_text(done, original, target.storage.uri(), tag), as_json)
 
 
 @app.command()

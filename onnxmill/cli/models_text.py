@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from onnxmill.cli.columns import aligned
+from onnxmill.store.copying import Copy
 from onnxmill.store.manifest import Manifest
 from onnxmill.store.overview import Overview
 from onnxmill.store.prune import PruneOutcome
@@ -27,11 +29,12 @@ def list_text(found: Sequence[Overview], store: str) -> str:
         )
         for model in found
     ]
-    return _table([header, *rows])
+    return aligned([header, *rows])
 
 
 def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Sequence[Move]]) -> str:
     made, ours = manifest.provenance, manifest.validation.kernels.get("onnxmill", {})
+    tasks = manifest.validation.tasks
     facts = {
         "Tags": ", ".join(model.tags) or "none",
         "Published": _time(model.published),
@@ -43,6 +46,7 @@ def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Seque
         "Patches": ", ".join(made.patches) or "none",
         "Parity": ", ".join(_figure(*figure) for figure in manifest.validation.figures.items()),
         "On onnxmill kernels": ", ".join(_figure(*figure) for figure in ours.items()),
+        **{f"Task {number}": task.text() for number, task in enumerate(tasks, 1)},
         "Loosened limits": ", ".join(model.loosened),
         "Caution": "" if model.run_on_target else "not run on target",
         "Libraries": ", ".join(f"{name} {version}" for name, version in made.libraries.items()),
@@ -50,12 +54,34 @@ def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Seque
         "Report": model.report_uri,
     }
     moves = [
-        (f"  {tag}", _time(move.time), move.version or "removed", f"by {move.by}")
+        (f"  {tag}", _time(move.time), move.version or "removed", *_mover(move))
         for tag, history in histories.items()
         for move in reversed(history)
     ]
-    lines = [model.ref, _table([(f"  {label}", fact) for label, fact in facts.items() if fact])]
-    return "\n".join([*lines, "Tag history, newest first", _table(moves)] if moves else lines)
+    lines = [model.ref, aligned([(f"  {label}", fact) for label, fact in facts.items() if fact])]
+    return "\n".join([*lines, "Tag history, newest first", aligned(moves)] if moves else lines)
+
+
+def copy_text(copy: Copy, original: Manifest, store: str, tag: str | None) -> str:
+    held = copy.manifest
+    if copy.copied:
+        lines = [f"Copied {held.ref} ({format_size(held.size)}) to {store}, and verified it there."]
+    else:
+        lines = [f"{held.ref} is in {store} already, and verified there."]
+    if held.validation != original.validation:
+        lines.append("It keeps its own gate report there, which differs. --force replaces it.")
+    if tag is None:
+        lines.append("No tag was moved.")
+    elif copy.previous == held.version:
+        lines.append(f"{held.name}:{tag} names it already.")
+    else:
+        lines.append(moved_text(held.name, tag, held.version, copy.previous))
+    return "\n".join(lines)
+
+
+def moved_text(name: str, tag: str, version: str | None, before: str | None) -> str:
+    text = f"{name}:{tag} is now {version}" if version else f"Removed {name}:{tag}"
+    return f"{text}; it was {before}." if before else f"{text}."
 
 
 def verify_text(faults: Mapping[str, Sequence[str]]) -> str:
@@ -73,7 +99,7 @@ def prune_text(outcome: PruneOutcome, applied: bool) -> str:
         (verb if v.remove else "kept", f"{v.name}@{v.version}", format_size(v.size), v.reason)
         for v in outcome.versions
     ]
-    lines = [_table(rows)] if rows else []
+    lines = [aligned(rows)] if rows else []
     lines += [f"{verb} the stale upload {uri}" for uri in outcome.stale_uploads]
     lines += [f"{verb} the old refusal report {uri}" for uri in outcome.old_refusals]
     freed = format_size(outcome.freed)
@@ -86,14 +112,14 @@ def _notes(model: Overview) -> list[str]:
     return [note for note, holds in notes.items() if holds]
 
 
+def _mover(move: Move) -> tuple[str, str]:
+    how = f"by copy from {move.copied_from}" if move.copied_from else f"by {move.by}"
+    return how, str(move.who or "")
+
+
 def _figure(name: str, value: object) -> str:
     return f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
 
 
 def _time(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -165,7 +165,7 @@ class Registry:
                 folder.upload(key, artifact / key, on_bytes)
             _write_all(folder.child(manifest.code_folder), code)
             _write_all(folder.child(manifest.report_folder), report_files)
-            self._seal(manifest)
+            self.seal(manifest)
         return manifest
 
     def revalidate(
@@ -177,8 +177,13 @@ class Registry:
         renewed = manifest.model_copy(update={**changes, "report": _digests(report_files)})
         with self.pins.writing(manifest.name, manifest.version):
             _write_all(self.folder(renewed).child(renewed.report_folder), report_files)
-            self._seal(renewed)
+            self.seal(renewed)
         return renewed
+
+    def seal(self, manifest: Manifest) -> None:
+        """Write the manifest, which makes the version visible, once all that it lists is there."""
+        self._require(manifest, [key for key in self.missing(manifest) if key != MANIFEST])
+        manifest.write(self.folder(manifest), MANIFEST)
 
     def keep_refusal(self, name: str, report: Path) -> str:
         """Store the report of an artifact that the gate refused, and return its folder's URI."""
@@ -200,10 +205,12 @@ class Registry:
         self.set_tag(manifest, tag, by="export")
         return True
 
-    def set_tag(self, manifest: Manifest, tag: str, by: Mover = "hand") -> None:
+    def set_tag(
+        self, manifest: Manifest, tag: str, by: Mover = "hand", copied_from: str | None = None
+    ) -> None:
         with self.pins.writing(manifest.name, manifest.version):
             self._require(manifest, self.missing(manifest))
-            self.tags_of(manifest.name).move(tag, manifest.version, by)
+            self.tags_of(manifest.name).move(tag, manifest.version, by, copied_from)
 
     def pin(self, name: str, version: str, job_uri: str) -> None:
         """Keep `prune` from removing the version until `unpin`."""
@@ -222,10 +229,6 @@ class Registry:
                 self.pins.remove(name, version, job_uri)
             except AccessError as error:  # A read-only store took no pin in the first place.
                 logger.debug("The pin stays, if there is one. %s", error)
-
-    def _seal(self, manifest: Manifest) -> None:
-        self._require(manifest, [key for key in self.missing(manifest) if key != MANIFEST])
-        manifest.write(self.folder(manifest), MANIFEST)
 
     def _require(self, manifest: Manifest, missing: list[str]) -> None:
         if missing:

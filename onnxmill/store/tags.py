@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, Field
 
 from onnxmill.config.names import VERSION_LENGTH, check_tag, is_name
 from onnxmill.errors import BadInputError
+from onnxmill.store.actors import Actor
 from onnxmill.store.documents import StoredDocument, now
 from onnxmill.store.storage import Storage, tidying
 
@@ -29,6 +30,10 @@ class Move(StoredDocument):
     nonce: str = Field(pattern=r"^[0-9a-f]+$")
     # What an export last gave this tag. While exports give the same, a move by hand stands.
     last_exported: str | None
+    # None in the moves of earlier releases.
+    who: Actor | None = None
+    # The other store, if `models copy` made this move.
+    copied_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,9 @@ class Tags:
             )
         return earlier[-1]
 
-    def move(self, tag: str, version: str | None, by: Mover) -> None:
+    def move(
+        self, tag: str, version: str | None, by: Mover, copied_from: str | None = None
+    ) -> None:
         previous = self.latest_move(tag)
         if previous:
             # Its writer may have died between its two writes.
@@ -90,6 +97,8 @@ class Tags:
             number=previous.number + 1 if previous else 1,
             nonce=secrets.token_hex(4),
             last_exported=version if by == "export" else last_exported,
+            who=Actor.current(),
+            copied_from=copied_from,
         )
         move.write(self.model, f"tags/{tag}.json")
         with tidying(f"The tag {tag} has moved, and its next move will complete its history."):

@@ -44,7 +44,7 @@ def pull(
         fetched = []
         for key, on_bytes in with_progress(objects, f"Pulling {manifest.name}", progress):
             if fault_of(target, key, objects[key]):
-                _fetch(source, key, objects[key], staged, on_bytes)
+                fetch_checked(source, key, objects[key], staged, on_bytes)
                 fetched.append(key)
 
         earlier = [found for key in (MANIFEST, PULLING) if (found := _readable(target, key))]
@@ -95,7 +95,7 @@ def _staging(folder: Path) -> Iterator[FolderStorage]:
                     path.rmdir()
 
 
-def _fetch(
+def fetch_checked(
     source: Storage, key: str, expected: FileDigest, staged: FolderStorage, on_bytes: OnBytes
 ) -> None:
     if fault_of(staged, key, expected) is None:

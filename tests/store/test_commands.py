@@ -1,8 +1,10 @@
 """`onnxmill pull` and `onnxmill models ...`."""
 
 import json
+import socket
 from datetime import timedelta
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -11,7 +13,9 @@ from onnxmill.cli.main import app
 from onnxmill.cli.models import parse_age
 from onnxmill.errors import BadInputError
 from onnxmill.store.manifest import MANIFEST, Validation
-from tests.support.registry import publish
+from onnxmill.store.registry import Registry
+from onnxmill.store.task_score import TaskScore
+from tests.support.registry import VALIDATION, publish
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,12 @@ def test_list_and_show(registry):
         run("models", "list", "tin")
 
 
+def test_show_gives_each_tasks_score(registry):
+    task = TaskScore(name="tickets", metric="exact", rows=200, score=0.83, interval=(0.77, 0.88))
+    publish(registry, validation=VALIDATION.model_copy(update={"tasks": (task, task)}))
+    assert run("models", "show", "tiny").count("tickets scores 0.830 on 200 rows") == 2
+
+
 def test_promote_roll_back_and_remove(registry):
     first, second, third = (publish(registry, bytes([n])).version for n in range(3))
     assert run_json("models", "tag", "tiny", "prod")["version"] == third
@@ -55,6 +65,81 @@ def test_promote_roll_back_and_remove(registry):
     run("models", "tag", "tiny:prod", "--remove")
     assert registry.tags("tiny") == {"latest": first}
     assert run_json("models", "tag", "tiny:prod", "--rollback")["version"] == third
+
+
+def test_a_tags_history_says_who_moved_it(registry, monkeypatch):
+    monkeypatch.delenv("ONNXMILL_ACTOR", raising=False)
+    publish(registry)
+    monkeypatch.setenv("ONNXMILL_ACTOR", "ci\n  latest  forged")
+    run("models", "tag", "tiny", "--remove")
+    moves = run_json("models", "show", f"tiny@{registry.versions('tiny')[0]}")["history"]["latest"]
+    account = f"{psutil.Process().username()}@{socket.gethostname()}"
+    assert [move["who"]["name"] for move in moves] == [account, "ci\n  latest  forged"]
+    run("models", "tag", "tiny", "--rollback")
+    lines = run("models", "show", "tiny").partition("newest first\n")[2].splitlines()
+    assert len(lines) == 3 and lines[0].endswith(r"ci\n  latest  forged")
+    assert lines[2].endswith(f"by export  {account}")
+
+
+def test_a_move_of_an_earlier_release_names_nobody(registry):
+    publish(registry)
+    model = registry.model_folder("tiny")
+    for key in ["tags/latest.json", *(entry.key for entry in model.list("history"))]:
+        move = json.loads(model.read(key))
+        del move["who"], move["copied_from"]
+        model.write(key, json.dumps(move).encode())
+    assert run("models", "show", "tiny").endswith("by export\n")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "models tag {ref} prod",
+        "models tag tiny --rollback",
+        "models copy {ref} to",
+        "pull {ref} to",
+    ],
+)
+def test_a_loosened_gate_is_told(registry, command, tmp_path, monkeypatch, warnings_logged):
+    monkeypatch.chdir(tmp_path)
+    loose = {"loosened": ("max_kl is 0.5, above the default 0.015",), "figures": {"mean_kl": 0.291}}
+    ref = publish(registry, b"loose", validation=VALIDATION.model_copy(update=loose)).ref
+    publish(registry, b"sound")
+    run("models", "tag", "tiny", "sound")
+    run(*command.format(ref=ref).split())
+    assert warnings_logged == [
+        f"{ref} passed a loosened gate: max_kl is 0.5, above the default 0.015. "
+        "Its mean KL from PyTorch is 0.29."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "tags"),
+    [
+        ("tiny", ["latest"]),
+        ("tiny:rc", ["rc"]),
+        ("{ref}", []),
+        ("tiny:rc --tag prod", ["prod"]),
+        ("tiny --no-tag", []),
+    ],
+)
+def test_a_copy_takes_the_tag_that_named_it(registry, tmp_path, words, tags):
+    manifest = publish(registry)
+    registry.set_tag(manifest, "rc")
+    command = ["models", "copy", *words.format(ref=manifest.ref).split(), tmp_path / "prod"]
+    done = run_json(*command)
+    assert (done["ref"], done["copied"], done["tags"]) == (manifest.ref, True, tags)
+    assert "already, and verified" in run(*command)
+    shown = run("models", "show", manifest.ref, "--store", tmp_path / "prod")
+    assert shown.count(f"by copy from {registry.storage.uri()}") == len(tags)
+
+
+@pytest.mark.parametrize("flags", [["--tag", "a", "--no-tag"], ["--tag", "../x"], ["--tag", ""]])
+def test_an_unclear_copy_changes_nothing(registry, tmp_path, flags):
+    publish(registry)
+    with pytest.raises(BadInputError, match="tag"):
+        run("models", "copy", "tiny", tmp_path / "prod", *flags)
+    assert Registry(tmp_path / "prod").names() == []
 
 
 @pytest.mark.parametrize(

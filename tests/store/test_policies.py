@@ -69,6 +69,7 @@ def command(*arguments):
 
 
 def test_the_publisher(acting_as, bucket, tiny_source, tmp_path, prefect_api):
+    publish(Registry(tmp_path / "staging"), name="staged")
     for file in tiny_source.iterdir():
         bucket.upload(f"sources/tiny/{file.name}", file)
     store, source = bucket.uri("store"), bucket.uri("sources/tiny")
@@ -80,6 +81,8 @@ def test_the_publisher(acting_as, bucket, tiny_source, tmp_path, prefect_api):
             export(write_recipe(tmp_path / "bot.yaml", source, {"max_kl": 1e-30}), store=store)
         command("models", "tag", "bot", "prod", "--store", store)
         command("models", "tag", "bot:prod", "--remove", "--store", store)
+        command("models", "copy", "staged", store, "--store", tmp_path / "staging")
+        command("models", "copy", "bot", tmp_path / "staging", "--store", store)
         command("models", "verify", "--store", store)
         command("pull", "bot", tmp_path / "pulled", "--store", store)
 
