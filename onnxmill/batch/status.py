@@ -2,21 +2,32 @@
 
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from onnxmill.batch.folder import JobFolder
+from onnxmill.batch.job import Job
 from onnxmill.batch.parts import busy_seconds
 from onnxmill.batch.runs import has_live_run
+from onnxmill.batch.summary import Summary
 from onnxmill.config.runtime import KernelPath
 from onnxmill.errors import BadInputError
 
 _RATE_WINDOW_SECONDS = 300
 
+# The last two occur only in a list of jobs.
+State: TypeAlias = Literal[
+    "planning", "running", "idle", "merging", "completed", "failed", "rejected", "unreadable"
+]
+
+
+class NoJobError(BadInputError):
+    """The folder is not a job's output."""
+
 
 @dataclass(frozen=True)
 class Status:
     output: str
-    state: Literal["planning", "running", "idle", "merging", "completed", "failed"]
+    state: State
     model: str | None = None
     rows: int = 0
     done: int = 0
@@ -27,6 +38,10 @@ class Status:
     reason: str | None = None
     kernels: KernelPath | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("completed", "failed", "rejected", "unreadable")
+
 
 def job_status(output: str) -> Status:
     folder = JobFolder(output)
@@ -36,23 +51,15 @@ def job_status(output: str) -> Status:
     if job is None:
         if attended or next(folder.storage.list("parts"), None):
             return Status(folder.uri, "planning" if attended else "idle")
-        raise BadInputError(f"There is no job in {folder.uri}. Give the --output of one.")
+        raise NoJobError(
+            f"There is no job in {folder.uri}. Give the --output of one, or a folder of them."
+        )
     ledger = folder.parts(job).ledger()
-    known = (job.model.label, job.rows)
     if (summary := folder.summary()) and summary.job == job.key:
         done = summary.answered + summary.errors
         # A failed job keeps its summary while a later run goes on with it.
         if summary.status == "completed" or not (attended or ledger.done > done):
-            rate = done / summary.seconds if summary.seconds else None
-            counts = (*known, done, summary.errors)
-            return Status(
-                folder.uri,
-                summary.status,
-                *counts,
-                rate,
-                reason=summary.reason,
-                kernels=job.kernels,
-            )
+            return ended_status(folder.uri, job, summary)
 
     timed = ledger.timed_parts()
     last_save = max((part.until / 1000 for part in timed), default=job.created.timestamp())
@@ -64,11 +71,27 @@ def job_status(output: str) -> Status:
     return Status(
         folder.uri,
         "idle" if not attended else "running" if left else "merging",
-        *known,
+        job.model.label,
+        job.rows,
         ledger.done,
         ledger.errors,
         rows_per_second=rate,
         seconds_left=left / rate if rate else None,
         seconds_since_save=quiet if timed else None,
+        kernels=job.kernels,
+    )
+
+
+def ended_status(output: str, job: Job, summary: Summary) -> Status:
+    done = summary.answered + summary.errors
+    return Status(
+        output,
+        summary.status,
+        job.model.label,
+        job.rows,
+        done,
+        summary.errors,
+        rows_per_second=done / summary.seconds if summary.seconds else None,
+        reason=summary.reason,
         kernels=job.kernels,
     )
