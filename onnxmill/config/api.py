@@ -1,4 +1,4 @@
-"""The YAML file of `onnxmill api`."""
+"""The settings of `onnxmill api`, from its YAML file and its flags."""
 
 import ipaddress
 import os
@@ -24,17 +24,20 @@ class ApiConfig(RuntimeSettings):
     max_body_size: Size = "2MB"
 
     @classmethod
-    def load(cls, path: Path, **overrides: Any) -> Self:
-        keys = read_keys(path)
+    def load(cls, path: Path | None, **overrides: Any) -> Self:
+        keys = read_keys(path) if path else {}
         if key := os.environ.get(KEY_VARIABLE):
             keys["api_key"] = key
-        keys |= {name: value for name, value in overrides.items() if value is not None}
-        config = validated(cls, keys, path)
+        flags = {name: value for name, value in overrides.items() if value is not None}
+        config = validated(cls, keys | flags, path or "api")
+        if path is None:
+            return config
         places = {
             "model": model_beside(path, config.model),
             "store": config.store and beside(path, config.store),
         }
-        return config.model_copy(update=places)
+        # A path in a flag starts at the current folder.
+        return config.model_copy(update={key: places[key] for key in places.keys() - flags.keys()})
 
     @field_validator("api_key")
     @classmethod
