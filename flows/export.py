@@ -18,7 +18,7 @@ from onnxmill.store.manifest import Manifest
 from onnxmill.store.work import work_folder
 from onnxmill.system import paths
 from onnxmill.tasks import export as tasks
-from onnxmill.tasks.common import require_lasting_paths, with_failure_states
+from onnxmill.tasks.common import completed, require_lasting_paths, with_failure_states
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,11 @@ def export(
         found = tasks.inspect(run, force)
         plan = found.plan
         if plan.published and plan.work == "nothing":
-            return tasks.tag(run, plan, plan.published)
-        with held_build(parent, plan.provenance.build_fingerprint) as build:
-            return tasks.tag(run, plan, _prove_and_publish(run, found, build, force))
+            result = tasks.tag(run, plan, plan.published)
+        else:
+            with held_build(parent, plan.provenance.build_fingerprint) as build:
+                result = tasks.tag(run, plan, _prove_and_publish(run, found, build, force))
+    return completed(result, result.text())
 
 
 def _prove_and_publish(run: ExportRun, found: Inspection, build: Build, force: bool) -> Manifest:

@@ -11,7 +11,7 @@ from onnxmill.flows.automations import SUBFLOW_TAG
 from onnxmill.flows.export import export
 from onnxmill.flows.generate import generate
 from onnxmill.flows.parameters import with_parameters
-from onnxmill.tasks.common import require_lasting_paths, with_failure_states
+from onnxmill.tasks.common import completed, require_lasting_paths, with_failure_states
 from onnxmill.tasks.export import check_input, choose_version
 
 _PARAMETERS = (
@@ -32,4 +32,5 @@ def export_and_generate(input: str, output: str, store: str | None, **given: Any
         model = export(store=store, **for_export)
         version = choose_version(output, model, store)
         summary: Summary = generate(input, version, output, store, **given)
-    return summary
+    # `--watch` shows nothing of a subflow's logs.
+    return completed(summary, f"{model.text()}\n{summary.text()}")

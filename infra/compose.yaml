@@ -78,6 +78,9 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
       # In memory, a restart would forget which runs hold the slots that the database counts.
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
+      # For `prefect deployment run --watch`.
+      PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED: "true"
+      PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED: "true"
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
       PREFECT_UI_URL: http://127.0.0.1:4200
     ports: ["127.0.0.1:4200:4200"]

@@ -1,4 +1,4 @@
-"""What all stages share: retries, timeouts, logs, progress, and states that say what went wrong."""
+"""What all stages share: retries, timeouts, progress, and states that say what went wrong."""
 
 import functools
 import logging
@@ -14,20 +14,23 @@ from uuid import UUID
 from prefect import State, Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.context import FlowRunContext, TaskRunContext
-from prefect.logging.handlers import APILogHandler
-from prefect.states import Failed
+from prefect.context import FlowRunContext
+from prefect.states import Completed, Failed
 from prefect.utilities.timeout import timeout as interrupt_after
 
 from onnxmill.errors import BadInputError, GateRefusalError, OnnxmillError, PassingFaultError
-from onnxmill.progress import Progress, terminal_progress
+from onnxmill.progress import Progress, TimeLeft, terminal_progress
+from onnxmill.tasks.logs import log_outcome, quieten_this_run, set_up_logs
 from onnxmill.tasks.outage import BestEffortSender, keep_runs_that_lose_their_lease
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 RETRY_DELAYS = [10.0, 60.0, 300.0]
+# `--watch` prints a line for each update of a bar, so one that has hardly moved waits longer.
 _SECONDS_BETWEEN_UI_UPDATES = 3
+_SECONDS_BETWEEN_SMALL_UPDATES = 60
+_SMALL_STEP_PERCENT = 10
 _TIMEOUT_VARIABLE = "ONNXMILL_STAGE_TIMEOUT"
 
 logger = logging.getLogger(__name__)
@@ -104,13 +107,24 @@ def with_failure_states(run: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(run)
     def run_and_explain(*args: P.args, **kwargs: P.kwargs) -> Any:
+        quieten_this_run()
         try:
             return run(*args, **kwargs)
         except OnnxmillError as error:
+            log_outcome(str(error), logging.ERROR)
             names = (name for kind, name in _STATE_NAMES.items() if isinstance(error, kind))
             return Failed(name=next(names, "Failed"), message=str(error), data=error)
 
     return run_and_explain
+
+
+def completed(result: R, text: str) -> R:
+    """For a flow to return: the run logs `text`, and a deployment's run ends with that message."""
+    log_outcome(text)
+    context = FlowRunContext.get()
+    if context and context.flow_run and context.flow_run.deployment_id:
+        return cast(R, Completed(message=text, data=result))
+    return result
 
 
 def require_lasting_paths(store: str | None, **locations: str) -> None:
@@ -135,38 +149,32 @@ def run_progress() -> Progress:
     """A `Progress` for the current task: one bar in Prefect's UI, and the terminal's if any."""
     terminal = terminal_progress.get()
     bar: UUID | None = None
-    last_update = float("-inf")
-    courier = BestEffortSender()
+    last_update, drawn = float("-inf"), 0.0
+    courier, time_left = BestEffortSender(), TimeLeft()
 
     def draw(activity: str, percent: float) -> None:
-        nonlocal bar
+        nonlocal bar, drawn
         if bar is None:
             bar = cast(UUID, create_progress_artifact(percent, description=activity))
         else:
             update_progress_artifact(bar, percent, description=activity)
+        drawn = percent
 
     def update(activity: str, done: int, total: int) -> None:
         nonlocal last_update
         terminal(activity, done, total)
-        finished = 0 < total <= done
-        if not finished and time.monotonic() - last_update < _SECONDS_BETWEEN_UI_UPDATES:
-            return
+        left = time_left.text(activity, done, total)
         percent = min(100.0, 100 * done / total) if total else 0.0
-        courier.send(lambda: draw(activity, percent))
+        small = abs(percent - drawn) < _SMALL_STEP_PERCENT
+        pause = _SECONDS_BETWEEN_SMALL_UPDATES if small else _SECONDS_BETWEEN_UI_UPDATES
+        just_finished = drawn < percent == 100
+        if not just_finished and time.monotonic() - last_update < pause:
+            return
+        courier.send(lambda: draw(f"{activity}, {left}" if left else activity, percent))
         last_update = time.monotonic()
 
     return update
 
 
-def _send_library_logs_to_runs() -> None:
-    """The library logs without knowing Prefect; within a run, the UI shows that too."""
-    handler = APILogHandler()
-    handler.addFilter(lambda _: bool(FlowRunContext.get() or TaskRunContext.get()))
-    library = logging.getLogger("onnxmill")
-    library.addHandler(handler)
-    if library.level == logging.NOTSET:
-        library.setLevel(logging.INFO)
-
-
-_send_library_logs_to_runs()
+set_up_logs()
 keep_runs_that_lose_their_lease()

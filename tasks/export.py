@@ -8,6 +8,8 @@ from pathlib import Path
 
 import httpx
 from prefect.artifacts import create_markdown_artifact
+from prefect.events import emit_event
+from rich.markup import escape
 
 from onnxmill.batch.plan import model_to_resume_with
 from onnxmill.exporting import stages
@@ -18,8 +20,11 @@ from onnxmill.exporting.stages import ExportRun, Inspection
 from onnxmill.gate.report import Report
 from onnxmill.prompts.files import list_input
 from onnxmill.source.patches import PatchRecord
+from onnxmill.store.actors import acting_in
+from onnxmill.store.loosened import warn_if_loosened
 from onnxmill.store.manifest import Manifest
 from onnxmill.tasks.common import run_progress, stage
+from onnxmill.tasks.run_names import current_run
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +78,15 @@ def validate(run: ExportRun, found: Inspection, artifact: Path, model: Path) -> 
 def refuse(run: ExportRun, plan: ExportPlan, build: Build, report: Report, repeated: bool) -> None:
     if repeated:
         _show(run, report)
-    raise stages.refusal(run, plan, build, report, repeated)
+    refusal = stages.refusal(run, plan, build, report, repeated)
+    _announce("refused", run, f"{run.recipe.name}, report {refusal.details['report']}")
+    raise refusal
+
+
+def _announce(outcome: str, run: ExportRun, line: str) -> None:
+    """`--watch` shows an event's name on any server, and logs only where those are streamed."""
+    model = {"prefect.resource.id": f"onnxmill.model.{run.recipe.name}"}
+    emit_event(f"onnxmill.export.{outcome}", model | {"prefect.resource.name": escape(line)})
 
 
 def _show(run: ExportRun, report: Report) -> None:
@@ -91,7 +104,10 @@ def publish(run: ExportRun, found: Inspection, artifact: Path, report: Report) -
 
 @stage("tag", timedelta(hours=1))
 def tag(run: ExportRun, plan: ExportPlan, manifest: Manifest) -> ExportResult:
-    result = stages.tag(run, plan, manifest)
+    with acting_in(current_run()):
+        result = stages.tag(run, plan, manifest)
+    warn_if_loosened(manifest)
+    _announce("unchanged" if plan.work == "nothing" else "published", run, result.line())
     with suppress(httpx.HTTPError):  # The work stands, whether or not the UI hears of it.
         create_markdown_artifact(f"```\n{result.text()}\n```", description=result.ref)
     return result

@@ -28,6 +28,11 @@ from onnxmill.system.paths import default_store
 _SECONDS_BETWEEN_POLLS = 2
 # Each one doubles the wait for a server that is away: Prefect's 5 last a minute, 8 last eight.
 _RETRIES = "PREFECT_CLIENT_MAX_RETRIES"
+# Without these, `prefect deployment run --watch` shows none of a run's logs.
+_STREAMED_LOGS = {
+    "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
+    "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
+}
 
 
 def up(
@@ -79,6 +84,7 @@ def up(
     with ExitStack() as stack:
         if not url:
             print_note("Starting Prefect's server. The first start takes longest.")
+            stack.enter_context(prefect_settings(_STREAMED_LOGS))
             url = stack.enter_context(local_server(_server_home(), port=port))
             # Its first answer comes once it has brought its database up to date.
             stack.enter_context(prefect_settings({"PREFECT_API_REQUEST_TIMEOUT": "600"}))
@@ -129,6 +135,7 @@ def _instructions(url: str, store: str, names: list[str]) -> str:
         *([] if ours_is_on_path else [f'export PATH={shlex.quote(scripts)}:"$PATH"']),
         f"export PREFECT_API_URL={shlex.quote(url)}",
         f"export ONNXMILL_STORE={shlex.quote(store)}",
+        "export PREFECT_CLI_WRAP_LINES=false",  # or it breaks a report's path in two
         f"prefect deployment run {shlex.quote(shown)} --watch",
         "prefect deployment run generate/batch --watch"
         + "".join(f" -p {shlex.quote(f'{key}={value}')}" for key, value in batch.items()),

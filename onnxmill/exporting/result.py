@@ -3,6 +3,7 @@
 from onnxmill.artifact import Precision, Provider
 from onnxmill.exporting.plan import Work
 from onnxmill.gate.figures import Figures
+from onnxmill.store.task_score import TaskScore
 from onnxmill.system.resources import format_size
 from onnxmill.system.versioned import Frozen
 
@@ -26,6 +27,11 @@ class ExportResult(Frozen):
     verdict: str
     uri: str
     report: str
+    tasks: tuple[TaskScore, ...] = ()
+
+    def line(self) -> str:
+        kl = f", mean KL {self.parity.mean_kl:.2g}" if self.parity else ""
+        return f"{self.ref}{kl}, report {self.report}"
 
     def text(self) -> str:
         headline = {"build": "Published", "validate": "Validated again", "nothing": "Up to date"}
@@ -36,11 +42,13 @@ class ExportResult(Frozen):
                 f" was {moved} by hand, and that stands. "
                 f"To undo it: onnxmill models tag {self.ref} {self.tag}"
             )
+        parity = self.verdict.partition(" Task ")[0]  # The tasks get a line each.
+        tasks = "".join(f"  Task    {task.text()}\n" for task in self.tasks)
         return (
             f"{headline[self.work]}: {self.ref} "
             f"({self.precision} for {self.provider}, {format_size(self.size)})\n"
             f"  Tag     {tag}\n"
-            f"  Parity  {self.verdict}\n"
+            f"  Parity  {parity}\n{tasks}"
             f"  Files   {self.uri}\n"
             f"  Report  {self.report}"
         )

@@ -163,11 +163,10 @@ def refusal(
     report.write(folder := build.refusal(plan.gate_fingerprint))
     uri = f"{run.registry.keep_refusal(run.recipe.name, folder)}/{PAGE}"
     sentences = [
-        report.summary(),
         f"{plan.published.ref} stays published." if plan.published else "Nothing was published.",
         "Nothing has changed since this verdict; --force starts afresh." if repeated else "",
     ]
-    message = " ".join(filter(None, sentences)) + " "
+    message = f"{report.summary()}\n{' '.join(filter(None, sentences))} "
     if not run.has_own_recipe and any("recipe" in sentence for sentence in report.advice):
         message += how_to_get_a_recipe(run.recipe, plan.provenance.source, run.store)
     return RefusedError(f"{message}Report: {uri}", uri)
@@ -220,4 +219,5 @@ def tag(run: ExportRun, plan: ExportPlan, manifest: Manifest) -> ExportResult:
         verdict=report.summary(),
         uri=registry.uri(manifest),
         report=f"{registry.report_uri(manifest)}/{PAGE}",
+        tasks=manifest.validation.tasks,
     )

@@ -111,6 +111,16 @@ class Api:
         wait_until(lambda: self.state(run)["type"] in final, "the run to end")
         return self.state(run)
 
+    def logs(self, state):
+        """The messages of the run that ended in `state`, once its last has arrived."""
+        where = {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}
+
+        def all_of_them():
+            found = [log["message"] for log in self.post("logs/filter", logs=where)]
+            return f"Finished in state {state.name}" in found and found
+
+        return wait_until(all_of_them, "the logs")
+
     def stages(self, run, last):
         """The names of a run's tasks. They are recorded a moment after they ran."""
 

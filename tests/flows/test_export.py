@@ -28,6 +28,7 @@ from onnxmill.store import registry
 from onnxmill.store.registry import Registry
 from onnxmill.system.resources import parse_size
 from tests.flows.helpers import Api, write_recipe
+from tests.flows.test_outage import run_with_a_slot
 from tests.support.jobs import lines_of, write_rows
 from tests.support.models import tiny_model
 from tests.support.prefect_server import run_cli, run_json
@@ -139,6 +140,19 @@ def test_an_unchanged_rerun_does_no_work_and_says_why(team, forbid):
     result = team.export()
     assert result.work == "nothing"
     assert f"{result.ref} was made from revision {result.revision[:12]}" in result.reason
+
+
+def test_a_deployments_run_tells_its_result_and_signs_the_tag(team, prefect_api):
+    given = {"source": team.recipe(tag="nightly"), "store": team.store}
+    state, manifest = run_with_a_slot(export, "signing", **given), team.registry.resolve("bot")
+    kl = f"mean KL {manifest.validation.figures['mean_kl']:.2g}"
+    for fact in (f"Up to date: {manifest.ref}", kl, team.registry.report_uri(manifest)):
+        assert fact in state.message
+    logs = Api(prefect_api).logs(state)
+    assert logs.count(state.message) == sum("Finished in" in line for line in logs) == 1
+    assert sum("passed a loosened gate" in line for line in logs) == 1
+    run = team.registry.tags_of("bot").latest_move("nightly").who.run
+    assert (run.id, run.deployment) == (str(state.state_details.flow_run_id), "export/signing")
 
 
 def test_a_run_that_died_before_its_tag_is_completed(team):
