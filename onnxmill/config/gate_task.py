@@ -20,6 +20,7 @@ class GateTask(JobSettings):
     metric: Metric = Field("exact", description="How an answer is compared with the expected one.")
     min_score: Share | None = Field(None, description="The lowest score that passes.")
     max_drop: Share | None = Field(None, description="How far under PyTorch's the score may be.")
+    system_file: str | None = Field(None, description="A file that holds the system message.")
     limit: int | None = Field(None, ge=1, description="Score only the first N rows.")
     temperature: float = Field(0.0, description="0 is greedy. From 0 to 2.")
 
@@ -35,10 +36,6 @@ class GateTask(JobSettings):
     @classmethod
     def _json_is_text(cls, value: Any) -> Any:
         # Our YAML leaves every value as text, so a schema's `false` and `5` would be lost.
-        if isinstance(value, dict):
-            raise ValueError("it must be text. If it begins with {, put it in single quotes")
+        if any(isinstance(one, dict) for one in (value if isinstance(value, list) else [value])):
+            raise ValueError("it must be text. If it begins with { or [, put it in single quotes")
         return value
-
-    @property
-    def settings(self) -> JobSettings:
-        return JobSettings(**self.model_dump(include=set(JobSettings.model_fields)))

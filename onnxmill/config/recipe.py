@@ -254,10 +254,9 @@ def _read(path: Path) -> dict[str, Any]:
     gate = keys.get("gate")
     tasks = gate.get("tasks") if isinstance(gate, dict) else None
     for section in (gate, keys.get("calibration"), *(tasks if isinstance(tasks, list) else ())):
-        if isinstance(section, dict) and isinstance(prompts := section.get("prompts"), str):
-            section["prompts"] = (
-                prompts if "://" in prompts else os.path.normpath(beside(path, prompts))
-            )
+        for key in ("prompts", "system_file") if isinstance(section, dict) else ():
+            if isinstance(place := section.get(key), str) and "://" not in place:
+                section[key] = os.path.normpath(beside(path, place))
     return keys
 
 

@@ -78,10 +78,7 @@ def _answers(outcomes: Sequence[Outcome]) -> list[Answer]:
         # A verdict is kept for later runs, so it must not depend on this machine.
         if isinstance(one, RequestError) and one.code == "insufficient_memory":
             raise OnnxmillError(f"The gate ran out of memory for a task. {one}")
-    return [
-        Answer(error=str(one)) if isinstance(one, RequestError) else Answer.of_completion(one)
-        for one in outcomes
-    ]
+    return [Answer.of_outcome(one) for one in outcomes]
 
 
 def _result(task: ReadTask, ours: list[Answer], theirs: list[Answer]) -> TaskResult:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from onnxmill.config.gate import GateSettings
 from onnxmill.config.gate_task import GateTask
+from onnxmill.config.job import JobSettings
 from onnxmill.engine.request import Request
 from onnxmill.errors import BadInputError
 from onnxmill.evaluation.metrics import Expected
 from onnxmill.evaluation.task import Task
 from onnxmill.prompts.files import list_input
+from onnxmill.prompts.system_file import system_text
 
 _FLAGS = "|".join(key.replace("_", "-") for key in GateTask.model_fields)
 _FLAG = re.compile(rf"(?<![\w/-])--({_FLAGS})(?![\w-])")
@@ -48,8 +50,10 @@ def read_task(keys: GateTask) -> ReadTask:
 
 
 def _questions(keys: GateTask) -> list[Question]:
+    stated = keys.model_dump(include=set(JobSettings.model_fields))
+    settings = JobSettings(**stated | {"system": system_text(keys.system, keys.system_file)})
     files, questions = list_input(keys.prompts, keys.split), []
-    for one in Task(files, keys.expected, keys.metric, keys.settings, keys.limit).examples():
+    for one in Task(files, keys.expected, keys.metric, settings, keys.limit).examples():
         if one.row.fault:  # It would count against every model alike.
             raise BadInputError(f"{one.row.where}: {one.row.fault.message}")
         if one.row.request and one.expected:

@@ -1,18 +1,13 @@
 """Draws a report as one HTML file, with no script and nothing to fetch."""
 
 import math
-import re
 from collections.abc import Iterable
-from importlib.resources import files
 from typing import Protocol
 
-from jinja2 import Environment, StrictUndefined
-
 from onnxmill.gate.figures import LayerDeviation, percent, worst_layers
+from onnxmill.system.pages import page_environment
 from onnxmill.system.resources import format_size
 
-# Controls, which a browser drops, and the marks that reorder text, which could disguise a diff.
-_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _AXIS_STEPS = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
 
 
@@ -24,31 +19,16 @@ class Drawable(Protocol):
 
 
 def render_page(report: Drawable) -> str:
-    environment = Environment(
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_visible,
-        extensions=["jinja2.ext.do"],
-    )
+    environment = page_environment("onnxmill.gate")
     environment.filters |= {
         "axis_top": _axis_top,
-        "commas": "{:,}".format,
         "figure": _figure,
         "percent": percent,
         "size": _size,
         "token": _token,
     }
-    source = (files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(source).render(report=report, worst=worst_layers(report.layers))
-
-
-def _visible(value: object) -> object:
-    # Markup, which macros return, is a subclass and has been through here already.
-    if type(value) is str:
-        return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
-    return value
+    template = environment.get_template("report.html.jinja")
+    return template.render(report=report, worst=worst_layers(report.layers))
 
 
 def _axis_top(values: Iterable[float | None]) -> float:

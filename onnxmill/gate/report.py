@@ -112,11 +112,11 @@ class Report(Versioned):
 
     def summary(self) -> str:
         """The verdict in plain text, for a terminal or a flow run's state."""
-        kept = [f"Task {task.text()}." for task in self.tasks if task.verdict != "refused"]
         if not self.passed or self.figures is None:
-            return " ".join(["Refused by the gate.", *self.reasons, *kept, *self.advice])
+            kept = [f"Task {task.text()}." for task in self.tasks if task.verdict != "refused"]
+            return "\n  ".join(["Refused by the gate.", *self.reasons, *kept, *self.advice])
         ours = self.graphs.get(OUR_KERNELS)
-        parity = (
+        return (
             f"Passed{' with loosened limits' if self.loosened else ''}: "
             f"mean KL {self.figures.mean_kl:.2g} (limit {self.limits.max_kl:g}), "
             f"same top token at {self.figures.top1_agreement:.1%} "
@@ -124,7 +124,6 @@ class Report(Versioned):
             f"{f'; mean KL {ours.mean_kl:.2g} on {OUR_KERNELS}' if ours else ''}"
             f"{'' if self.run_on_target else '; not run on target'}."
         )
-        return " ".join([parity, *kept])
 
     def markdown(self) -> str:
         verdict = "passed" if self.passed else "refused"

@@ -17,7 +17,7 @@ class Miss(Frozen):
 
 
 class TaskResult(TaskScore):
-    # Rows that scored 0 for having no answer, or one that ran into max_tokens.
+    # Rows with no answer, which score 0, and those whose answer ran into max_tokens.
     errors: int = 0
     first_error: str | None = None
     cut_off: int = 0
@@ -51,7 +51,7 @@ class TaskResult(TaskScore):
             )
 
     def faults(self) -> Iterator[str]:
-        """What lowered the score, other than wrong answers."""
+        """What may have lowered the score, other than wrong answers."""
         if 0 < self.errors < self.rows:
             yield (
                 f"Task {self.name}: {self.errors:,} of its rows could not be answered, and scored "
@@ -59,8 +59,8 @@ class TaskResult(TaskScore):
             )
         if self.cut_off:
             yield (
-                f"Task {self.name}: {self.cut_off:,} of its answers were cut off, and scored 0. "
-                "Raise its max_tokens."
+                f"Task {self.name}: {self.cut_off:,} of its answers were cut off, and were scored "
+                "as they stood. If the answer comes late, raise its max_tokens."
             )
 
     def doubts(self) -> Iterator[str]:
