@@ -6,6 +6,7 @@ from typing import Any
 
 from prefect import flow
 
+from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
 from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import never
@@ -16,6 +17,7 @@ from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.evaluation.result import Evaluation
 from onnxmill.evaluation.wording import as_text
 from onnxmill.flows.parameters import with_parameters
+from onnxmill.prompts.system_file import with_system_text
 from onnxmill.system.paths import default_store
 from onnxmill.tasks.common import (
     completed,
@@ -35,10 +37,11 @@ logger = logging.getLogger(__name__)
 @with_parameters(EvaluateParameters, positional=("input", "model", "expected", "output", "store"))
 def evaluate(store: str | None, stop: list[str] | str | None, **given: Any) -> Evaluation:
     """Score models on a file with expected answers. Run it again with the same output to resume."""
-    require_lasting_paths(store, input=given["input"], output=given["output"])
+    places = {name: given[name] for name in ("input", "output", "system_file") if given[name]}
+    require_lasting_paths(store, **places)
     stop = with_line_breaks(stop) if isinstance(stop, str) else stop
     given |= {"store": store or default_store(), "stop": stop}
-    params = validated(EvaluateParameters, given, "evaluate")
+    params = with_system_text(validated(EvaluateParameters, given, "evaluate"))
 
     plan = plan_all(params)
     with closing(Workers()) as workers:
@@ -50,7 +53,8 @@ def evaluate(store: str | None, stop: list[str] | str | None, **given: Any) -> E
 
 
 def _run(params: JobParameters, job: Job, workers: Workers) -> Summary:
-    logger.info("Answering with %s.", job.model.label)
+    if not JobFolder(params.output).completed_summary(job):
+        logger.info("Answering with %s.", job.model.label)
     with working_on(params, job):
         if cluster := workers.cluster_for(params, job):
             cluster.answer(params, job, run_progress(), never)

@@ -50,11 +50,11 @@ class Excerpts:
         if len(excerpt.rows) < MOST_ROWS:
             row = example.row
             shown = [
-                ShownAnswer(_short(answer.error or answer.text), score, _note(example, answer))
+                ShownAnswer(shortened(answer.error or answer.text), score, _note(example, answer))
                 for answer, score in zip(answers, scores, strict=True)
             ]
             texts = (row.id, row.where, _prompt(row), as_text(example.cell))
-            id, where, prompt, expected = map(_short, texts)
+            id, where, prompt, expected = map(shortened, texts)
             excerpt.rows.append(ShownRow(id, where, prompt, expected, shown))
 
 
@@ -81,7 +81,7 @@ def _note(example: Example, answer: Answer) -> str:
     if len(answer.attempts) > 1:
         return f"the first of {len(answer.attempts)} answers"
     wrong = ", ".join(_wrong_fields(example, answer))
-    return _short(f"wrong: {wrong}") if wrong else ""
+    return shortened(f"wrong: {wrong}") if wrong else ""
 
 
 def _prompt(row: PromptRow) -> str:
@@ -92,7 +92,7 @@ def _prompt(row: PromptRow) -> str:
     return as_text(next(reversed(questions or row.request.prompts), None))
 
 
-def _short(text: str) -> str:
+def shortened(text: str) -> str:
     """The middle goes, since a question or a result tends to come last."""
     half = _MOST_CHARACTERS // 2
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}"

@@ -70,12 +70,13 @@ class ExpectedNumber:
 @dataclass(frozen=True)
 class ExpectedFields:
     document: Document
+    prefilled: str = ""  # the start of the JSON, which the answer only continues
 
     def score(self, answer: str) -> float:
         return fmean(self.fields(answer).values())
 
     def fields(self, answer: str) -> dict[str, bool]:
-        found = find_json(answer, type(self.document))
+        found = find_json(self.prefilled + answer, type(self.document))
         matches = field_matches(found, self.document)
         return {path: right and found is not None for path, right in matches}
 

@@ -4,7 +4,6 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from statistics import fmean
 
 import numpy as np
@@ -74,10 +73,12 @@ def score_rows(examples: Iterable[Example], answers: Sequence[Iterable[Answer]])
     return scores
 
 
-def compare(scores: dict[int, Sequence[float]]) -> list[Comparison]:
-    """Every pair of models, the best first. `scores` is by the model's index."""
-    means = {index: fmean(rows) for index, rows in scores.items()}
-    pairs = list(combinations(sorted(scores, key=lambda index: -means[index]), 2))
+def compare(
+    scores: Sequence[Sequence[float]], asked: Iterable[tuple[int, int]]
+) -> list[Comparison]:
+    """`scores` has each model's, and `asked` the pairs of their indexes to compare."""
+    means = list(map(fmean, scores))
+    pairs = [(a, b) if means[a] >= means[b] else (b, a) for a, b in asked]
     p_values = holm([paired_p_value(scores[first], scores[second]) for first, second in pairs])
     return [
         Comparison(

@@ -61,10 +61,14 @@ class SourceAnswers:
     output: Storage
 
     @property
+    def key(self) -> str:
+        return source_key(published(self.entry))
+
+    @property
     def storage(self) -> Storage:
         settings = self.job.settings.model_dump(exclude_defaults=True)
         requests = fingerprint(input=self.job.input_sha256, settings=settings)[:VERSION_LENGTH]
-        return self.output.child(f"pytorch/{source_key(published(self.entry))}/{requests}")
+        return self.output.child(f"pytorch/{self.key}/{requests}")
 
     def contestant(self, title: str) -> Contestant:
         made = published(self.entry).provenance

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import combinations
 
 from onnxmill.batch.folder import JobFolder
 from onnxmill.batch.job import Job
@@ -58,7 +59,6 @@ def plan_evaluation(
     progress: Progress = silent,
 ) -> Plan:
     """Every job is planned before the first runs, so that the last model cannot waste the wait."""
-    progress("Checking the expected answers", 0, 0)
     entries = check_evaluation(params)
     planned: dict[str, tuple[Entry, Job]] = {}
     for entry in entries:
@@ -74,7 +74,8 @@ def plan_evaluation(
 
     folder, sources = EvaluationFolder(params.output), dict[str, SourceAnswers]()
     for entry, job in planned.values() if params.pytorch else ():
-        sources.setdefault(source_key(published(entry)), SourceAnswers(entry, job, folder.storage))
+        source = SourceAnswers(entry, job, folder.storage)
+        sources.setdefault(source.key, source)
     for source in filter(SourceAnswers.missing_pieces, sources.values()):
         find_source(published(source.entry))
     folder.begin({entry.model.requested: entry.model.version for entry in entries})
@@ -112,10 +113,10 @@ def score_evaluation(
         scores = score_rows(_answered_task(params, plan).examples(), list(answers.values()))
     tallies = dict(zip(answers, scores.tallies, strict=True))
 
-    folder, outputs = EvaluationFolder(params.output), [each.output for each in contestants]
+    folder = EvaluationFolder(params.output)
     evaluation = Evaluation(
         models=[tallies[each.output].of(each) for each in contestants],
-        comparisons=compare({outputs.index(at): tally.scores for at, tally in tallies.items()}),
+        comparisons=compare([tallies[each.output].scores for each in contestants], _pairs(plan)),
         input=summaries[0].input,
         expected=params.expected,
         metric=params.metric,
@@ -141,6 +142,20 @@ def _answered_task(params: EvaluateParameters, plan: Plan) -> Task:
             "again, or pass --overwrite to have them answer the new one."
         )
     return _task(params, files)
+
+
+def _pairs(plan: Plan) -> list[tuple[int, int]]:
+    """Each model with every other, and with its own source. More would only blunt the test."""
+    models = [plan.entries.index(entry) for entry, _ in plan.jobs.values()]
+    return [
+        *combinations(models, 2),
+        *(
+            (model, index)
+            for index, source in enumerate(plan.sources, start=len(plan.entries))
+            for model in models
+            if source_key(published(plan.entries[model])) == source.key
+        ),
+    ]
 
 
 def _titles(entries: Sequence[Entry]) -> dict[str, str]:

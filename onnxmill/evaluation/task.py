@@ -1,13 +1,15 @@
 """A task: prompts, a column of expected answers, and the metric that compares them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxmill.config.evaluate import Metric
 from onnxmill.config.job import JobSettings
+from onnxmill.engine.request import Request
 from onnxmill.errors import BadInputError
-from onnxmill.evaluation.metrics import Expected, read_expected
+from onnxmill.evaluation.metrics import Expected, ExpectedFields, read_expected
+from onnxmill.evaluation.texts import is_same
 from onnxmill.prompts.files import InputFile
 from onnxmill.prompts.readers.columns import column_key, quoted
 from onnxmill.prompts.requests import RequestMaker
@@ -73,12 +75,8 @@ class Task:
         if twins:
             raise BadInputError("Two columns have that name. Rename the one that is not meant.")
         expected = read_expected(cell, self.metric, self.settings.labels or ())
-        last = row.request.messages[-1] if row.request and row.request.messages else None
-        if expected and last and last.role == "assistant" and expected.score(last.content or ""):
-            raise BadInputError(
-                "The chat ends with the expected answer, which the model would be shown. To leave "
-                "that turn out, make `messages` the prompt column."
-            )
+        if expected and row.request:
+            expected = _after_last_turn(row.request, cell, expected)
         return Example(row, cell, expected)
 
     def _nothing_expected(self, names: list[str]) -> BadInputError:
@@ -89,3 +87,18 @@ class Task:
             f"The input has no column {column} of expected answers. "
             f"Its columns are {quoted(names) or 'none'}."
         )
+
+
+def _after_last_turn(request: Request, cell: Any, expected: Expected) -> Expected:
+    """A chat that ends with the assistant's turn may give the answer away, or only begin it."""
+    if not request.messages or request.messages[-1].role != "assistant":
+        return expected
+    said, continues = request.messages[-1].content, request.continue_final_message
+    if is_same(said, cell) or (not continues and expected.score(said) == 1):
+        raise BadInputError(
+            "The chat ends with the expected answer, which the model would be shown. To leave "
+            "that turn out, make `messages` the prompt column."
+        )
+    if continues and isinstance(expected, ExpectedFields):
+        return replace(expected, prefilled=said)
+    return expected

@@ -64,6 +64,7 @@ def cautions(evaluation: Evaluation) -> list[str]:
     for model in evaluation.distinct_models:
         if model.loosened:
             notes.append(f"{model.title} passed a loosened gate: {'; '.join(model.loosened)}.")
+        notes += _no_better_than_guessing(model, evaluation.rows)
         if model.errors:
             notes.append(
                 f"{model.title}: {rows(model.errors)} ended in an error, which counts as wrong. "
@@ -79,6 +80,17 @@ def cautions(evaluation: Evaluation) -> list[str]:
 
 def rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _no_better_than_guessing(model: ModelScore, scored: int) -> list[str]:
+    counts = {label: sum(row.values()) for label, row in (model.confusion or {}).items()}
+    label = max(counts, key=counts.__getitem__, default=None)
+    if label is None or model.score > counts[label] / scored:
+        return []
+    return [
+        f"{model.title} is no better than always answering {label!r}, "
+        f"which scores {counts[label] / scored:.1%}."
+    ]
 
 
 def _rate(value: float | None) -> str:

@@ -103,8 +103,9 @@ def checked_evaluation(fields: dict[str, Any], has_api: bool = False) -> "Evalua
     from onnxmill.config.evaluate import EvaluateParameters
     from onnxmill.config.files import validated
     from onnxmill.evaluation.stages import check_evaluation
+    from onnxmill.prompts.system_file import with_system_text
 
-    params = validated(EvaluateParameters, fields, "evaluate")
+    params = with_system_text(validated(EvaluateParameters, fields, "evaluate"))
     _require_api_for_scheduler(params, has_api)
     with suppress(PassingFaultError):  # The flow waits out faults.
         check_evaluation(params)

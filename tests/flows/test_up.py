@@ -77,7 +77,8 @@ def published(team):
     """Does what `up` printed, in a shell that knows nothing else."""
     (team.folder / "prompts.jsonl").write_text('{"prompt": "Hello", "max_tokens": 4}\n')
     env = {"PATH": os.environ["PATH"], "HOME": str(team.folder), "DO_NOT_TRACK": "1"}
-    subprocess.run(["sh", "-ec", "\n".join(team.lines)], env=env, check=True, timeout=900)
+    command = ["sh", "-ec", "\n".join(team.lines)]
+    team.said = subprocess.check_output(command, env=env, text=True, timeout=900)
     return team.registry.resolve("bot")
 
 
@@ -85,6 +86,8 @@ def test_the_printed_lines_export_and_generate(team, published):
     answer = json.loads((team.folder / "answers/results.jsonl").read_text())
     assert answer["response"]["status_code"] == 200
     assert published.provenance.source == "s3://fine-tunes/bot"
+    assert f"Published: {published.ref}" in team.said
+    assert team.registry.report_uri(published) in team.said
     ours = {"http://127.0.0.1:4200/api": team.api.url, "smollm2-135m": "bot", "/data": team.folder}
     assert set(SECOND_TERMINAL.using(ours).text.splitlines()) <= set(team.lines)
 
@@ -123,6 +126,7 @@ def test_the_ui_calls_this_server_on_any_port(team):
 def test_every_deployment_has_a_limit_and_a_described_form(team):
     served = team.api.post("deployments/filter")
     assert sorted(d["name"] for d in served) == [
+        "batch",
         "batch",
         "batch",
         "bot",
@@ -169,6 +173,15 @@ def test_the_chain_publishes_and_answers(team):
     answers = (team.folder / "chained/results.jsonl").read_text().splitlines()
     assert len(answers) == 2
     assert team.registry.resolve("new").version in (team.folder / "chained/job.json").read_text()
+
+
+def test_an_evaluation_ends_with_its_scores(team, published):
+    (rows := team.folder / "labelled.csv").write_text("prompt,truth\nHi,on\nHi,no\n")
+    task = {"input": str(rows), "output": str(team.folder / "scores"), "expected": "truth"}
+    state = team.api.final_state(
+        team.api.start("evaluate/batch", model="bot", labels="on,no", **task)
+    )
+    assert state["type"] == "COMPLETED" and "50.0%" in state["message"]
 
 
 def test_an_inbox_is_served(team, published):

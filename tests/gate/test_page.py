@@ -1,15 +1,4 @@
-"""`report.html` in a real Chromium. One page frames every case, and says what it found in each."""
-
-import html
-import json
-import os
-import re
-import shutil
-import subprocess
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+"""`report.html` in a real Chromium."""
 
 import pytest
 
@@ -18,11 +7,8 @@ from onnxmill.gate import validation as gate
 from onnxmill.gate.figures import AnswerSpan, LayerDeviation, Sample
 from onnxmill.gate.page import render_page
 from onnxmill.gate.report import Origin, Report
+from tests.support.browser import HOSTILE, look_at
 
-HOSTILE = (
-    "\"'></title></style></pre></svg><script>window.ran=1</script>"
-    "<img src=/fetched onerror=window.ran=1>{{ 7 * 7 }}&amp;%s"
-)
 # name: (page, width, colour scheme)
 FRAMES = {
     "light": ("sound", 1100, "light"),
@@ -31,45 +17,17 @@ FRAMES = {
     "hostile": ("hostile", 375, "light"),
     "bare": ("bare", 1100, "light"),
 }
-INSPECT = """
-onload = () => {
-  const found = {};
-  for (const frame of document.querySelectorAll("iframe")) {
-    const view = frame.contentWindow, page = view.document;
-    const all = selector => [...page.querySelectorAll(selector)];
-    const texts = selector => all(selector).map(element => element.textContent);
-    const heights = selector => all(selector).map(bar => bar.getBoundingClientRect().height);
-    const rgb = name => view.getComputedStyle(page.body)[name].match(/\\d+/g).map(Number);
-    found[frame.name] = {
-      title: page.title, text: page.body.innerText, ran: Boolean(view.ran),
-      active: all("script, img, a, iframe, [onerror]").length,
-      overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-      paper: rgb("backgroundColor"), ink: rgb("color"),
-      verdict: texts("#verdict"), marks: texts("#samples article mark"),
-      instead: texts("#samples article .instead"), prompts: texts(".prompt"),
-      added: texts(".added"), removed: texts(".removed"), kinds: texts("#kinds td:first-child"),
-      layers: heights("#layers rect"), positions: heights("#positions rect"),
-    };
-  }
-  document.querySelector("output").textContent = JSON.stringify(found);
-};
+FINDINGS = """
+verdict: texts("#verdict"), marks: texts("#samples article mark"),
+instead: texts("#samples article .instead"), prompts: texts(".prompt"),
+added: texts(".added"), removed: texts(".removed"), kinds: texts("#kinds td:first-child"),
+layers: boxes("#layers rect").map(box => box.height),
+positions: boxes("#positions rect").map(box => box.height),
 """
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
-    flags += "disable-component-update disable-sync no-proxy-server"
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags += " no-sandbox"
-    return [found, *(f"--{flag}" for flag in flags.split())]
-
-
-@pytest.fixture(scope="module")
-def report(chromium, tiny_int8, tiny_source, tmp_path_factory):
+def report(tiny_int8, tiny_source, tmp_path_factory):
     settings = GateSettings(prompt_count=5, positions=400)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gate, "run_isolated", lambda job, *args, **kwargs: job(*args, **kwargs))
@@ -99,45 +57,15 @@ def with_hostile_text(report):
 
 
 @pytest.fixture(scope="module")
-def seen(chromium, report, tmp_path_factory):
-    site, requested = tmp_path_factory.mktemp("site"), set()
+def seen(report, tmp_path_factory):
     bare = Report(**report.model_dump(include={"model_type", "precision", "provider", "limits"}))
     pages = {
         "sound": report,
         "hostile": with_hostile_text(report),
         "bare": bare.model_copy(update={"reasons": ["engine.onnx failed."]}),
     }
-    for name, one in pages.items():
-        # Without its policy, which would hide a fault in the escaping, and any fetch.
-        page, policies = re.subn('<meta http-equiv="Content-Security.*', "", render_page(one))
-        assert policies == 1
-        (site / f"{name}.html").write_text(page, encoding="utf-8")
-    frames = "".join(
-        f'<iframe name={name} src={page}.html width={width} style="color-scheme:{scheme}"></iframe>'
-        for name, (page, width, scheme) in FRAMES.items()
-    )
-    (site / "index.html").write_text(
-        f"<link rel=icon href=data:,>{frames}<output></output><script>{INSPECT}</script>"
-    )
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requested.add(self.path)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        profile = f"--user-data-dir={tmp_path_factory.mktemp('profile')}"
-        try:
-            dom = subprocess.check_output(
-                [*chromium, profile, "--dump-dom", f"http://127.0.0.1:{server.server_port}/"],
-                encoding="utf-8",
-                timeout=300,
-            )
-        finally:
-            server.shutdown()
-    found = json.loads(html.unescape(re.search("<output>(.*?)</output>", dom, re.DOTALL)[1]))
-    views = {name: SimpleNamespace(**view) for name, view in found.items()}
-    return SimpleNamespace(requested=requested, **views)
+    rendered = {name: render_page(one) for name, one in pages.items()}
+    return look_at(rendered, FRAMES, FINDINGS, tmp_path_factory.mktemp("browser"))
 
 
 def test_it_shows_the_verdict_and_figures(seen, report):
