@@ -80,7 +80,7 @@ def read_earlier_calls(calls: object, param: str) -> tuple[EarlierCall, ...]:
     return tuple(_earlier_call(call, number, param) for number, call in enumerate(calls))
 
 
-def _tool(given: object, number: int) -> dict[str, Any]:
+def _tool(given: Any, number: int) -> dict[str, Any]:
     if isinstance(given, Mapping) and "name" in given:  # as data sets list them
         function = {key: value for key, value in given.items() if key != "type"}
         given = {"type": "function", "function": function}

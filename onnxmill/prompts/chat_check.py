@@ -22,9 +22,10 @@ logger = logging.getLogger(__name__)
 def check_chat_flags(settings: JobSettings, model: str, store: str | None) -> None:
     """Refuses what every row would fail on, and warns of what is easily overlooked."""
     request = RequestMaker(settings).sample
-    asks = request.thinking is not None or request.reasoning_effort or request.tools
+    variables = json.loads(request.chat_template_kwargs or "{}")
+    chose_thinking = request.thinking is not None or request.reasoning_effort or variables
     template = _template_of(model, store) if request.messages else None
-    if template is None and not (request.needs_template and asks):
+    if template is None and not (request.needs_template and (chose_thinking or request.tools)):
         return
     try:
         dialect = Dialect.of(template)
@@ -34,11 +35,11 @@ def check_chat_flags(settings: JobSettings, model: str, store: str | None) -> No
             return
         flag = f"--{error.param}".replace("_", "-")
         flag = "--no-thinking" if flag == "--thinking" and not request.thinking else flag
-        raise BadInputError(f"{model}: {error}".replace(f"`{error.param}`", flag, 1)) from None
-    variables = json.loads(request.chat_template_kwargs or "{}")
+        problem = str(error).replace(f"`{error.param}` cannot", f"{flag} cannot")
+        raise BadInputError(f"{model}: {problem}") from None
     if unread := sorted(variables.keys() - dialect.template.variables):
         logger.warning("The chat template of %s does not read %s.", model, ascii(unread)[1:-1])
-    if layout.reasons and not (asks or variables) and settings.max_tokens is None:
+    if layout.reasons and not chose_thinking and request.max_tokens is None:
         logger.warning(
             "%s reasons before it answers, and that counts towards --max-tokens (by default %d). "
             "Raise it if answers come back empty, or pass %s.",

@@ -25,8 +25,8 @@ def serve(tiny_int8):
     """Starts a server on a free loopback port, and gives the official client for it."""
     with ExitStack() as stack:
 
-        def start(**keys):
-            config = ApiConfig(model=str(tiny_int8), port=0, threads=1, **keys)
+        def start(model=tiny_int8, **keys):
+            config = ApiConfig(model=str(model), port=0, threads=1, **keys)
             server = stack.enter_context(open_server(config))
             thread = threading.Thread(target=server.run)
             thread.start()

@@ -12,7 +12,7 @@ from onnxmill.engine.chat import call_syntax
 from onnxmill.engine.schemas.reading import Schema
 
 NAME, ARGUMENTS = "$name", "$arguments"
-TAG = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])")
+TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)

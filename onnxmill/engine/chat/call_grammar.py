@@ -1,11 +1,15 @@
 """The grammar that holds tool calls to their functions' schemas."""
 
 import json
+import re
 
 from onnxmill.engine.chat.call_forms import ARGUMENTS, NAME, TAG
 from onnxmill.engine.chat.layout import Layout
 from onnxmill.engine.request import Request
 from onnxmill.engine.schemas.grammar import Composite, Grammars
+
+# llguidance takes the longest piece that fits, so a call is cut up as a JSON answer beside it is.
+_PIECE = re.compile(rf'({TAG.pattern}|"[^"]*"|[{{}}]|[:,] )')
 
 
 def call_grammar(request: Request, layout: Layout, grammars: Grammars) -> Composite:
@@ -14,12 +18,12 @@ def call_grammar(request: Request, layout: Layout, grammars: Grammars) -> Compos
     assert form is not None
 
     def literal(text: str) -> str:
-        terms = (grammars.token_term(one) or json.dumps(one) for one in TAG.split(text) if one)
+        terms = (grammars.token_term(one) or json.dumps(one) for one in _PIECE.split(text) if one)
         return " ".join(terms)
 
     named = request.named_function
     functions = {named: request.functions[named]} if named else request.functions
-    schemas, calls = [], []
+    schemas, calls = list[tuple[str, str]](), []
     for name, parameters in functions.items():
         head, _, tail = form.each.replace(NAME, name).partition(ARGUMENTS)
         calls.append(f"{literal(head)} json_{len(schemas)} {literal(tail)}")
