@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import onnxmill
@@ -163,3 +164,15 @@ def test_an_interrupted_job_of_format_4_resumes_on_our_kernels(stored):
     order = order_for(stored / "prompts.jsonl", "tiny", output, store=str(stored / "store"))
     summary = run_job(order)
     assert (summary.answered, summary.kernels) == (7, "onnxmill")
+
+
+def test_an_interrupted_job_of_format_4_ends_in_a_table_with_its_inputs_types(stored):
+    folder = shutil.copytree(FIXTURES / "format-4-table", stored / "table")
+    options = {"store": str(stored / "store"), "format": "parquet", "id_column": "key"}
+    order = order_for(folder / "prompts.parquet", "tiny", folder / "job", **options)
+    assert job_status(order.output).done == 1
+    run_job(order)
+    given = pyarrow.parquet.read_table(order.input)
+    table = pyarrow.parquet.read_table(folder / "job/results.parquet")
+    assert table.select(given.column_names).equals(given)
+    assert [line["columns"]["key"] for line in lines_of(order.output)] == [7, 8]

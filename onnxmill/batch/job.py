@@ -105,6 +105,8 @@ class JobIdentity(Versioned):
         """A row's request as this job runs it."""
         if self.format_version == 1:  # That parsed special tokens, and a job ends as it began.
             request = request.model_copy(update={"parse_special_tokens": True})
+        if self.format_version <= 3:  # Those left a model's reasoning in its answer.
+            request = request.model_copy(update={"separate_reasoning": False})
         return request.seeded(self.settings.seed, row_id)
 
 

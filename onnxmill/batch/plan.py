@@ -24,6 +24,7 @@ from onnxmill.config.declarations import result_fields
 from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
+from onnxmill.prompts.chat_check import check_chat_flags
 from onnxmill.prompts.files import InputFile, full_uri, hash_input, is_on_hub
 from onnxmill.store.registry import Registry
 
@@ -83,11 +84,12 @@ def identify_job(params: JobParameters, progress: Progress = silent) -> Identifi
     if old and (changes := _changes(old, identity)):
         raise _conflict(folder, changes)
     if old is None:
+        check_chat_flags(params.settings, model.ref, params.store)
         identity = identity.with_kernels(choose_kernels(params, model))
     resumes = old is not None and _needs_no_new_plan(params, folder, old, summary)
     if not (params.overwrite or (resumes and summary)):
         outputs.refuse_to_replace_users_files(folder, identity)
-    if notice := model.loosened_notice(params.store):
+    if not (resumes and summary) and (notice := model.loosened_notice(params.store)):
         logger.warning("%s", notice)
     return IdentifiedJob(files, identity, old, summary)
 

@@ -1,8 +1,6 @@
 """The mistakes in a job that show before anything is written, or a server is started."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,26 +11,32 @@ from onnxmill.batch.summary import ERRORS, RESULTS
 from onnxmill.config.job import JobParameters, JobRunOptions
 from onnxmill.config.reading import Format
 from onnxmill.errors import BadInputError, PassingFaultError
+from onnxmill.prompts.chat_check import check_chat_flags
 from onnxmill.prompts.files import InputFile, is_on_hub, list_input
 from onnxmill.prompts.folders import matching, split_pattern
+from onnxmill.prompts.quiet import unlogged
 from onnxmill.prompts.readers.detect import LATER_SUFFIXES, suffix_of
 from onnxmill.prompts.requests import RequestMaker
 from onnxmill.prompts.rows import read_rows
+from onnxmill.prompts.system_file import with_system_text
 from onnxmill.store import is_remote, open_storage
 from onnxmill.store.cache import identify_model
 from onnxmill.system.paths import default_store
 
-# Parquet is fetched whole for its first row, so a larger file is left to the job itself.
+# Some formats are fetched whole for their first row, so a larger file is left to the job itself.
 _MOST_BYTES_TRIED = 32 * 2**20
 
 
 def check_job(params: JobParameters) -> None:
+    params = with_system_text(params)
     store = params.store or default_store()
     require_shared(params, input=params.input, output=params.output, store=store)
-    with suppress(PassingFaultError), _unlogged():  # The flow waits out faults, and warns.
-        (first, *_), begun, _model = find_input_job_and_model(params)
-        if (params.overwrite or not begun) and first.size <= _MOST_BYTES_TRIED:
-            list(read_rows([first], params.settings, limit=1))
+    with suppress(PassingFaultError), unlogged():  # The flow waits out faults, and warns.
+        (first, *_), begun, model = find_input_job_and_model(params)
+        if params.overwrite or not begun:
+            check_chat_flags(params.settings, model.ref, params.store)
+            if first.size <= _MOST_BYTES_TRIED:
+                list(read_rows([first], params.settings, limit=1))
 
 
 def _check_parameters(params: JobParameters) -> None:
@@ -105,17 +109,6 @@ def _as_earlier_releases_read(files: list[InputFile]) -> list[InputFile]:
     """They skipped a folder's workbooks and Arrow files, and gave labels as their numbers."""
     read = [file for file in files if suffix_of(file.name) not in LATER_SUFFIXES]
     return [replace(file, names_classes=False) for file in read or files]
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    logger = logging.getLogger("onnxmill.prompts")
-    before = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(before)
 
 
 def require_shared(settings: JobRunOptions, **places: str) -> None:

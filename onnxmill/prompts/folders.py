@@ -78,8 +78,10 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The names that match, or lie in a folder that does. Only `**` crosses a slash."""
     from wcmatch import glob
 
-    patterns = [pattern, f"{pattern}/**"]
-    return glob.globfilter(list(names), patterns, flags=glob.GLOBSTAR | glob.FORCEUNIX)
+    # Much quicker, where a data set's card has a pattern for each of a thousand languages.
+    start = re.split(r"[*?\[\\]", pattern)[0]
+    likely = [name for name in names if name.startswith(start)]
+    return glob.globfilter(likely, [pattern, f"{pattern}/**"], flags=glob.GLOBSTAR | glob.FORCEUNIX)
 
 
 def files_matching(storage: Storage, pattern: str) -> list[str]:

@@ -11,8 +11,10 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants, file_download
 
-_INFO = re.compile(r"/api/models/(?P<repo>[^/]+/[^/?]+)(/revision/(?P<revision>[^?]+))?")
-_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>[^?]+)")
+# A data set is pushed as `datasets/OWNER/NAME`.
+_REPO = r"(?P<repo>(datasets/)?[^/]+/[^/?]+)"
+_INFO = re.compile(rf"/api/(models/|(?=datasets/)){_REPO}(/revision/(?P<revision>[^?]+))?")
+_FILE = re.compile(rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<name>[^?]+)")
 
 
 class MockHub:
@@ -105,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _sibling(name, data):
     sibling = {"rfilename": name, "size": len(data)}
-    if name.endswith((".safetensors", ".bin")):
+    if name.endswith((".safetensors", ".bin", ".parquet", ".arrow")):
         sha256 = hashlib.sha256(data).hexdigest()
         sibling["lfs"] = {"size": len(data), "sha256": sha256, "pointerSize": 130}
     return sibling

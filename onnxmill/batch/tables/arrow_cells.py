@@ -87,8 +87,13 @@ def _stream(rows: list[PromptRow]) -> Any:
 def _as_declared(column: Any, kind: Any) -> Any:
     import pyarrow
 
-    # The copy leaves out the rest of the batch, which a cast would otherwise spell out too.
-    return column if column.type == kind else pyarrow.concat_arrays([column]).cast(kind)
+    if column.type == kind:
+        return column
+    try:
+        # The copy leaves out the rest of the batch, which a cast would otherwise spell out too.
+        return pyarrow.concat_arrays([column]).cast(kind)
+    except pyarrow.ArrowNotImplementedError:
+        return pyarrow.array(column.to_pylist(), kind)
 
 
 def typed_columns(lines: list[bytes], schema: Any, wanted: list[int]) -> dict[str, Any]:

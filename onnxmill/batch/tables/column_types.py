@@ -39,7 +39,7 @@ def type_of_field(value: Any) -> ColumnType:
     """As `type_of`, but a list of plain values in an answer stays a list."""
     if not isinstance(value, list) or any(isinstance(item, list | dict) for item in value):
         return type_of(value)
-    return _list_of(reduce(widened, map(type_of, value), cast(ColumnType, "empty")))
+    return _list_of(reduce(widened, map(type_of, value), "empty"))
 
 
 def item_type(kind: ColumnType) -> ColumnType | None:

@@ -42,7 +42,7 @@ class Answer:
 
     @property
     def confidence(self) -> float | None:
-        return max(self.probabilities.values(), default=None)
+        return self.probabilities.get(self.text(0) or "")
 
 
 class AnswerSurvey:

@@ -39,7 +39,7 @@ def write_parquet(job: Job, layout: Layout, blocks: Iterable[FinishedBlock], pat
                 columns[name] = pyarrow.array([_value(cell, kind) for cell in cells], types[name])
         return pyarrow.table(columns, schema=schema)
 
-    group, size = [schema.empty_table()], 0
+    group, size = [pyarrow.Table.from_batches([], schema)], 0
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for table in map(table_of, blocks):
             group.append(table)

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxmill.batch.job import ColumnType, Job
 from onnxmill.batch.tables.layout import FinishedBlock, Layout
+from onnxmill.prompts.readers.raw_row import EXCEL_DIGITS, FormattedNumber
 from onnxmill.prompts.template import as_text
 
 MAX_ROWS = 1_048_575  # below the header
@@ -16,7 +17,6 @@ LONG_CELLS = "long cells"
 # Excel counts characters in UTF-16, where an emoji is two.
 _MAX_CELL_UNITS = 32_767
 _PIECE_CHARACTERS = 16_000
-_DIGITS = 15
 _DATE_FORMATS = {"date": "yyyy-mm-dd", "datetime": "yyyy-mm-dd hh:mm:ss"}
 # Excel has no earlier dates, and takes 1900 for a leap year.
 _FIRST_DATE = datetime(1900, 3, 1)
@@ -62,11 +62,12 @@ class _Sheet:
         for at, name in enumerate(columns):
             self._sheet.write_string(0, at, self._fitted(name, at), bold)
 
-    def append(self, cells: list[Any], formatted: dict[str, tuple[float, str]]) -> None:
+    def append(self, cells: list[Any], formatted: dict[str, FormattedNumber]) -> None:
         self._row += 1
         for at, ((name, kind), cell) in enumerate(zip(self._columns.items(), cells, strict=True)):
-            if name in formatted and _is_exact(number := formatted[name][0]):
-                self._sheet.write_number(self._row, at, number, self._format(formatted[name][1]))
+            if name in formatted:
+                number, code = formatted[name]
+                self._sheet.write_number(self._row, at, number, self._format(code))
             elif cell is not None and cell != "":
                 self._write(at, cell, kind)
 
@@ -104,7 +105,7 @@ class _Sheet:
 
 
 def _is_exact(number: float) -> bool:
-    return abs(number) < 10**_DIGITS if isinstance(number, int) else math.isfinite(number)
+    return abs(number) < 10**EXCEL_DIGITS if isinstance(number, int) else math.isfinite(number)
 
 
 def _is_excels(moment: datetime) -> bool:

@@ -5,17 +5,20 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
 
 from onnxmill.errors import BadInputError
 from onnxmill.prompts.readers.chats import as_chat
-from onnxmill.prompts.readers.class_labels import class_names, with_class_names
+from onnxmill.prompts.readers.class_labels import class_names, named_type, with_class_names
 from onnxmill.prompts.readers.columns import PROMPT_COLUMNS, WantedColumns, distinct
 from onnxmill.prompts.readers.raw_row import (
+    EXCEL_DIGITS,
     MAX_ROW_CHARACTERS,
     ArrowRow,
     DateText,
     DateTimeText,
+    FormattedNumber,
     RawRow,
     check_blank_rows,
     check_expansion,
@@ -53,9 +56,9 @@ def named_rows(
     types = schema.types
     if names_classes and (classes := class_names(schema)):
         batches = (with_class_names(batch, classes) for batch in batches)
-        no_rows = pyarrow.RecordBatch.from_pylist([], schema)
-        types = with_class_names(no_rows, classes).schema.types
+        types = [named_type(kind) if at in classes else kind for at, kind in enumerate(types)]
     schema = pyarrow.schema(zip(names, types, strict=True))
+    decimals = [field for field in schema if pyarrow.types.is_decimal(field.type)]
     blank = 0
     for number, (batch, at, cells) in enumerate(_cell_lists(batches, file_bytes), start=1):
         if cells is None:
@@ -64,9 +67,20 @@ def named_rows(
             check_blank_rows(blank := blank + 1, number)
         elif has_prompts := has_prompts or any(map(as_chat, cells)):
             fields = dict(zip(names, cells, strict=True))
-            yield RawRow(f"row {number}", fields, tabular=True, arrow=ArrowRow(batch, at, schema))
+            arrow, formatted = ArrowRow(batch, at, schema), _as_numbers(fields, decimals)
+            yield RawRow(f"row {number}", fields, tabular=True, arrow=arrow, formatted=formatted)
         else:
             raise wanted.refusal(names)
+
+
+def _as_numbers(fields: dict[str, Any], decimals: list[Any]) -> dict[str, FormattedNumber]:
+    """The decimals that a workbook can hold exactly."""
+    return {
+        column.name: (float(text), f"{0:.{max(0, column.type.scale)}f}")
+        for column in decimals
+        if (text := fields[column.name])
+        and Decimal(f"{float(text):.{EXCEL_DIGITS}g}") == Decimal(text)
+    }
 
 
 def _cell_lists(

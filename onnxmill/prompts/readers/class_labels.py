@@ -25,6 +25,13 @@ def _names(feature: Any, kind: Any) -> list[str] | None:
     return None
 
 
+def named_type(kind: Any) -> Any:
+    import pyarrow
+
+    is_label = pyarrow.types.is_integer(kind)
+    return pyarrow.string() if is_label else pyarrow.list_(named_type(kind.value_type))
+
+
 def with_class_names(batch: Any, classes: dict[int, list[str]]) -> Any:
     for at, names in classes.items():
         batch = batch.set_column(at, batch.schema.names[at], _named(batch.column(at), names))
@@ -41,8 +48,4 @@ def _named(numbers: Any, names: list[str]) -> Any:
             return None
         return names[cell] if cell < len(names) else str(cell)
 
-    def as_text(kind: Any) -> Any:
-        is_label = pyarrow.types.is_integer(kind)
-        return pyarrow.string() if is_label else pyarrow.list_(as_text(kind.value_type))
-
-    return pyarrow.array(map(name, numbers.to_pylist()), as_text(numbers.type))
+    return pyarrow.array(map(name, numbers.to_pylist()), named_type(numbers.type))

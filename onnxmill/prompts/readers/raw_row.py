@@ -12,6 +12,7 @@ MAX_NESTING = 64
 MAX_EXPANSION = 500
 EXPANSION_ALLOWANCE = 32 * 2**20  # bytes that may expand at any ratio
 MAX_BLANK_ROWS = 1_100_000  # Excel may save all 1,048,576 rows of a sheet
+EXCEL_DIGITS = 15  # It shows no more of a number, whatever it stores.
 
 BAD_BYTES = (
     "invalid_encoding",

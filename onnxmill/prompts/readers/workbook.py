@@ -73,6 +73,8 @@ def _find_table(
     sheets: list[Sheet], wanted: WantedColumns, name: str | None, note: Note
 ) -> tuple[Sheet, SheetRow] | None:
     """The sheet and its header. None if there is no cell at all."""
+    if not sheets:
+        raise BadInputError(f"It has no sheet that we can read, as in Strict Open XML. {_SAVE_AS}")
     candidates = [s for s in sheets if s.visible] if name is None else [_named(sheets, name)]
     heads = {s: head for s in candidates if (head := list(islice(s.rows(), _HEADER_SEARCH_ROWS)))}
     tables = [(s, header) for s, head in heads.items() if (header := _header(head, wanted))]
@@ -87,13 +89,25 @@ def _find_table(
         if sum(len(cells) >= len(header[1]) for cells in above) > 1:
             note(f"Row {header[0]} is taken as the header, so the rows above it are skipped.")
         return sheet, header
-    if not heads:
-        return None
+    if heads:
+        raise _no_header(heads, sheets, wanted)
+    return None
+
+
+def _no_header(
+    heads: dict[Sheet, list[SheetRow]], sheets: list[Sheet], wanted: WantedColumns
+) -> BadInputError:
     widest = {s: max((cells for _, cells in head[:5]), key=len) for s, head in heads.items()}
     sheet = max(widest, key=lambda each: len(widest[each]))
-    refusal = wanted.refusal(list(_titles(widest[sheet]).values()))
-    where = f" That is the sheet {quoted([sheet.name])} of {quoted(s.name for s in sheets)}."
-    raise BadInputError(f"{refusal}{where if sheets[1:] else ''}")
+    sentences = [str(wanted.refusal(list(_titles(widest[sheet]).values())))]
+    if sheets[1:]:
+        sentences += [
+            f"That is the sheet {quoted([sheet.name])} of {quoted(s.name for s in sheets)}."
+        ]
+    if named := _rows_naming(heads[sheet], wanted):
+        number = heads[sheet][named[0]][0]
+        sentences += [f"If row {number} is the header and not a row, delete the rows above it."]
+    return BadInputError(" ".join(sentences))
 
 
 def _named(sheets: list[Sheet], name: str) -> Sheet:
@@ -107,14 +121,17 @@ def _named(sheets: list[Sheet], name: str) -> Sheet:
 
 def _header(head: list[SheetRow], wanted: WantedColumns) -> SheetRow | None:
     """The first row that names the wanted columns. Rows above it are a title."""
-    named = [at for at, (_, cells) in enumerate(head) if wanted.is_among(_titles(cells).values())]
-    if not named:
+    if not (named := _rows_naming(head, wanted)):
         return _header_over_chat(head) if wanted == PROMPT_COLUMNS else None
     at = named[0]
     # A title may be the very word "Prompt"; the real header then follows, and is wider.
     if at + 1 in named and len(head[at][1]) == 1 < len(head[at + 1][1]):
         at += 1
     return None if _lies_in_a_table(head, at) else head[at]
+
+
+def _rows_naming(head: list[SheetRow], wanted: WantedColumns) -> list[int]:
+    return [at for at, (_, cells) in enumerate(head) if wanted.is_among(_titles(cells).values())]
 
 
 def _lies_in_a_table(head: list[SheetRow], at: int) -> bool:

@@ -17,9 +17,8 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
-from onnxmill.prompts.readers.raw_row import DateText, DateTimeText, FormattedNumber
+from onnxmill.prompts.readers.raw_row import EXCEL_DIGITS, DateText, DateTimeText, FormattedNumber
 
-_DIGITS = 15  # Excel shows no more, whatever it stores
 _LITERALS = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]')
 # As for an id or a postcode: 00000, 000-00-0000.
 _PADDED = re.compile(r"0(\\?[- ]?0)+")
@@ -96,8 +95,11 @@ class Sheet:
             return Cell(value)
         format = ReadOnlyCell(self._sheet, **parsed).number_format
         if isinstance(value, int | float):
-            return Cell(_number(value, format), None if format == "General" else (value, format))
-        return Cell(_moment(value, format), (to_excel(value), format))
+            shown, number = _number(value, format), value
+        else:
+            shown, number = _moment(value, format), to_excel(value)
+        is_formatted = format != "General" and abs(number) < 10**EXCEL_DIGITS
+        return Cell(shown, (number, format) if is_formatted else None)
 
 
 def _unescaped(text: str) -> str:
@@ -108,7 +110,7 @@ def _unescaped(text: str) -> str:
 
 
 def _number(stored: float, format: str) -> int | float | str:
-    number = Decimal(stored if isinstance(stored, int) else f"{stored:.{_DIGITS}g}")
+    number = Decimal(stored if isinstance(stored, int) else f"{stored:.{EXCEL_DIGITS}g}")
     if percent := _PERCENT.fullmatch(format):
         return f"{number * 100:.{len(percent[1] or '')}f}%"
     if not (number.is_finite() and number == number.to_integral() and abs(number) < 10**30):
