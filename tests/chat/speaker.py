@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from onnxmill.artifact import ModelSpec
+from onnxmill.artifact import LayerMemory, ModelSpec
 from onnxmill.engine.choice_writer import ChoiceWriter
 from onnxmill.engine.deltas import DeltaReader
 from onnxmill.engine.prompt import encode_prompts
@@ -56,6 +56,7 @@ class Speaker:
             graphs=(),
             vocab_size=backend.get_vocab_size(),
             eos_token_ids=(self.id_of(END),),
+            memories=(LayerMemory(kv=(1, 16)),),  # as in format 3, which cannot be hashed
             **SIZES | {"context_length": 20_000},
         )
 

@@ -11,7 +11,6 @@ import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 from onnxmill.engine.schemas.dead_ends import remove_dead_ends
 from onnxmill.engine.schemas.narrowing import Narrowing
@@ -83,9 +82,12 @@ class Constraint:
 class Grammars:
     """One model's compiled schemas. The rows of a job tend to share a few."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, spec: ModelSpec) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_ids: Sequence[int]
+    ) -> None:
         self._tokenizer = tokenizer
-        self._spec = spec
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
         self._compiled = lru_cache(maxsize=32)(self._compile)
         self._composed = lru_cache(maxsize=32)(self._compose)
 
@@ -93,7 +95,7 @@ class Grammars:
         self._matcher(grammar)
 
     def constraint(self, grammar: str | Composite) -> Constraint:
-        return Constraint(self._matcher(grammar).deep_copy(), self._spec.vocab_size)
+        return Constraint(self._matcher(grammar).deep_copy(), self._vocab_size)
 
     def token_term(self, spelling: str) -> str | None:
         """How a Lark grammar names the added token that is spelled so, if there is one."""
@@ -122,11 +124,11 @@ class Grammars:
     @cached_property
     def _added(self) -> dict[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
-        return {token.content: id for id, token in added.items() if id < self._spec.vocab_size}
+        return {token.content: id for id, token in added.items() if id < self._vocab_size}
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        return grammar_vocabulary(self._tokenizer, self._spec)
+        return grammar_vocabulary(self._tokenizer, self._vocab_size, self._eos_ids)
 
     def _compile(self, text: str) -> _Compiled | str:
         """A matcher, or why there is none: the cache then holds refusals too."""

@@ -2,23 +2,25 @@
 
 import json
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 from llguidance import LLTokenizer
 
-from onnxmill.artifact import ModelSpec
 from onnxmill.engine.request import RequestError
 
 
-def grammar_vocabulary(tokenizer: tokenizers.Tokenizer, spec: ModelSpec) -> LLTokenizer:
+def grammar_vocabulary(
+    tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_ids: Sequence[int]
+) -> LLTokenizer:
     parts = json.loads(tokenizer.to_str())
     # A token that was added without resizing the embeddings has no logit.
-    parts["added_tokens"] = [one for one in parts["added_tokens"] if one["id"] < spec.vocab_size]
-    end_tokens = [token for token in spec.eos_token_ids if token < spec.vocab_size]
+    parts["added_tokens"] = [one for one in parts["added_tokens"] if one["id"] < vocab_size]
+    end_tokens = [token for token in eos_ids if token < vocab_size]
     if end_tokens:  # Otherwise llguidance looks for one by name.
         _make_unspellable(parts)
-    width = max(spec.vocab_size, tokenizer.get_vocab_size())
+    width = max(vocab_size, tokenizer.get_vocab_size())
     try:
         return LLTokenizer(json.dumps(parts), width, end_tokens or None, LLTokenizer.json_slices())
     except ValueError as error:

@@ -49,7 +49,7 @@ class Tokenizer:
         self._bos = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
         self._decoder = repr(self._backend.decoder)
         self.token_bytes = cache(self._token_bytes)
-        self.grammars = cache(partial(Grammars, self._backend))
+        self._grammars = cache(partial(Grammars, self._backend))
         self._encoder = Encoder(self._backend)
         self._literal_encoder = cache(partial(LiteralEncoder, self._backend))
         self._added_from = cache(lambda least: frozenset(id for id in added if id >= least))
@@ -68,6 +68,9 @@ class Tokenizer:
         assert self.chat_template is not None
         ends = (self._named_tokens.get(name, "") for name in ("bos_token", "eos_token"))
         return Markers(self._backend, self.chat_template, ends)
+
+    def grammars(self, spec: ModelSpec) -> Grammars:
+        return self._grammars(spec.vocab_size, spec.eos_token_ids)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, spec: ModelSpec | None = None
