@@ -1,7 +1,7 @@
 """A model's Jinja chat template, rendered in a sandbox with the helpers that transformers gives."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -47,8 +47,15 @@ class ChatTemplate:
         names = self._environment.parse(self.source).find_all(nodes.Name)
         return frozenset(one.name for one in names if one.ctx == "load")
 
-    def render(self, chat: Chat, now: datetime, disguise: Disguise | None = None) -> str:
-        """The text up to where the model goes on. Give the `disguise` that the chat wears."""
+    def render(
+        self,
+        chat: Chat,
+        now: datetime,
+        disguise: Disguise | None = None,
+        adapt: Callable[[Chat], Chat] = lambda chat: chat,
+    ) -> str:
+        """The text up to where the model goes on. What `adapt` adds to a chat is not disguised."""
+        chat = adapt(chat.with_texts(disguise.hide) if disguise else chat)
         if not chat.continue_final_message:
             return self._run(chat, now, disguise)
         *earlier, last = chat.messages

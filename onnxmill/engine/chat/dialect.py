@@ -64,11 +64,7 @@ class Dialect:
         return Prompt(chat, text, replace(layout, calls=self._calls) if chat.tools else layout)
 
     def render(self, chat: Chat, now: datetime, disguise: Disguise | None = None) -> str:
-        if disguise:  # First, since the tags that we add are not the caller's text.
-            chat = chat.with_texts(disguise.hide)
-        if self._calls:
-            chat = self._with_tools_placed(chat, self._calls)
-        return self.template.render(chat, now, disguise)
+        return self.template.render(chat, now, disguise, self._with_tools_placed)
 
     def _chat(self, request: Request) -> Chat:
         if self._calls is None and request.uses_tools:
@@ -121,7 +117,9 @@ class Dialect:
             remedy = "Remove it" + (", and set `reasoning_effort` to low" if has_levels else "")
             raise _unsupported("thinking", "cannot turn thinking off", remedy)
 
-    def _with_tools_placed(self, chat: Chat, form: CallForm) -> Chat:
+    def _with_tools_placed(self, chat: Chat) -> Chat:
+        if (form := self._calls) is None:
+            return chat
         turns = [self._turn_with_calls(turn, form) for turn in chat.messages]
         if chat.tools and form.tools_in_system_turn:
             if turns[0]["role"] != "system":

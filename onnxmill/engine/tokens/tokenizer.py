@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from onnxmill.engine.schemas.grammar import Grammars
 from onnxmill.engine.tokens.encoder import Encoder, LiteralEncoder
 from onnxmill.engine.tokens.markers import Markers, spans
 from onnxmill.errors import BadInputError
+from onnxmill.source.chat_disguise import Disguise
 from onnxmill.source.chat_input import Chat
 from onnxmill.source.chat_template import ChatTemplate, named_tokens
 
@@ -98,7 +99,7 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], now: datetime | None = None
     ) -> str:
-        return self._dialect.render(Chat(messages), now or datetime.now())
+        return self._dialect.template.render(Chat(messages), now or datetime.now())
 
     def encode_chat(
         self,
@@ -108,17 +109,22 @@ class Tokenizer:
         parse_special_tokens: bool = False,
     ) -> list[int]:
         """With `parse_special_tokens`, a message can spell the template's own tokens."""
-        now = now or datetime.now()
-        text = self.render_chat(messages, now)
-        return self._encode_rendered(text, Chat(messages), now, spec, parse_special_tokens)
+        chat = Chat(messages)
+        render = partial(self._dialect.template.render, chat, now or datetime.now())
+        return self._encode_rendered(render(), chat, render, spec, parse_special_tokens)
 
     def _encode_rendered(
-        self, text: str, chat: Chat, now: datetime, spec: ModelSpec | None, trusted: bool
+        self,
+        text: str,
+        chat: Chat,
+        render: Callable[[Disguise], str],
+        spec: ModelSpec | None,
+        trusted: bool,
     ) -> list[int]:
         most, lacking = self._bounds(spec)
         # The template writes the BOS itself, if the model wants one.
         encoding = self._encoder.encode(text, False, most)
-        markers, render = self._markers, partial(self._dialect.render, chat, now)
+        markers = self._markers
         forged = set() if trusted else markers.forged(encoding, text, chat.texts(), render)
         ids: list[int] = encoding.ids
         if not forged and lacking.isdisjoint(ids):
@@ -143,7 +149,8 @@ class Tokenizer:
         if self.is_templated(request):
             now = now or datetime.now()
             chat, text, layout = self._dialect.prompt(request, now)
-            ids = self._encode_rendered(text, chat, now, spec, request.parse_special_tokens)
+            render = partial(self._dialect.render, chat, now)
+            ids = self._encode_rendered(text, chat, render, spec, request.parse_special_tokens)
             return [ids], layout
         prompts = request.prompts or (request.messages[0].content,)
         encoded = [self.encode(p, spec=spec) if isinstance(p, str) else list(p) for p in prompts]
