@@ -59,8 +59,6 @@ class Task:
     def _check_settings(self) -> None:
         if self.settings.labels and self.metric != "exact":
             raise BadInputError(f"Labels are scored by exact match. Drop the metric {self.metric}.")
-        if self.settings.echo:
-            raise BadInputError("With --echo, the prompt would be scored as the answer. Drop it.")
         maker = RequestMaker(self.settings)
         sent = maker.wanted.keys if maker.chooses_columns else {"system", *maker.wanted.keys}
         if column_key(self.column) in sent:
@@ -76,6 +74,8 @@ class Task:
             raise BadInputError("Two columns have that name. Rename the one that is not meant.")
         expected = read_expected(cell, self.metric, self.settings.labels or ())
         if expected and row.request:
+            if row.request.echo:
+                raise BadInputError("With echo, the prompt would be scored as the answer. Drop it.")
             expected = _after_last_turn(row.request, cell, expected)
         return Example(row, cell, expected)
 
