@@ -114,9 +114,9 @@ def tag(run: ExportRun, plan: ExportPlan, manifest: Manifest) -> ExportResult:
 
 
 @stage("check input", timedelta(hours=1))
-def check_input(input: str) -> None:
+def check_input(input: str, split: str | None) -> None:
     """A mistyped path should not come to light only after an hour of exporting."""
-    list_input(input)
+    list_input(input, split)
 
 
 @stage("choose version", timedelta(hours=1))

@@ -33,7 +33,7 @@ def quieten_this_run() -> None:
 
 
 def log_outcome(text: str, level: int = logging.INFO) -> None:
-    """The run's last word. A command prints its own, so this does not go to our loggers."""
+    """A result or an error. A command prints its own, so this does not go to our loggers."""
     if FlowRunContext.get():
         get_run_logger().log(level, "%s", text, extra={"send_to_api": False})  # to the console
         _run_log.handle(logging.LogRecord("onnxmill", level, __file__, 0, text, None, None))
