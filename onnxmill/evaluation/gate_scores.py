@@ -11,6 +11,7 @@ from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request
 from onnxmill.errors import OnnxmillError, RequestError
 from onnxmill.evaluation.answers import Answer
+from onnxmill.evaluation.excerpts import shortened
 from onnxmill.evaluation.gate_tasks import Question, ReadTask
 from onnxmill.evaluation.isolated_answers import Answers, answer_isolated, collect
 from onnxmill.evaluation.pytorch import answer_in_pytorch
@@ -21,7 +22,6 @@ from onnxmill.progress import Progress
 from onnxmill.prompts.template import as_text
 
 _MISSES_SHOWN = 8
-_CHARACTERS_SHOWN = 200
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _result(task: ReadTask, ours: list[Answer], theirs: list[Answer]) -> TaskRes
         misses=tuple(
             Miss(
                 where=questions[row].where,
-                expected=_excerpt(as_text(questions[row].cell)),
+                expected=shortened(as_text(questions[row].cell)),
                 answer=_shown(ours[row]),
                 pytorch_answer=_shown(theirs[row]) if theirs else None,
             )
@@ -119,9 +119,5 @@ def _scores(questions: list[Question], answers: list[Answer]) -> list[float]:
 
 def _shown(answer: Answer) -> str:
     if answer.error:
-        return f"(error) {_excerpt(answer.error)}"
-    return _excerpt(answer.text) + " (cut off)" * answer.cut_off
-
-
-def _excerpt(text: str) -> str:
-    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}…"
+        return f"(error) {shortened(answer.error)}"
+    return shortened(answer.text) + " (cut off)" * answer.cut_off

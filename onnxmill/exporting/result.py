@@ -42,13 +42,12 @@ class ExportResult(Frozen):
                 f" was {moved} by hand, and that stands. "
                 f"To undo it: onnxmill models tag {self.ref} {self.tag}"
             )
-        parity = self.verdict.partition(" Task ")[0]  # The tasks get a line each.
         tasks = "".join(f"  Task    {task.text()}\n" for task in self.tasks)
         return (
             f"{headline[self.work]}: {self.ref} "
             f"({self.precision} for {self.provider}, {format_size(self.size)})\n"
             f"  Tag     {tag}\n"
-            f"  Parity  {parity}\n{tasks}"
+            f"  Parity  {self.verdict}\n{tasks}"
             f"  Files   {self.uri}\n"
             f"  Report  {self.report}"
         )

@@ -78,6 +78,6 @@ class TaskResult(TaskScore):
             yield f"To learn whether PyTorch does better in {self.name}, give that task a max_drop."
         elif self.pytorch_score < (self.min_score or 0):
             yield (
-                f"PyTorch scores only {self.pytorch_score:.4g} in {self.name} too, so change the "
-                "model or the prompt."
+                f"PyTorch's {self.pytorch_score:.4g} in {self.name} is under min_score too, so "
+                "change the model or the prompt."
             )

@@ -8,12 +8,17 @@ import torch
 import transformers
 
 from onnxmill.config.gate import GateSettings
+from onnxmill.config.gate_task import GateTask
 from onnxmill.config.optimum import OptimumSettings
 from onnxmill.config.recipe import resolve_recipe
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from onnxmill.errors import UnsupportedModelError
+from onnxmill.evaluation import isolated_answers
+from onnxmill.evaluation.gate_scores import with_task_scores
+from onnxmill.evaluation.gate_tasks import read_task
 from onnxmill.exporting.optimum import steps
+from onnxmill.gate.report import Report
 from onnxmill.gate.validation import validate
 from onnxmill.progress import silent
 from tests.support.fine_tunes import VALUE_HEAD, WRAPPINGS, head_alone, resave
@@ -81,6 +86,22 @@ def test_a_sliding_window_survives_padding_chunks_and_shared_prefixes(tmp_path):
     patched = export(source, tmp_path / "out")
     assert Model(tmp_path / "out").spec.sliding_window == 24
     assert_like_pytorch(patched, tmp_path / "out")
+
+
+def test_a_task_is_answered_as_pytorch_answers_it(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(isolated_answers, "run_isolated", lambda job, *args, **kw: job(*args, **kw))
+    patched, texts = export(gpt2, tmp_path / "out"), ["Sort one", "Sort two more", "Sort 3"]
+    keys = {"labels": ["no", "not", "yes"], "raw": True}
+    answers = Model(tmp_path / "out").generate(texts, **keys)
+    rows = [{"prompt": text, "label": one.text} for text, one in zip(texts, answers, strict=True)]
+    file = write_rows(tmp_path / "a.jsonl", rows)
+    tasks = [read_task(GateTask(prompts=file, expected="label", max_drop=0, **keys))]
+    report = Report(
+        model_type="gpt2", precision="fp32", provider="cpu", limits=QUICK_GATE.limits("fp32")
+    )
+
+    [result] = with_task_scores(report, tasks, tmp_path / "out", patched, False, silent).tasks
+    assert (result.score, result.pytorch_score) == (1, 1)
 
 
 def test_int8_logits_do_not_depend_on_a_rows_neighbours(gpt2, tmp_path):

@@ -46,7 +46,7 @@ def _attend_in_blocks(
     query: torch.Tensor,  # [1, heads, S, head_size]
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor,  # [1, 1, S, S], made by transformers
+    attention_mask: torch.Tensor,  # [1, 1, S, keys], made by transformers
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The family's own eager attention, with its softcap or sinks, on some queries at a time."""
@@ -54,7 +54,7 @@ def _attend_in_blocks(
     _, heads, length, _ = query.shape
     outputs = [
         eager(module, query[:, :, span], key, value, attention_mask[:, :, span], **options)[0]
-        for span in spans(length, BLOCK_FLOATS // (heads * length))
+        for span in spans(length, BLOCK_FLOATS // (heads * key.shape[2]))
     ]
     return torch.cat(outputs, dim=1), None  # [1, S, heads, head_size]
 
