@@ -18,23 +18,29 @@ terminal_progress: ContextVar[Progress] = ContextVar("terminal_progress", defaul
 
 
 class TimeLeft:
-    """Follows a `Progress`. Work that an earlier run did is no part of the rate."""
+    """Follows a `Progress`. The rate counts from the first unit that this run finishes, which
+    leaves out earlier runs, the loading of a model and the filling of a batch."""
 
     _SETTLING_SECONDS = 3
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._work: tuple[str, int] | None = None
-        self._began, self._first = 0.0, 0
+        self._first = 0
+        self._began: float | None = None
 
     def text(self, activity: str, done: int, total: int) -> str:
         """Such as "4 min left", or empty while that is unknown."""
         now = self._clock()
         if self._work != (activity, total) or done < self._first:
-            self._work, self._began, self._first = (activity, total), now, done
-        if not self._first < done < total or now - self._began < self._SETTLING_SECONDS:
+            self._work, self._first, self._began = (activity, total), done, None
+        if not self._first < done < total:
             return ""
-        return f"{duration((now - self._began) * (total - done) / (done - self._first))} left"
+        if self._began is None:
+            self._first, self._began = done, now
+        if (elapsed := now - self._began) < self._SETTLING_SECONDS:
+            return ""
+        return f"{duration(elapsed * (total - done) / (done - self._first))} left"
 
 
 def duration(seconds: float) -> str:

@@ -85,8 +85,9 @@ def test_the_command_needs_no_output(tiny_fp32, tmp_path):
 
 def test_the_time_left_follows_this_runs_rate():
     left = TimeLeft(clock=itertools.count(step=10).__next__)
-    updates = [("Answering", done, 1000) for done in (400, 400, 440, 1000)] + [("Merging", 5, 9)]
-    assert [left.text(*update) for update in updates] == ["", "", "5 min left", "", ""]
+    updates = [("Answering", done, 1000) for done in (400, 400, 401, 420, 1000)]
+    assert [left.text(*update) for update in updates] == ["", "", "", "5 min left", ""]
+    assert left.text("Merging", 5, 9) == ""
 
 
 def test_durations():
