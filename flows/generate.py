@@ -5,12 +5,13 @@ from typing import Any
 
 from prefect import flow
 
+from onnxmill.batch.estimate import Estimate
 from onnxmill.batch.preflight import require_shared
 from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import never
 from onnxmill.batch.summary import Summary
 from onnxmill.config.files import validated
-from onnxmill.config.job import JobParameters, with_line_breaks
+from onnxmill.config.job import DryRun, JobParameters, with_line_breaks
 from onnxmill.flows.parameters import with_parameters
 from onnxmill.prompts.system_file import with_system_text
 from onnxmill.system.paths import default_store
@@ -20,14 +21,16 @@ from onnxmill.tasks.common import (
     run_progress,
     with_failure_states,
 )
-from onnxmill.tasks.generate import answer, merge, plan
+from onnxmill.tasks.generate import answer, estimate, merge, plan
 from onnxmill.tasks.generate_workers import Workers
 
 
 @flow(name="generate")
 @with_failure_states
-@with_parameters(JobParameters, positional=("input", "model", "output", "store"))
-def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> Summary:
+@with_parameters(JobParameters, DryRun, positional=("input", "model", "output", "store"))
+def generate(
+    store: str | None, stop: list[str] | str | None, dry_run: bool, **given: Any
+) -> Summary | Estimate:
     """Answer a file or a folder of prompts. Run it again with the same output to resume."""
     places = {name: given[name] for name in ("input", "output")}
     message = {"system_file": given["system_file"]} if given["system_file"] else {}
@@ -37,6 +40,9 @@ def generate(store: str | None, stop: list[str] | str | None, **given: Any) -> S
     params = validated(JobParameters, given | {"store": store, "stop": stop}, "generate")
     params = with_system_text(params)
     require_shared(params, **places, store=store)
+    if dry_run:
+        estimated = estimate(params)
+        return completed(estimated, estimated.text())
 
     job = plan(params)
     with working_on(params, job):

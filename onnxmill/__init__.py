@@ -10,6 +10,7 @@ from onnxmill.pipeline.shortcuts import evaluate, export, generate
 from onnxmill.system.telemetry import opt_out
 
 if TYPE_CHECKING:
+    from onnxmill.batch.estimate import Estimate
     from onnxmill.batch.summary import Summary
     from onnxmill.config.runtime import Kernels
     from onnxmill.engine.model import Model
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadInputError",
     "Completion",
+    "Estimate",
     "Evaluation",
     "ExportResult",
     "GateRefusalError",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 # These are imported on first use, since they bring in dependencies.
 _HOMES = {
+    "Estimate": "batch.estimate",
     "Evaluation": "evaluation.result",
     "ExportResult": "exporting.result",
     "Model": "engine.model",

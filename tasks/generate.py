@@ -6,6 +6,7 @@ from datetime import timedelta
 import httpx
 from prefect.artifacts import create_table_artifact
 
+from onnxmill.batch.estimate import Estimate, estimate_job
 from onnxmill.batch.job import Job
 from onnxmill.batch.merge import merge_job
 from onnxmill.batch.plan import plan_job
@@ -13,6 +14,11 @@ from onnxmill.batch.shards import answer_here
 from onnxmill.batch.summary import Summary
 from onnxmill.config.job import JobParameters
 from onnxmill.tasks.common import run_progress, stage
+
+
+@stage("estimate", timedelta(hours=6))
+def estimate(params: JobParameters) -> Estimate:
+    return estimate_job(params, run_progress())
 
 
 @stage("plan", timedelta(hours=6))

@@ -3,8 +3,9 @@
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from onnxmill.engine.row import Row
 from onnxmill.progress import Progress, duration, silent
 from onnxmill.prompts.rows import read_rows
 from onnxmill.store.cache import open_model
+from onnxmill.system.isolation import run_isolated
 from onnxmill.system.resources import format_size
 
 # Rows are sampled in runs, since neighbours are the likeliest to share a start.
@@ -80,6 +82,14 @@ class _Sized(NamedTuple):
     is_fixed: bool  # whether each answer takes all of them
 
 
+class _Trial(NamedTuple):
+    rows_tried: int
+    answer_tokens: int
+    loading_seconds: float
+    seconds: float
+    memory_bytes: int
+
+
 @dataclass
 class _Survey:
     """Counts every row, and keeps an even sample of the good ones."""
@@ -111,40 +121,38 @@ class _Survey:
 def estimate_job(params: JobParameters, progress: Progress = silent) -> Estimate:
     files, identity, old, summary = identify_job(params, progress)
     with open_model(identity.model.ref, params.store, progress) as local:
-        started = time.perf_counter()
-        model = Model(local.folder, kernels=identity.kernels, runtime=params.runtime)
-        loading = time.perf_counter() - started
-        survey = _Survey()
+        load = partial(Model, local.folder, kernels=identity.kernels, runtime=params.runtime)
+        model, survey = load(), _Survey()
         for row in read_rows(files, params.settings, params.limit):
             progress("Counting tokens", survey.rows, 0)
             survey.add(
                 _sized(identity.request_of(row.request, row.id), model) if row.request else None
             )
+        kernels, threads = model.kernels, model.threads
+        del model
         done = _rows_done(params, old, summary)
         sample = [row for run in survey.runs for row in run] if done < survey.rows else []
-        lengths = _trial_lengths(model, sample, progress)
-        forced = [_at_length(row, length) for row, length in zip(sample, cycle(lengths or [0]))]
-        progress("Timing the model", 0, 0)
-        cost = rehearse(model, (row.request for row in forced))
+        # In a process of its own, as a job's engine is: the caller's memory is no part of the peak.
+        trial = run_isolated(_try_sample, load, sample, progress=progress)
 
     left = 1 - done / max(survey.rows, 1)
-    read, written = sum(row.prompt_tokens for row in sample), _answer_tokens(forced)
+    read, written = sum(row.prompt_tokens for row in sample), trial.answer_tokens
     prompt_tokens = left * survey.prompt_tokens
     completion_tokens = left * survey.max_tokens * written / max(_answer_tokens(sample), 1)
     scale = (prompt_tokens + completion_tokens) / max(read + written, 1)
     return Estimate(
         model=identity.model.label,
-        kernels=model.kernels,
-        threads=model.threads,
+        kernels=kernels,
+        threads=threads,
         rows=survey.rows,
         errors=survey.rows - survey.good,
         done=done,
         prompt_tokens=round(prompt_tokens),
         completion_tokens=round(completion_tokens),
         max_completion_tokens=round(left * survey.max_tokens),
-        rows_tried=len(lengths),
-        memory_bytes=cost.memory_bytes,
-        seconds=loading + scale * cost.seconds if sample else 0,
+        rows_tried=trial.rows_tried,
+        memory_bytes=trial.memory_bytes,
+        seconds=trial.loading_seconds + scale * trial.seconds if sample else 0,
     )
 
 
@@ -170,6 +178,17 @@ def _rows_done(params: JobParameters, old: Job | None, summary: Summary | None) 
     if summary:
         return summary.answered if params.retry_errors else summary.rows
     return JobFolder(params.output).parts(old).ledger().done if old else 0
+
+
+def _try_sample(load: Callable[[], Model], sample: Sequence[_Sized], progress: Progress) -> _Trial:
+    started = time.perf_counter()
+    model = load()
+    loading = time.perf_counter() - started
+    lengths = _trial_lengths(model, sample, progress)
+    forced = [_at_length(row, length) for row, length in zip(sample, cycle(lengths or [0]))]
+    progress("Timing the model", 0, 0)
+    cost = rehearse(model, (row.request for row in forced))
+    return _Trial(len(lengths), _answer_tokens(forced), loading, cost.seconds, cost.memory_bytes)
 
 
 def _trial_lengths(model: Model, sample: Sequence[_Sized], progress: Progress) -> list[float]:

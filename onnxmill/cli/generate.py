@@ -9,7 +9,7 @@ import typer
 
 from onnxmill.cli.flags import argument, with_flags
 from onnxmill.cli.output import JsonOption, print_result, show_progress
-from onnxmill.config.job import JobParameters
+from onnxmill.config.job import DryRun, JobParameters
 from onnxmill.errors import BadInputError
 from onnxmill.pipeline.server import prefect_api
 from onnxmill.pipeline.shortcuts import checked_job
@@ -23,7 +23,7 @@ OutputOption = Annotated[
     str | None, typer.Option(help=JobParameters.model_fields["output"].description)
 ]
 DryRunOption = Annotated[
-    bool, typer.Option("--dry-run", help="Only estimate the tokens, memory and time.")
+    bool, typer.Option("--dry-run", help=DryRun.model_fields["dry_run"].description)
 ]
 
 _ANSWERS_SHOWN = 3
@@ -39,7 +39,8 @@ def generate(
 ) -> None:
     """Answer a file of prompts. Run the same command again to resume."""
     if dry_run:
-        return _estimate(output, {"input": input, **flags}, as_json)
+        _estimate(output, {"input": input, **flags}, as_json)
+        return
     if output is None:
         raise BadInputError("Give --output: the folder or s3:// prefix that takes the answers.")
     params = checked_job({"input": input, "output": output, **flags})

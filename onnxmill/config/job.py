@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import BaseModel, Field, create_model, model_validator
 
 from onnxmill.config.chat import ChatSettings
 from onnxmill.config.declarations import Mark
@@ -86,3 +86,7 @@ class JobParameters(JobRunOptions, JobSettings):
     @property
     def settings(self) -> JobSettings:
         return JobSettings(**self.model_dump(include=set(JobSettings.model_fields)))
+
+
+class DryRun(BaseModel):
+    dry_run: bool = Field(False, description="Only estimate the tokens, memory and time.")

@@ -253,8 +253,9 @@ def _read(path: Path) -> dict[str, Any]:
             keys[key] = place and os.path.normpath(beside(path, place))
     gate = keys.get("gate")
     tasks = gate.get("tasks") if isinstance(gate, dict) else None
-    for section in (gate, keys.get("calibration"), *(tasks if isinstance(tasks, list) else ())):
-        for key in ("prompts", "system_file") if isinstance(section, dict) else ():
+    sections = [gate, keys.get("calibration"), *(tasks if isinstance(tasks, list) else ())]
+    for section in (section for section in sections if isinstance(section, dict)):
+        for key in ("prompts", "system_file"):
             if isinstance(place := section.get(key), str) and "://" not in place:
                 section[key] = os.path.normpath(beside(path, place))
     return keys

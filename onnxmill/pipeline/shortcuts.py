@@ -8,11 +8,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from onnxmill.errors import BadInputError, PassingFaultError
 
 if TYPE_CHECKING:
+    from onnxmill.batch.estimate import Estimate
     from onnxmill.batch.summary import Summary
     from onnxmill.config.evaluate import EvaluateParameters
     from onnxmill.config.job import JobParameters
@@ -39,7 +40,32 @@ def export(source: str | Path, **options: Any) -> "ExportResult":
     return result
 
 
-def generate(input: str | Path, model: str | Path, output: str | Path, **options: Any) -> "Summary":
+@overload
+def generate(
+    input: str | Path,
+    model: str | Path,
+    output: str | Path,
+    *,
+    dry_run: Literal[False] = False,
+    **options: Any,
+) -> "Summary": ...
+@overload
+def generate(
+    input: str | Path,
+    model: str | Path,
+    output: str | Path,
+    *,
+    dry_run: Literal[True],
+    **options: Any,
+) -> "Estimate": ...
+def generate(
+    input: str | Path,
+    model: str | Path,
+    output: str | Path,
+    *,
+    dry_run: bool = False,
+    **options: Any,
+) -> "Summary | Estimate":
     """Answer a file or a folder of prompts. Call it again with the same output to resume.
 
     `options` are the flags of `onnxmill generate`, with underscores.
@@ -49,8 +75,8 @@ def generate(input: str | Path, model: str | Path, output: str | Path, **options
     fields = _with_plain_paths(input=input, model=model, output=output, **options)
     params = checked_job(fields, has_api=_caller_has_api())
     with _api():
-        summary: Summary = generate_flow(**dict(params))
-    return summary
+        result: Summary | Estimate = generate_flow(**dict(params), dry_run=dry_run)
+    return result
 
 
 def evaluate(

@@ -18,7 +18,7 @@ from onnxmill.batch.inbox_config import Inbox
 from onnxmill.batch.plan import plan_job
 from onnxmill.batch.status import job_status
 from onnxmill.batch.workers import MachineShare
-from onnxmill.config.job import JobParameters
+from onnxmill.config.job import DryRun, JobParameters
 from onnxmill.errors import BadInputError
 from onnxmill.system.resources import available_memory
 from onnxmill.system.topology import physical_cores
@@ -72,11 +72,12 @@ def test_the_flows_take_every_setting_with_its_default(prefect_api):
     from onnxmill.flows.generate import generate
     from onnxmill.flows.inbox import inbox
 
-    for flow, model in ((generate, JobParameters), (inbox, Inbox)):
+    of_generate = JobParameters.model_fields | DryRun.model_fields
+    for flow, fields in ((generate, of_generate), (inbox, Inbox.model_fields)):
         parameters = inspect.signature(flow.fn).parameters
         form = parameter_schema(flow).properties
-        assert parameters.keys() == model.model_fields.keys()
-        for name, field in model.model_fields.items():
+        assert parameters.keys() == fields.keys()
+        for name, field in fields.items():
             if not field.is_required() and name != "defaults":
                 assert parameters[name].default == field.default
             assert form[name]["description"] == field.description

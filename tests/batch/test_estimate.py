@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+import onnxmill
 from onnxmill.batch.estimate import estimate_job
 from onnxmill.batch.folder import JobConflictError
 from onnxmill.engine import rehearsal
@@ -19,6 +20,7 @@ from tests.support.prefect_server import run_json
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
     monkeypatch.setattr(rehearsal, "_SECONDS_TIMED", 0)
+    monkeypatch.setattr("onnxmill.batch.estimate.run_isolated", lambda f, *a, **kw: f(*a, **kw))
 
 
 @pytest.mark.parametrize("kernels", ["onnxmill", "stock"])
@@ -81,6 +83,13 @@ def test_labels_on_a_model_with_states(tmp_path, kernels):
 def test_the_command_needs_no_output(tiny_fp32, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", mixed_rows(3))
     assert run_json("generate", source, "--model", tiny_fp32, "--dry-run")["rows"] == 3
+
+
+def test_the_flow_estimates_and_writes_nothing(tiny_fp32, tmp_path, prefect_api):
+    source = write_rows(tmp_path / "in.jsonl", mixed_rows(3))
+    estimate = onnxmill.generate(source, tiny_fp32, tmp_path / "out", dry_run=True)
+    assert (type(estimate), estimate.rows) == (onnxmill.Estimate, 3)
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_time_left_follows_this_runs_rate():

@@ -39,8 +39,9 @@ print(json.dumps({
 
 def test_the_public_names():
     errors = {"OnnxmillError", "BadInputError", "GateRefusalError", "RequestError"}
-    types = {"Model", "Completion", "Request", "ExportResult", "Summary"}
-    assert set(onnxmill.__all__) == {"load", "export", "generate", "parse_request", *types, *errors}
+    types = {"Model", "Completion", "Request", "ExportResult", "Summary", "Estimate", "Evaluation"}
+    functions = {"load", "export", "generate", "evaluate", "parse_request"}
+    assert set(onnxmill.__all__) == functions | types | errors
     for name in onnxmill.__all__:
         assert getattr(onnxmill, name).__name__ == name
         assert getattr(onnxmill, name).__doc__
