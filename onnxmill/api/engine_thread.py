@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from onnxmill.api.errors import ApiError, unexpected
-from onnxmill.engine.completion import Completion
 from onnxmill.engine.deltas import Delta, DeltaReader
 from onnxmill.engine.generation import Generation, Outcome
 from onnxmill.engine.model import Model
@@ -95,15 +94,11 @@ class EngineThread:
 
     def _step(self, generation: Generation[Ticket]) -> None:
         outcomes = generation.step()
-        completions: dict[Ticket, Completion] = {}
         for ticket, outcome in outcomes:
             if isinstance(outcome, RequestError):
                 self._end(ticket, outcome)
-            else:
-                completions[ticket] = outcome
         for ticket, readers in self._unfinished.items():
-            completion = completions.get(ticket)
-            if deltas := [delta for reader in readers if (delta := reader.read(completion))]:
+            if deltas := [delta for reader in readers if (delta := reader.read())]:
                 ticket.deliver(deltas)
         for ticket, outcome in outcomes:
             self._end(ticket, outcome)

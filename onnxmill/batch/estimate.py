@@ -18,7 +18,6 @@ from onnxmill.batch.summary import Summary
 from onnxmill.config.job import JobParameters
 from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.completion import Completion
-from onnxmill.engine.labels import LabelTree
 from onnxmill.engine.model import Model
 from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.rehearsal import rehearse
@@ -80,6 +79,11 @@ class _Sized(NamedTuple):
     answers: int
     limit: int  # of each answer's tokens
     is_fixed: bool  # whether each answer takes all of them
+
+
+class _Length(NamedTuple):
+    tokens: int
+    is_cut: bool  # by its limit or the trial's end, so the answer is at least this long
 
 
 class _Trial(NamedTuple):
@@ -164,8 +168,8 @@ def _sized(request: Request, model: Model) -> _Sized | None:
         is_fixed = limit <= 1 or (
             request.ignore_eos and not (request.stop or request.stop_token_ids)
         )
-        if request.labels and not prompts[0].layout.reasons:
-            limit, is_fixed = LabelTree(request.labels, model.tokenizer, model.spec).depth + 1, True
+        if (labels := prompts[0].labels) and not prompts[0].layout.reasons:
+            limit, is_fixed = labels.depth + 1, True
         for prompt in prompts:
             model.limits.check_fits(Row(prompt.tokens, limit))
     except RequestError:
@@ -175,9 +179,11 @@ def _sized(request: Request, model: Model) -> _Sized | None:
 
 
 def _rows_done(params: JobParameters, old: Job | None, summary: Summary | None) -> int:
+    if old is None:  # also where --overwrite would discard a complete job
+        return 0
     if summary:
         return summary.answered if params.retry_errors else summary.rows
-    return JobFolder(params.output).parts(old).ledger().done if old else 0
+    return JobFolder(params.output).parts(old).ledger().done
 
 
 def _try_sample(load: Callable[[], Model], sample: Sequence[_Sized], progress: Progress) -> _Trial:
@@ -185,23 +191,24 @@ def _try_sample(load: Callable[[], Model], sample: Sequence[_Sized], progress: P
     model = load()
     loading = time.perf_counter() - started
     lengths = _trial_lengths(model, sample, progress)
-    forced = [_at_length(row, length) for row, length in zip(sample, cycle(lengths or [0]))]
+    uncut = [_uncut(length, lengths, turn) for turn, length in enumerate(lengths)]
+    forced = [_at_length(row, length) for row, length in zip(sample, cycle(uncut or [0]))]
     progress("Timing the model", 0, 0)
     cost = rehearse(model, (row.request for row in forced))
     return _Trial(len(lengths), _answer_tokens(forced), loading, cost.seconds, cost.memory_bytes)
 
 
-def _trial_lengths(model: Model, sample: Sequence[_Sized], progress: Progress) -> list[float]:
-    """How long some real answers are. One that outlasts its limit or the trial has no end."""
-    free = [row.request for row in sample if not row.is_fixed]
+def _trial_lengths(model: Model, sample: Sequence[_Sized], progress: Progress) -> list[_Length]:
+    """How long some real answers are."""
+    free = [row for row in sample if not row.is_fixed]
     tried = random.Random(0).sample(free, min(len(free), _ROWS_TRIED))
-    lengths, finished = [math.inf] * len(tried), 0
+    lengths, finished = [_Length(row.limit, is_cut=True) for row in tried], 0
     deadline = time.monotonic() + _TRIAL_SECONDS
     with model.generation() as generation:
-        for outcomes in generation.run(enumerate(tried)):
+        for outcomes in generation.run(enumerate(row.request for row in tried)):
             for index, outcome in outcomes:
                 if isinstance(outcome, Completion) and outcome.finish_reason != "length":
-                    lengths[index] = len(outcome.token_ids)
+                    lengths[index] = _Length(len(outcome.token_ids), is_cut=False)
             finished += len(outcomes)
             progress("Answering a sample", finished, len(tried))
             if time.monotonic() > deadline:
@@ -209,9 +216,20 @@ def _trial_lengths(model: Model, sample: Sequence[_Sized], progress: Progress) -
     return lengths
 
 
+def _uncut(length: _Length, lengths: Sequence[_Length], turn: int) -> float:
+    """Rows may differ in their limits. So an answer that was cut off counts as one of those that
+    went on for longer, and with none of those it has no end."""
+    while length.is_cut:
+        longer = [other for other in lengths if other.tokens > length.tokens]
+        if not longer:
+            return math.inf
+        length = longer[turn % len(longer)]
+    return length.tokens
+
+
 def _at_length(row: _Sized, length: float) -> _Sized:
     limit = row.limit if row.is_fixed else int(min(length, row.limit))
-    unbound = {"stop": (), "stop_token_ids": (), "json_schema": None}
+    unbound = {"stop": (), "stop_token_ids": (), "json_schema": None, "requires_call": False}
     fields = {"max_tokens": limit, "ignore_eos": not row.request.labels} | unbound
     return row._replace(request=row.request.model_copy(update=fields), limit=limit)
 

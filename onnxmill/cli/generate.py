@@ -55,7 +55,9 @@ def _estimate(output: str | None, fields: dict[str, Any], as_json: bool) -> None
     from onnxmill.batch.estimate import estimate_job
 
     with TemporaryDirectory() as unused, show_progress() as progress:
-        params = checked_job(fields | {"output": output or unused}, has_api=True)
+        # The estimate is for this machine, and a scheduler would refuse a local output.
+        place = {"output": output} if output else {"output": unused, "scheduler": None}
+        params = checked_job(fields | place, has_api=True)
         estimate = estimate_job(params, progress)
     print_result(estimate.model_dump(mode="json"), estimate.text(), as_json)
 

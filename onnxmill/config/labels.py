@@ -6,8 +6,12 @@ from pydantic import BeforeValidator
 
 
 def split_labels(typed: str) -> list[str]:
-    """As one line of a CSV file, so a label with a comma goes in double quotes."""
-    return [label.strip() for line in csv.reader([typed], skipinitialspace=True) for label in line]
+    """As lines of a CSV file, so a label with a comma goes in double quotes."""
+    try:
+        lines = list(csv.reader(typed.splitlines(), skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(str(error)) from None
+    return [label.strip() for line in lines for label in line]
 
 
 comma_separated = BeforeValidator(

@@ -46,6 +46,7 @@ class ChoiceWriter:
         self._answer_start = None if prompt.layout.reasons else len(prompt.tokens)
         self._binds = request.holds_answer and not self._guide  # whether the grammar does, by now
         self._calls: list[ToolCall] = []
+        self._probabilities: dict[str, float] | None = None
 
         self._text = GrowingText(request.stop)
         self._spelled = len(prompt.tokens)  # Earlier tokens are the prompt, or in the text already.
@@ -106,10 +107,20 @@ class ChoiceWriter:
             self.row.tokens[len(self._prompt) :],
             self.finish_reason,
             self.visible_logprobs(),
+            probabilities=self._probabilities,
             reasoning=self.visible_reasoning() or None,
             reasoning_tokens=self._reader.reasoning_tokens if self._reader else 0,
             tool_calls=tuple(self._calls),
         )
+
+    def answer_with(
+        self, label: str, tokens: Iterable[int], probabilities: dict[str, float]
+    ) -> None:
+        """The text is the label as it was given, whatever its tokens would spell."""
+        self.row.tokens.extend(tokens)
+        self._text.extend(label.encode())
+        self._spelled = len(self.row.tokens)
+        self._probabilities, self.finish_reason = probabilities, "stop"
 
     def append(self, token: int) -> None:
         self.row.tokens.append(token)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnxmill.engine.choice_writer import ChoiceWriter
-from onnxmill.engine.completion import Choice, Completion, Logprob
+from onnxmill.engine.completion import Choice, Logprob
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class DeltaReader:
         self._characters = self._reasoned = self._entries = 0
         self._first, self._ended = True, False
 
-    def read(self, completion: Completion | None = None) -> Delta | None:
-        """Give the request's `completion` as soon as there is one."""
+    def read(self) -> Delta | None:
         if self._ended:
             return None
         writer = self._writer
@@ -32,9 +31,7 @@ class DeltaReader:
         reasoning = writer.visible_reasoning()[self._reasoned :]
         if not (text or reasoning or writer.finish_reason):
             return None
-        finished = None
-        if writer.finish_reason:
-            finished = completion.choices[writer.index] if completion else writer.choice()
+        finished = writer.choice() if writer.finish_reason else None
         logprobs = writer.visible_logprobs(self._entries)
         delta = Delta(writer.index, self._first, text, reasoning, logprobs, finished)
         self._characters += len(text)

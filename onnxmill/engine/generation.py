@@ -12,9 +12,9 @@ from onnxmill.artifact import ModelSpec
 from onnxmill.engine.beam_rows import BeamRows
 from onnxmill.engine.beams import BeamSearch
 from onnxmill.engine.choice_writer import ChoiceWriter
-from onnxmill.engine.completion import Choice, Completion, Usage
+from onnxmill.engine.completion import Completion, Usage
 from onnxmill.engine.label_rows import LabelRows, StatefulLabelRows
-from onnxmill.engine.labels import LabelSearch, LabelTree
+from onnxmill.engine.labels import LabelSearch
 from onnxmill.engine.prompt import EncodedPrompt, encode_prompts
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.row import Row
@@ -40,7 +40,6 @@ class _OpenRequest(Generic[Key]):
     chat: bool
     prompt_tokens: int
     writers: list[ChoiceWriter]
-    choices: list[Callable[[], Choice]]
     rows: list[Row]  # those that it starts with
 
 
@@ -149,24 +148,18 @@ class Generation(Generic[Key]):
     ) -> _OpenRequest[Key]:
         tokenizer, spec = self._tokenizer, self._spec
         prompts = prompts or encode_prompts(request, tokenizer, spec, self._now)
-        tree = LabelTree(request.labels, tokenizer, spec) if request.labels else None
-        prompts = list(map(tree.with_room, prompts)) if tree else prompts
         each_choice = (prompt for prompt in prompts for _ in range(request.n))
         writers = [
             ChoiceWriter(request, prompt, i, tokenizer, spec)
             for i, prompt in enumerate(each_choice)
         ]
-        choices = [writer.choice for writer in writers]
         has_states = self._scheduler.capabilities.has_states
         takers: dict[Row, ChoiceWriter | BeamRows] = {}
         for number, prompt in enumerate(prompts):
             own = writers[number * request.n : (number + 1) * request.n]
-            if tree:
-                labels = LabelSearch(tree, own[0])
-                choices[number] = labels.choice
-                walk = (StatefulLabelRows if has_states else LabelRows)(
-                    labels, prompt, self._scheduler
-                )
+            if prompt.labels:
+                walker = StatefulLabelRows if has_states else LabelRows
+                walk = walker(LabelSearch(prompt.labels, own[0]), prompt, self._scheduler)
                 takers |= dict.fromkeys(walk.rows, walk)
             elif request.num_beams > 1 and prompt.max_tokens:
                 search = BeamSearch(request, prompt, own)
@@ -179,7 +172,7 @@ class Generation(Generic[Key]):
             self._scheduler.limits.check_fits(row)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         chat = bool(request.messages)
-        owner = _OpenRequest(key, chat, prompt_tokens, writers, choices, list(takers))
+        owner = _OpenRequest(key, chat, prompt_tokens, writers, list(takers))
         self._unfinished |= {row: (taker, owner) for row, taker in takers.items()}
         return owner
 
@@ -188,7 +181,7 @@ class Generation(Generic[Key]):
         self._retire(rows)
         if not all(writer.finish_reason for writer in owner.writers):
             return []
-        choices = [choice() for choice in owner.choices]
+        choices = [writer.choice() for writer in owner.writers]
         usage = Usage.of(owner.prompt_tokens, choices)
         return [(owner.key, Completion(choices, usage, owner.chat))]
 

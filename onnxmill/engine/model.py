@@ -133,7 +133,7 @@ class Model:
                 if isinstance(outcome, RequestError):
                     raise outcome
                 _warn_of_cut_reasoning(outcome.choices if outcome else ())
-                if delta := reader.read(outcome):
+                if delta := reader.read():
                     yield delta
 
     def run(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.chat.call_grammar import call_grammar
 from onnxmill.engine.chat.layout import Layout
+from onnxmill.engine.label_tree import LabelTree
 from onnxmill.engine.request import Request, RequestError
 from onnxmill.engine.schemas.grammar import Composite
 from onnxmill.engine.tokens.encoder import TooManyTokensError
@@ -20,6 +21,7 @@ class EncodedPrompt(NamedTuple):
     # A JSON schema, or a grammar with tool calls. It binds from the answer's first token, or from
     # a call's if the request does not hold its answer.
     grammar: str | Composite | None = None
+    labels: LabelTree | None = None  # With these, `max_tokens` bounds only the reasoning.
 
 
 def encode_prompts(
@@ -35,6 +37,7 @@ def encode_prompts(
     param = "messages" if request.messages else "prompt"
     try:
         encoded, layout = tokenizer.encode_with_layout(request, now, spec)
+        labels = LabelTree(request.labels, tokenizer, spec) if request.labels else None
     except TooManyTokensError:
         raise RequestError(
             f"The prompt has more tokens than the model's context of {spec.context_length:,}. "
@@ -48,24 +51,34 @@ def encode_prompts(
     prompts = []
     for tokens in encoded:
         max_tokens = request.max_tokens
+        room = spec.context_length - len(tokens)
         if max_tokens is None:
             # A limit that the caller never asked for gives way to the context.
-            max_tokens = max(1, min(request.default_max_tokens, spec.context_length - len(tokens)))
-        check_prompt(tokens, max_tokens, spec, param)
-        prompts.append(EncodedPrompt(tokens, max_tokens, layout, grammar))
+            max_tokens = max(1, min(request.default_max_tokens, room))
+        if labels:
+            check_prompt(tokens, labels.depth + 1, spec, param, "the labels")
+            max_tokens = max(1, min(max_tokens, room - labels.depth))
+        else:
+            check_prompt(tokens, max_tokens, spec, param)
+        prompts.append(EncodedPrompt(tokens, max_tokens, layout, grammar, labels))
     if grammar is not None:
         tokenizer.grammars(spec).check(grammar)
     return prompts
 
 
-def check_prompt(tokens: list[int], max_tokens: int, spec: ModelSpec, param: str) -> None:
+def check_prompt(
+    tokens: list[int],
+    max_tokens: int,
+    spec: ModelSpec,
+    param: str,
+    remedy: str = "lower max_tokens",
+) -> None:
     if not tokens:
         raise RequestError("The prompt has no tokens. Give it some text.", param=param)
     if len(tokens) + max_tokens > spec.context_length:
         raise RequestError(
             f"The prompt has {len(tokens):,} tokens and the answer may take {max_tokens:,}, but "
-            f"the model's context is {spec.context_length:,}. Shorten the prompt or lower "
-            "max_tokens.",
+            f"the model's context is {spec.context_length:,}. Shorten the prompt or {remedy}.",
             "context_length_exceeded",
             param,
         )

@@ -11,6 +11,7 @@ from onnxmill.engine import rehearsal
 from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from onnxmill.engine.runners.fused import FusedGraph
+from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.progress import TimeLeft, duration
 from tests.support.jobs import changed, mixed_rows, order_for, run_job, write_rows
 from tests.support.models import EOS, build, tiny_model
@@ -39,6 +40,8 @@ def test_it_counts_what_the_job_then_does(tiny_fp32, tmp_path, kernels):
 
     again = estimate_job(order)
     assert (again.done, again.prompt_tokens, again.seconds) == (62, 0, 0)
+    anew = estimate_job(changed(order, overwrite=True))
+    assert (anew.done, anew.prompt_tokens) == (0, estimate.prompt_tokens)
     with pytest.raises(JobConflictError, match="--temperature"):
         estimate_job(changed(order, temperature=0.5))
 
@@ -49,6 +52,17 @@ def test_free_answers_get_their_length_from_a_sample(tiny_fp32, tmp_path):
     estimate = estimate_job(order_for(source, tiny_fp32, tmp_path / "out", **ends_at_once))
     assert (estimate.completion_tokens, estimate.max_completion_tokens) == (1000, 50_000)
     assert "about 1,000 to write, going by 24 answers, and at most 50,000" in estimate.text()
+
+
+def test_an_answer_cut_by_a_low_limit_is_not_taken_as_endless(tiny_fp32, tmp_path):
+    """Each answer would end with its third token."""
+    rows = [{"prompt": f"Row {n}", "max_tokens": (2, 50)[n % 2]} for n in range(100)]
+    source, [letter] = (
+        write_rows(tmp_path / "in.jsonl", rows),
+        Tokenizer(tiny_fp32).encode("a", False),
+    )
+    order = order_for(source, tiny_fp32, tmp_path / "out", logit_bias={letter: 100}, stop="aaa")
+    assert estimate_job(order).completion_tokens == 50 * 2 + 50 * 3
 
 
 def test_the_time_is_that_of_the_calls_that_the_engine_would_make(tiny_fp32, monkeypatch):

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
+from onnxmill.config.labels import split_labels
+from onnxmill.engine.deltas import DeltaReader
 from onnxmill.engine.model import Model
+from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.engine.runners.paged import PagedRunner
 from tests.support.jobs import order_for, outcomes, run_job, write_rows
@@ -119,6 +122,20 @@ def test_the_alias_a_stream_and_a_low_limit_give_the_same_label(model):
     assert answer.body("1", "tiny", 0)["choices"][0]["probabilities"] == answer.probabilities
 
 
+def test_each_prompt_of_a_stream_gets_its_probabilities(model):
+    request = parse_request({"prompt": [[30], [31] * 400], "labels": LABELS})
+    with model.generation() as generation:
+        readers, deltas = list(map(DeltaReader, generation.add(None, request))), []
+        while generation.busy:
+            generation.step()
+            deltas += filter(None, map(DeltaReader.read, readers))
+    assert [delta.finished for delta in deltas] == model.generate(request)[0].choices
+
+
+def test_labels_may_be_typed_on_several_lines():
+    assert split_labels('bug\r\n\n"a, b", other\n') == ["bug", "a, b", "other"]
+
+
 def test_a_job_takes_labels_as_they_are_typed(tiny_fp32, model, tmp_path):
     write_rows(tmp_path / "in.jsonl", [{"prompt": "Which?", "labels": "the row's own column"}])
     run_job(
@@ -144,12 +161,12 @@ def test_a_job_takes_labels_as_they_are_typed(tiny_fp32, model, tmp_path):
     ],
 )
 def test_bad_labels_are_refused(model, fields, message):
-    with pytest.raises(RequestError, match=message):
-        model.generate("Which?", **fields)
+    with pytest.raises(RequestError, match=message):  # by what `onnxmill check` calls
+        encode_prompts(parse_request("Which?", fields), model.tokenizer, model.spec)
 
 
 def test_the_longest_label_must_fit_in_the_context(model):
     prompt = [30] * (model.spec.context_length - 3)
-    assert model.generate({"prompt": prompt, "labels": ["a", "b"]})[0].text in "ab"
+    assert model.generate({"prompt": prompt, "labels": ["a", "b"]}, max_tokens=99)[0].probabilities
     with pytest.raises(RequestError, match="context"):
         model.generate({"prompt": prompt, "labels": ["a", "xxxx"]})
