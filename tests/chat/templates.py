@@ -26,6 +26,7 @@ def calls(each):
 
 
 OFF = "enable_thinking is false"
+NOT_ASKED = "'/think' not in messages[0].content"
 EMPTY_THOUGHT = "{{ '<think>\\n\\n</think>\\n\\n' }}"
 THINK_AND_CALL = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 NINE = "{{ raise_exception('id') if c.id | length != 9 }}"
@@ -49,7 +50,7 @@ FAMILIES = {
     "smollm3": Family(
         "{% if xml_tools %}{{ xml_tools | string }} Use <tool_call></tool_call>.{% endif %}"
         + turns()
-        + opening(f"{{% if {OFF} %}}<think>\n\n</think>\n{{% endif %}}"),
+        + opening(f"{{% if {OFF} and {NOT_ASKED} %}}<think>\n\n</think>\n{{% endif %}}"),
         THINK_AND_CALL,
     ),
     "granite": Family(

@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxmill.engine.label_tree import LabelTree
+from onnxmill.engine.labels import LabelSearch
 from onnxmill.errors import RequestError
 from tests.chat.speaker import QUESTION, held_to
 
@@ -21,6 +24,7 @@ TURNS = {
     "harmony": (ANALYSIS, f"<|end|>{FINAL}", ""),
 }
 ON = {"thinking": True}
+ASKED_IN_SYSTEM = {"messages": [{"role": "system", "content": "/think"}, *QUESTION]}
 TEXTS = st.lists(st.sampled_from(["a", "é", " ", "\n", "<", "</", "<t", ">", "|"])).map("".join)
 
 
@@ -86,6 +90,22 @@ def test_unset_thinking_is_the_templates_own(speaker, family):
     assert speaker(family).writer(labels=["a", "b"]).at_answer is not by_default
 
 
+def test_a_system_message_may_turn_thinking_on(speaker):
+    assert not speaker("smollm3").writer(labels=["a", "b"], **ASKED_IN_SYSTEM, **ON).at_answer
+
+
+def test_reasoning_that_just_fits_in_max_tokens_is_followed_by_a_label(speaker):
+    model = speaker("qwen3")
+    writer = model.writer(labels=["a", "b"], max_tokens=4)  # the two tags and two line breaks
+    search = LabelSearch(LabelTree(["a", "b"], model.tokenizer, model.spec), writer)
+    logits = np.zeros(model.spec.vocab_size, np.float32)
+    logits[[model.id_of("</think>"), model.id_of("b")]] = 2, 1
+    while search.pending:
+        assert not writer.finish_reason  # which would end a stream
+        search.take(min(search.pending), logits)
+    assert (writer.choice().text, writer.choice().finish_reason) == ("b", "stop")
+
+
 def test_a_stop_string_ends_only_the_answer(speaker):
     said = speaker("qwen3").say(turn("qwen3", "One.\nTwo.", "Yes\nNo"), stop="\n")
     assert (said.reasoning, said.text, said.finish_reason) == ("One.\nTwo.", "Yes", "stop")
@@ -118,6 +138,7 @@ def test_the_effort_and_the_templates_own_switch_reach_it(speaker):
         ("always", {"thinking": False}, "cannot turn thinking off"),
         ("harmony", {"thinking": False}, "`reasoning_effort` to low"),
         ("qwen3", {"reasoning_effort": "high"}, "set `thinking`"),
+        ("smollm3", {"thinking": False} | ASKED_IN_SYSTEM, "ignores"),
         ("granite", ON | {"messages": [{"role": "system", "content": "a"}, *QUESTION]}, "ignores"),
     ],
 )

@@ -103,19 +103,25 @@ class Dialect:
         if self.switch is None:
             return Layout(form, reasons=bool(form.header_end))
         switched_off = chat.with_variables(**{self.switch: False})
-        return Layout(form, reasons=text != self.render(switched_off, now))
+        # A system message can overrule the switch, as SmolLM3's `/think` does.
+        is_left_on = chat.messages[-1]["role"] == "user" and self._closes_when_off(form)
+        return Layout(form, reasons=is_left_on or text != self.render(switched_off, now))
+
+    def _closes_when_off(self, form: ReasoningForm) -> bool:
+        return self._switched_off.rstrip().endswith(form.closing)
 
     def _check_thinking(self, wanted: object, layout: Layout) -> None:
-        if wanted is True and not layout.reasons:
-            if self.switch:  # as Granite's does
-                problem = "ignores its switch for thinking beside this system message or tools"
-                raise _unsupported("thinking", problem, "Remove one of them")
+        if not isinstance(wanted, bool) or wanted == layout.reasons:
+            return
+        if self.switch:  # as Granite's does
+            problem = "ignores its switch for thinking beside this system message or tools"
+            raise _unsupported("thinking", problem, "Remove one of them")
+        if wanted:
             remedy = "Remove it, or use a model that reasons, such as qwen3-4b or smollm3-3b"
             raise _unsupported("thinking", "has no switch that turns thinking on", remedy)
-        if wanted is False and layout.reasons:
-            has_levels = "reasoning_effort" in self.template.variables
-            remedy = "Remove it" + (", and set `reasoning_effort` to low" if has_levels else "")
-            raise _unsupported("thinking", "cannot turn thinking off", remedy)
+        has_levels = "reasoning_effort" in self.template.variables
+        remedy = "Remove it" + (", and set `reasoning_effort` to low" if has_levels else "")
+        raise _unsupported("thinking", "cannot turn thinking off", remedy)
 
     def _with_tools_placed(self, chat: Chat) -> Chat:
         if (form := self._calls) is None:
@@ -153,11 +159,13 @@ class Dialect:
     def _reasoning(self) -> ReasoningForm | None:
         """With the template's own separator, if it shows one when thinking is off."""
         form = reasoning_form_of(self.template.source)
-        if form and self.switch:
-            off = self._sample(Chat([_QUESTION], None, {self.switch: False}))
-            if off.rstrip().endswith(form.closing):
-                return replace(form, separator=off.rpartition(form.closing)[2])
+        if form and self._closes_when_off(form):
+            return replace(form, separator=self._switched_off.rpartition(form.closing)[2])
         return form
+
+    @cached_property
+    def _switched_off(self) -> str:
+        return self._sample(Chat([_QUESTION], None, {self.switch: False})) if self.switch else ""
 
     @cached_property
     def _writes_calls(self) -> bool:
