@@ -108,7 +108,10 @@ def _number_in(cell: Any) -> Number:
 
 def _document_in(cell: Any) -> Document:
     try:
-        document = json.loads(cell) if isinstance(cell, str) else cell
+        # Python writes a gap in a pandas table as NaN, which no answer could equal.
+        document = (
+            json.loads(cell, parse_constant=lambda _: None) if isinstance(cell, str) else cell
+        )
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict | list):

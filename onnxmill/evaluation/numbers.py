@@ -18,6 +18,9 @@ _NUMBER = re.compile(
 )
 # GSM8K's mark. At the start of a longer line it is a heading in Markdown, as in `#### 1. Add up`.
 _MARKED = re.compile(r"####[ \t]*([^\n]*\d[^\n]*)\s*\Z")
+# Models write results in LaTeX, where the last number of a half would otherwise be 2.
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3}(?!\d))")
 # A float holds this many digits for certain, so 0.1 + 0.2 is 0.3.
 _FLOAT = Context(prec=15, traps=[])
 
@@ -37,6 +40,7 @@ class Number:
 
 def stated_numbers(text: str) -> list[Number]:
     """Those of the text, or the one that a last line marks with `####`."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_THOUSANDS.sub(",", text))
     if marked := _MARKED.search(text[max(text.rfind("####"), 0) :]):
         return [_number(found) for found in _NUMBER.finditer(marked[1])][:1]
     return [_number(found) for found in _NUMBER.finditer(text)]

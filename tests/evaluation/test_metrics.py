@@ -34,6 +34,8 @@ PERSON = {"name": "Ana", "age": 31, "home": {"city": "Porto"}, "tags": ["a", "b"
         ("number", 19, ["COVID-19", r"\boxed{19}", "17,18,19", "so...19"], ["none", "0.19"]),
         ("number", "50%", ["50 percent", "50", "0.5", r"50\%"], ["0.5%", "5000%"]),
         ("number", 0.5, ["50%", "1/2", ".5"], ["2", "1/0", "0/0"]),
+        ("number", -0.5, [r"\boxed{-\frac{1}{2}}", r"\dfrac{-2}{4}"], [r"\frac{1}{2}"]),
+        ("number", 1000, ["1{,}000", r"1,\!000", r"1\,000"], [r"1\,0000"]),
         ("number", 0.1 + 0.2, ["0.3"], ["0.30001"]),
         ("number", 10**20 + 1, ["100000000000000000001"], ["100000000000000000000"]),
         ("number", "9 * 2 = 18\n#### 18", ["#### 18 in 2 days", "#### 1. Add\nIt is 18"], ["9"]),
@@ -46,7 +48,9 @@ PERSON = {"name": "Ana", "age": 31, "home": {"city": "Porto"}, "tags": ["a", "b"
             ["It is 4.", "4.0 kg", "4, I think"],
             ["42", "4.5", "1,400", "0.4", "4.05"],
         ),
-        ("contains", "4.5", ["4.5 stars"], ["4.55"]),
+        ("contains", "4.5", ["4.5 stars", "3-4.5", "- 4.5"], ["4.55", "-4.5", "x = −4.5"]),
+        ("contains", -4, ["x = −4"], ["4", "-42"]),
+        ("contains", '" "', ['a " " b'], ["a b"]),
     ],
 )
 def test_answers_are_right_or_wrong(metric, cell, right, wrong):
@@ -76,8 +80,9 @@ def test_json_earns_the_share_of_fields_that_are_right(cell, answer, score):
     assert read_expected(cell, "json").score(answer) == score
 
 
-def test_an_absent_field_is_null_but_only_in_json():
-    expected = read_expected({"a": None}, "json")
+@pytest.mark.parametrize("cell", [{"a": None}, '{"a": NaN}'])
+def test_an_absent_field_is_null_but_only_in_json(cell):
+    expected = read_expected(cell, "json")
     assert list(map(expected.score, ["{}", '{"a": null}', '{"a": 0}', "none"])) == [1, 1, 0, 0]
 
 
