@@ -25,7 +25,7 @@ from onnxmill.tasks.common import (
     run_progress,
     with_failure_states,
 )
-from onnxmill.tasks.evaluate import answer_with_source, plan_all, score
+from onnxmill.tasks.evaluate import answer_with_source, load, plan_all, score
 from onnxmill.tasks.generate import answer, merge
 from onnxmill.tasks.generate_workers import Workers
 
@@ -59,5 +59,6 @@ def _run(params: JobParameters, job: Job, workers: Workers) -> Summary:
         if cluster := workers.cluster_for(params, job):
             cluster.answer(params, job, run_progress(), never)
         else:
+            load(params, job)
             answer(params, job)
         return merge(params, job)

@@ -7,9 +7,11 @@ from datetime import timedelta
 import httpx
 from prefect.artifacts import create_table_artifact
 
+from onnxmill.batch.job import Job
 from onnxmill.batch.summary import Summary
 from onnxmill.config.evaluate import EvaluateParameters
-from onnxmill.evaluation import stages, wording
+from onnxmill.config.job import JobParameters
+from onnxmill.evaluation import jobs, stages, wording
 from onnxmill.evaluation.pytorch import answer_in_pytorch
 from onnxmill.evaluation.result import Evaluation
 from onnxmill.evaluation.sources import Answerer, SourceAnswers, published
@@ -22,6 +24,11 @@ from onnxmill.tasks.common import run_progress, stage
 @stage("plan", timedelta(hours=6))
 def plan_all(params: EvaluateParameters) -> stages.Plan:
     return stages.plan_evaluation(params, find_published_source, run_progress())
+
+
+@stage("load", timedelta(hours=6))
+def load(params: JobParameters, job: Job) -> None:
+    jobs.load_engine(params, job)
 
 
 @stage("pytorch", timedelta(days=7))

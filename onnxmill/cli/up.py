@@ -54,7 +54,7 @@ def up(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Serve the export, generate and inbox deployments until stopped.
+    """Serve the export, generate, evaluate and inbox deployments until stopped.
 
     It starts a Prefect server with its UI, unless PREFECT_API_URL names one.
     """

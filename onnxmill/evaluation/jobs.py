@@ -3,6 +3,7 @@
 import heapq
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ from onnxmill.batch.folder import JobConflictError, JobFolder
 from onnxmill.batch.job import Job, PinnedModel
 from onnxmill.batch.lines import row_index
 from onnxmill.batch.plan import plan_job
+from onnxmill.batch.shards import remaining_shards
 from onnxmill.batch.summary import ERRORS, RESULTS, Summary
+from onnxmill.batch.workers import MachineShare, resident
 from onnxmill.config.evaluate import EvaluateParameters
 from onnxmill.config.job import JobParameters
 from onnxmill.config.names import Reference
@@ -21,6 +24,7 @@ from onnxmill.errors import BadInputError
 from onnxmill.evaluation.answers import Answer
 from onnxmill.evaluation.folder import EvaluationFolder
 from onnxmill.evaluation.result import Contestant
+from onnxmill.kernels.library import KernelsUnavailable
 from onnxmill.progress import Progress
 from onnxmill.prompts.files import InputFile
 from onnxmill.store import Storage, open_storage
@@ -82,6 +86,16 @@ def _is_untouched(folder: JobFolder) -> bool:
     """Planned by a run that failed or was stopped before this model's turn."""
     job = folder.job()
     return bool(job and not folder.summary() and not folder.parts(job).ledger().has_new_answers)
+
+
+def load_engine(params: JobParameters, job: Job) -> None:
+    """Before the job's clock starts. On a small file, loading would be most of a model's time."""
+    if not remaining_shards(params, job):
+        return
+    params = params.model_copy(update={"kernels": job.kernels})
+    # The job meets a lack of kernels too, and explains it.
+    with suppress(KernelsUnavailable), resident.engine(job.model, params, MachineShare()) as engine:
+        deque(engine.answer(iter(()), job), maxlen=0)
 
 
 def contestant(entry: Entry, title: str, summary: Summary) -> Contestant:

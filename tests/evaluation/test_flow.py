@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import onnxmill
+from onnxmill.batch import supervisor
 from onnxmill.batch.folder import JobConflictError
 from onnxmill.batch.workers import resident
 from onnxmill.config.evaluate import EvaluateParameters
 from onnxmill.errors import BadInputError, RequestError
-from onnxmill.evaluation import sources, stages
+from onnxmill.evaluation import jobs, sources, stages
 from onnxmill.evaluation.folder import EvaluationFolder
 from onnxmill.evaluation.result import EVALUATION, PAGE, Evaluation
 from onnxmill.evaluation.wording import as_text
@@ -90,8 +91,12 @@ def test_the_command_scores_builds_and_their_source(rows, store, prefect_api, s3
     assert "tiny:small passed a loosened gate: max_kl." in as_text(again)
 
 
-def test_answers_are_kept_for_as_long_as_they_hold(order, warnings_logged):
-    [first] = evaluated(order()).models
+def test_answers_are_kept_for_as_long_as_they_hold(order, warnings_logged, monkeypatch):
+    [(entry, job)] = planned(order()).jobs.values()
+    jobs.load_engine(entry.job, job)
+    with monkeypatch.context() as timed:
+        timed.delattr(supervisor, "_EngineChild")  # No loading is left to count as its speed.
+        [first] = evaluated(order()).models
     second = evaluated(order(model=["tiny", "tiny:latest"], expected="other", overwrite=True))
     assert [model.seconds for model in second.models] == [first.seconds] * 2
     assert (second.rows, second.comparisons) == (6, [])
