@@ -47,7 +47,7 @@ def show_text(model: Overview, manifest: Manifest, histories: Mapping[str, Seque
         "Parity": ", ".join(_figure(*figure) for figure in manifest.validation.figures.items()),
         "On onnxmill kernels": ", ".join(_figure(*figure) for figure in ours.items()),
         **{f"Task {number}": task.text() for number, task in enumerate(tasks, 1)},
-        "Loosened limits": ", ".join(model.loosened),
+        "Loosened limits": "; ".join(model.loosened),
         "Caution": "" if model.run_on_target else "not run on target",
         "Libraries": ", ".join(f"{name} {version}" for name, version in made.libraries.items()),
         "Files": model.uri,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -15,6 +16,9 @@ from onnxmill.evaluation.texts import is_same, is_within
 from onnxmill.prompts.readers.columns import quoted
 from onnxmill.prompts.row_input import is_empty
 from onnxmill.prompts.template import as_text
+
+# A spreadsheet's error, and an accountant's negatives, which would be read without their sign.
+_NOT_ITS_DIGITS = re.compile(r"#DIV/0!|\W*\([^()]*\)|[^-−]*\d\s*[-−]")
 
 
 class Expected(Protocol):
@@ -97,11 +101,11 @@ def _label_of(cell: Any, labels: Sequence[str]) -> str:
 
 
 def _number_in(cell: Any) -> Number:
-    numbers = stated_numbers(as_text(cell))
-    if len(numbers) != 1:
+    numbers = stated_numbers(text := as_text(cell).strip())
+    if len(numbers) != 1 or _NOT_ITS_DIGITS.fullmatch(text):
         raise BadInputError(
-            f"{brief(cell)} is not one number. Write it as 1234.5 or 1,234.5, put #### before the "
-            "one that counts, or choose another metric."
+            f"{brief(cell)} is not one number. Write it as 1234.5 or -1,234.5, put #### before "
+            "the one that counts, or choose another metric."
         )
     return numbers[0]
 

@@ -105,6 +105,7 @@ def test_an_empty_cell_expects_nothing(cell):
     [
         ("number", "many", "'many' is not one number"),
         ("number", "1.234,50", "is not one number"),
+        *(("number", cell, "is not one number") for cell in ("#DIV/0!", "($3.25)", "3.25-")),
         ("number", True, "is not one number"),
         ("json", "{'a': 1}", "double quotes"),
         ("json", 5, "not a JSON object"),
