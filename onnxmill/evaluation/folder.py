@@ -1,7 +1,11 @@
 """An evaluation's output: a job for each model under `models/`, and the scores beside them."""
 
+from os.path import realpath, relpath
+
 from onnxmill.errors import BadInputError
 from onnxmill.evaluation.result import EVALUATION, PAGE, Evaluation
+from onnxmill.prompts.files import is_on_hub
+from onnxmill.prompts.folders import matching, split_pattern
 from onnxmill.store import open_storage
 from onnxmill.store.documents import StoredDocument
 
@@ -20,6 +24,19 @@ class EvaluationFolder:
 
     def job_of(self, name: str, version: str) -> str:
         return f"{self.uri}/models/{name}-{version}"
+
+    def refuse_to_be_read_as(self, input: str) -> None:
+        """Each job checks its own files, which lie deeper than ours."""
+        if is_on_hub(input):
+            return
+        folder, pattern = split_pattern(input)
+        ours = (realpath(self.storage.uri(name)) for name in (EVALUATION, PAGE, _UNFINISHED))
+        names = (relpath(path, realpath(folder.uri())) for path in ours)
+        if pattern and matching([name for name in names if not name.startswith("../")], pattern):
+            raise BadInputError(
+                f"The input {input} would match the scores in {self.uri}, so they would be read "
+                "as prompts. Choose another --output."
+            )
 
     def refuse_to_replace_users_files(self) -> None:
         if taken := next(filter(self.storage.stat, (EVALUATION, PAGE)), None):

@@ -47,7 +47,9 @@ def check_evaluation(params: EvaluateParameters) -> list[Entry]:
         if params.pytorch:
             published(entry)
         check_job(entry.job.model_copy(update={"overwrite": params.overwrite}))
-    EvaluationFolder(params.output).refuse_to_replace_users_files()
+    folder = EvaluationFolder(params.output)
+    folder.refuse_to_be_read_as(params.input)
+    folder.refuse_to_replace_users_files()
     with unlogged():  # Planning a job gives the reader's warnings.
         deque(_task(params, list_input(params.input, params.split)).examples(), maxlen=0)
     return entries

@@ -152,6 +152,14 @@ def test_a_users_own_file_is_not_replaced(order, name):
         planned(order(overwrite=True))
 
 
+def test_a_pattern_may_share_the_output_folder_unless_it_matches_the_scores(order, rows, tmp_path):
+    for name in ("rows.json", "rows.jsonl"):
+        shutil.copy(rows, tmp_path / name)
+    stages.check_evaluation(order(input=f"{tmp_path}/*.jsonl", output=str(tmp_path)))
+    with pytest.raises(BadInputError, match="would match the scores"):
+        stages.check_evaluation(order(input=f"{tmp_path}/*.json", output=str(tmp_path)))
+
+
 def test_pytorch_resumes_at_the_piece_that_it_lost(order, monkeypatch):
     monkeypatch.setattr(sources, "PIECE_ROWS", 2)
     params, asked = order(pytorch=True), []
