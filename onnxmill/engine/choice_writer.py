@@ -158,7 +158,8 @@ class ChoiceWriter:
             return
         self._extend(answer)
         if reader.in_calls and not (was_in_calls or self._binds) and self._constraint:
-            self._binds = self._constraint.begins_with(token)
+            begun = self._tokenizer.encode(reader.calls_begun, add_special_tokens=False)
+            self._binds = self._constraint.begins_with(begun)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

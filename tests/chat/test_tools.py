@@ -80,12 +80,21 @@ def test_the_model_chooses_which_required_calls_to_make(speaker):
     assert calls_of(speaker("qwen3").say(HERMES, **fields, parallel_tool_calls=False)) == BOTH[:1]
 
 
-def test_a_strict_tool_is_held_once_the_model_calls_it(speaker):
+@pytest.mark.parametrize(
+    ("family", "opening"),
+    [
+        ("smollm3", "<tool_call>"),
+        ("granite", "<|tool_call|>"),
+        ("granite", "<tool_call>"),  # as Granite 3.1 really writes it, in several tokens
+        ("llama", "<|python_tag|>"),
+    ],
+)
+def test_a_strict_tool_is_held_once_the_model_calls_it(speaker, family, opening):
     strict = [{"name": "weather", "parameters": WEATHER, "strict": True}]
-    said = speaker("smollm3").say("Look. <tool_call>nonsense", tools=strict)
+    said = speaker(family).say(f"Look. {opening}nonsense", tools=strict)
     assert said.text == "Look. "
     jsonschema.validate(calls_of(said)[0][1], WEATHER)
-    assert speaker("smollm3").say("No need.", tools=strict).text == "No need."
+    assert speaker(family).say("No need.", tools=strict).text == "No need."
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,12 @@ class CallForm:
         )
         return self.before + (self.between or "").join(written) + self.after
 
+    def as_written(self, start: str) -> str:
+        """The `start` of a model's calls, with the opening that `write` gives them."""
+        own = next((one for one in self.openings if (self.before + self.each).startswith(one)), "")
+        used = next((one for one in self.openings if start.startswith(one)), None)
+        return start if used is None else own + start.removeprefix(used)
+
     def read(self, text: str, functions: Mapping[str, Schema]) -> tuple[list[tuple[str, str]], int]:
         """The calls of `functions` that `text` begins with, as names and arguments in JSON, and
         where they end."""

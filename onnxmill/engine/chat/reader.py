@@ -67,6 +67,12 @@ class TurnReader:
     def in_calls(self) -> bool:
         return self._part is _Part.CALLS
 
+    @property
+    def calls_begun(self) -> str:
+        """As a grammar of calls would have them so far. A model may open them in another way."""
+        assert self._layout.calls is not None
+        return self._layout.calls.as_written(self._pending.decode(errors="replace"))
+
     def feed(self, position: int, spelled: bytes, skipped: bool) -> list[Piece]:
         """What the answer gains by this token. A `skipped` one may be a tag, but is not text."""
         self._pending += spelled

@@ -70,9 +70,9 @@ class Constraint:
         if not self._matcher.consume_token(token):
             raise _unenforceable(_in_our_words(self._matcher.get_error()))
 
-    def begins_with(self, token: int) -> bool:
-        """Advances, if the grammar allows this token."""
-        return self._matcher.try_consume_tokens([token]) == 1
+    def begins_with(self, tokens: list[int]) -> bool:
+        """Advances, as far as the grammar allows these tokens."""
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     @property
     def complete(self) -> bool:
