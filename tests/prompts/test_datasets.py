@@ -63,6 +63,12 @@ def test_a_saved_data_set_gives_only_the_shards_of_one_split(any_uri):
         read(any_uri, "dev")
 
 
+def test_the_librarys_metadata_and_caches_are_no_rows_without_a_state(tmp_path):
+    files = ["csv-train.arrow", "cache-60d2bb7032b60298.arrow", "dataset_info.json"]
+    write_files(tmp_path, dict.fromkeys(files, b""))
+    assert names(tmp_path) == names(tmp_path / "*.arrow") == files[:1]
+
+
 def test_a_saved_data_set_with_a_file_missing_is_refused(tmp_path):
     write_files(tmp_path, saved_dataset_dict(train=TRAIN))
     assert len(read(tmp_path)) == 2
@@ -119,7 +125,9 @@ def test_the_hubs_subsets_are_chosen_by_name_or_folder(mock_hub):
     assert names(f"{HUB}/de") == keys[2:]
 
     copies = dict.fromkeys(["en/train/0000.parquet", "de/train/0000.parquet"], b"")
-    mock_hub.push("datasets/team/tickets", copies, branch="refs/convert/parquet")
+    copies["en/train_sft/0000.parquet"] = b""
+    commit = mock_hub.push("datasets/team/tickets", copies, branch="refs/convert/parquet")
+    assert names(f"{HUB}@{commit}/en", "train") == ["en/train/0000.parquet"]
     assert names(f"{HUB}@refs/convert/parquet/de") == ["de/train/0000.parquet"]
     with pytest.raises(BadInputError, match="subsets 'de', 'en'"):
         names(f"{HUB}@~parquet", "train")

@@ -24,6 +24,7 @@ _URI = re.compile(
 )
 # The Hub keeps a copy of most data sets here, with a folder for each subset.
 _CONVERTED = "refs/convert/parquet"
+_CONVERTED_FILE = re.compile(r"[^/]+/[^/]+/\d{4}\.parquet")
 _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _NOT_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "requirements.txt")
@@ -53,6 +54,10 @@ def _choose_files(
     repo: HubRepo, path: str, split: str | None, uri: str, converted: bool
 ) -> list[str]:
     everything = sorted(name for name in repo.files if not is_hidden(name))
+    # A job resumes that copy by its commit, so there only the names can tell.
+    converted |= _CARD not in everything and all(
+        map(_CONVERTED_FILE.fullmatch, _data_files(everything))
+    )
     below = [name for name in everything if not path or f"{name}/".startswith(f"{path}/")]
     names_files = path in repo.files or (not below and is_pattern(path))
     chosen = below or matching(everything, path)

@@ -1,6 +1,7 @@
 """Folders that `save_to_disk` wrote: a Dataset, or a DatasetDict with one for each split."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
@@ -10,6 +11,7 @@ from onnxmill.prompts.datasets.splits import choose_split
 _DICT = "dataset_dict.json"
 _STATE = "state.json"
 _INFO = "dataset_info.json"
+_CACHE = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def has_dataset_dict(names: Collection[str]) -> bool:
@@ -19,11 +21,14 @@ def has_dataset_dict(names: Collection[str]) -> bool:
 def bookkeeping(names: Collection[str]) -> set[str]:
     """The files that hold no rows, or only what `map` has cached, as far as names can tell."""
     datasets = _dataset_folders(names)
+    # The library's own cache has no state.json, and a pattern such as `*.arrow` hides it.
+    with_shards = {PurePosixPath(name).parent for name in names if name.endswith(".arrow")}
     return {
         name
         for name in names
         if (path := PurePosixPath(name)).name == _DICT
         or (path.parent in datasets and path.name.startswith((_STATE, _INFO, "cache-")))
+        or (path.parent in with_shards and (path.name == _INFO or _CACHE.fullmatch(path.name)))
     }
 
 
@@ -52,9 +57,11 @@ def without_saved_extras(
     lost = (shards - set(names)) | {str(folder / _STATE) for folder in chosen - datasets}
     if lost:
         raise BadInputError(f"The data set in {uri} lacks {min(lost)}. Copy or save it again.")
-    saved = datasets | dicts
+    saved, no_rows = datasets | dicts, bookkeeping(names)
     return [
-        name for name in names if name in shards or saved.isdisjoint(PurePosixPath(name).parents)
+        name
+        for name in names
+        if name in shards or (name not in no_rows and saved.isdisjoint(PurePosixPath(name).parents))
     ]
 
 
