@@ -122,7 +122,10 @@ def _row(
     typed_id = row_id(raw_row, id_column) or f"{file}#{number}"
     columns, is_openai_line = raw_row.fields, maker.is_openai_line(raw_row)
     if raw_row.fault:
-        typed_id, columns = _scrubbed(typed_id), _scrubbed(columns)
+        typed_id = _scrubbed(typed_id)
+        # Otherwise its dates would become plain text, and with them their whole columns.
+        if (scrubbed := _scrubbed(columns)) != columns:
+            columns = scrubbed
     elif is_openai_line:
         columns = {name: value for name, value in columns.items() if name not in ("method", "url")}
     row = PromptRow(

@@ -1,7 +1,9 @@
 """Results in the form that their input had."""
 
 import csv
+import io
 import json
+import zipfile
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial
@@ -22,6 +24,7 @@ from onnxmill.batch.shards import answer_here, run_shard
 from onnxmill.engine.completion import Choice, Completion, Usage
 from onnxmill.engine.request import parse_request
 from onnxmill.errors import BadInputError
+from onnxmill.prompts.readers import arrow_rows
 from onnxmill.prompts.rows import PromptRow
 from onnxmill.store.manifest import Validation
 from tests.support import jobs
@@ -129,6 +132,38 @@ def test_parquet_keeps_every_type_across_blocks_and_files(order, monkeypatch):
         assert table[name].equals(expected) or table[name].to_pylist() == expected.to_pylist()
 
 
+def test_text_as_polars_writes_it_is_weighed_and_stored_by_the_row(order, monkeypatch):
+    monkeypatch.setattr(arrow_rows, "_ORDINARY_ROW_BYTES", 10)
+    monkeypatch.setattr(arrow_rows, "MAX_ROW_CHARACTERS", 200)
+    view, texts = pyarrow.string_view(), ["a text too long to lie in its view", None, "x" * 999]
+    given = {
+        "prompt": pyarrow.array("abc", view),
+        "text": pyarrow.array(texts, view),
+        "kind": pyarrow.DictionaryArray.from_arrays([0, 1, 0], pyarrow.array("uv", view)),
+        "turns": pyarrow.array(
+            [[{"by": texts[0]}], [], None], pyarrow.large_list(pyarrow.struct({"by": view}))
+        ),
+    }
+    run_job(job := order({"a.arrow": arrow(pyarrow.table(given))}, format="parquet"))
+    table = table_of(job)
+    assert table.select(list(given)).to_pylist()[:2] == pyarrow.table(given).to_pylist()[:2]
+    assert "_view" not in str(table.schema)
+    assert [error is None for error in table["error"].to_pylist()] == [True, True, False]
+
+
+def test_a_workbooks_dates_stay_dates_beside_a_bad_cell(order, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["prompt", "day"], ["a", date(2026, 2, 1)], ["#N/A", date(2026, 2, 2)]):
+        book.active.append(row)
+    book.active["B2"].number_format = "mm-dd-yy"  # the built-in 14, shown as each country does
+    book.save(buffer := io.BytesIO())
+    run_job(job := order({"a.xlsx": buffer.getvalue()}, format="parquet"))
+    assert table_of(job)["day"].to_pylist() == [date(2026, 2, 1), date(2026, 2, 2)]
+    run_job(changed(job, format="xlsx"))
+    with zipfile.ZipFile(tmp_path / "out/results.xlsx") as archive:
+        assert b'<xf numFmtId="14"' in archive.read("xl/styles.xml")
+
+
 def test_a_failed_jobs_parquet_has_the_right_cells_of_its_finished_rows(order):
     one = {"prompt": ["a", "", "b", ""], "n": pyarrow.array(range(4), "int8"), "x": [1] * 4}
     other = {"prompt": [""], "x": ["text"]}
@@ -142,11 +177,12 @@ def test_a_failed_jobs_parquet_has_the_right_cells_of_its_finished_rows(order):
 
 def test_a_workbook_comes_back_with_text_as_text_and_numbers_as_they_were(order, tmp_path):
     texts = ["=1+1", "007", "1" * 20, "https://example.com", "{=A1}", "<r>a</r>", " \x07\r_x0041_"]
+    answers = [*texts[:-1], "_x0041_x0042_x0043\x01\uffff"]
     rows = [[text, date(2026, 2, 1), (0.125, "0.0%"), 3, True] for text in texts]
     job = order(
         {"a.xlsx": workbook([["prompt", "=day", "share", "n", "ok"], *rows])}, format="xlsx"
     )
-    answered_with(job, map(saying, texts))
+    answered_with(job, map(saying, answers))
     written = (tmp_path / "out/results.xlsx").read_bytes()
     header, *back = openpyxl.load_workbook(tmp_path / "out/results.xlsx").active.rows
     assert [cell.value for cell in header][:6] == ["prompt", "=day", "share", "n", "ok", "answer"]
@@ -156,9 +192,8 @@ def test_a_workbook_comes_back_with_text_as_text_and_numbers_as_they_were(order,
         (0.125, "0.0%"),
     ]
     again = rows_when_saved(tmp_path, "again.xlsx", written)
-    assert [(row.columns["prompt"], row.columns["answer"]) for row in again] == [
-        (t, t) for t in texts
-    ]
+    assert [row.columns["prompt"] for row in again] == texts
+    assert [row.columns["answer"] for row in again] == answers
 
     run_job(changed(job, format="parquet"))
     assert table_of(job)["=day"].to_pylist()[0] == date(2026, 2, 1)

@@ -41,6 +41,8 @@ def test_cells_read_as_people_see_them(read):
         (7, "00000"): "00007",
         (1234567, "000-00"): "12345-67",
         (0.125, "0.0%"): "12.5%",
+        (0.125, "0%"): "13%",
+        (46054, 31): "2026-02-01",  # 2026年2月1日, a built-in format
         (1234.5, "#,##0.00 €"): "1234.5",
         date(2026, 2, 1): "2026-02-01",
         (datetime(2026, 2, 1, 9, 30), "m/d/yy h:mm"): "2026-02-01 09:30:00",
@@ -71,6 +73,8 @@ def test_no_cell_is_lost_and_an_error_names_the_row(read):
     rows = read(workbook([["prompt", "x", "x"], [], ["a", 1, 2, "stray"], [None, 3]]))
     assert rows[0].columns == {"prompt": "a", "x": 1, "x ": 2, "column 4": "stray"}
     assert (rows[1].place, rows[1].fault.code) == ("row 4", "empty_prompt")
+    (indexed,) = read(workbook([[None, "prompt"], [0, "a"]]))  # as pandas writes it
+    assert list(indexed.columns) == ["column 1", "prompt"]
 
 
 def test_the_sheet_with_prompts_is_read_and_several_are_not_guessed(read, warnings_logged):
@@ -82,6 +86,11 @@ def test_the_sheet_with_prompts_is_read_and_several_are_not_guessed(read, warnin
         read(both)
     with pytest.raises(BadFileError, match=r"no sheet 'July'.*'May', 'June'"):
         read(both, sheet="July")
+
+
+def test_a_sheet_that_cannot_be_chosen_is_not_ignored_in_silence(tmp_path, warnings_logged):
+    assert asked(rows_when_saved(tmp_path, "a.csv", "prompt\none", sheet="May")) == ["one"]
+    assert "--sheet" in warnings_logged[0]
 
 
 def test_a_formula_gives_its_value_or_is_named(read, warnings_logged):

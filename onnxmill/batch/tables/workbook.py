@@ -1,6 +1,7 @@
 """`results.xlsx`. Each cell is written as what it is, so no text becomes a formula or a number."""
 
 import math
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cache
@@ -21,6 +22,9 @@ _DATE_FORMATS = {"date": "yyyy-mm-dd", "datetime": "yyyy-mm-dd hh:mm:ss"}
 # Excel has no earlier dates, and takes 1900 for a leap year.
 _FIRST_DATE = datetime(1900, 3, 1)
 _COLUMN_WIDTH = 20
+_CONTROL = r"\x00-\x08\x0b-\x1f\ufffe\uffff"
+# A workbook stores these as `_x0007_`, and so too an underscore that could pass for that start.
+_NEEDS_ESCAPE = re.compile(rf"[{_CONTROL}]|_(?=x[0-9A-Fa-f]{{4}}[_{_CONTROL}])")
 
 
 def write_workbook(
@@ -51,9 +55,14 @@ def write_workbook(
 
 class _Sheet:
     def __init__(self, book: Any, columns: dict[str, ColumnType]) -> None:
+        from openpyxl.styles.numbers import builtin_format_id
+
         self._book, self._columns = book, columns
-        self._format = cache(lambda code: book.add_format({"num_format": code}))
-        self._sheet, self._rest = book.add_worksheet("results"), None
+        # Only by its number does Excel's usual date follow the reader's country, not America.
+        self._format = cache(
+            lambda code: book.add_format({"num_format": builtin_format_id(code) or code})
+        )
+        self._sheet, self._rest = self._add("results"), None
         self._row = self.long_cells = 0
         self._sheet.freeze_panes(1, 0)
         self._sheet.set_column(0, len(columns) - 1, _COLUMN_WIDTH)
@@ -75,6 +84,12 @@ class _Sheet:
         self._sheet.autofilter(0, 0, self._row, len(self._columns) - 1)
         self._book.close()
 
+    def _add(self, name: str) -> Any:
+        sheet = self._book.add_worksheet(name)
+        # XlsxWriter's own misses those that overlap, so `_x0041_x0042_` would read as `_x0041B`.
+        sheet._escape_control_characters = _escaped
+        return sheet
+
     def _write(self, at: int, cell: Any, kind: ColumnType) -> None:
         sheet, row = self._sheet, self._row
         if isinstance(cell, bool):
@@ -95,13 +110,17 @@ class _Sheet:
 
         if len(text) <= _PIECE_CHARACTERS or len(text.encode("utf-16-le")) <= 2 * _MAX_CELL_UNITS:
             return text
-        rest = self._rest = self._rest or self._book.add_worksheet(LONG_CELLS)
+        rest = self._rest = self._rest or self._add(LONG_CELLS)
         starts = range(0, len(text), _PIECE_CHARACTERS)
         pieces = [text[start : start + _PIECE_CHARACTERS] for start in starts]
         for column, piece in enumerate([xl_rowcol_to_cell(self._row, at), *pieces]):
             rest.write_string(self.long_cells, column, piece, self._format("@"))
         self.long_cells += 1
         return f"{pieces[0]}… [all of it is in row {self.long_cells} of the sheet '{LONG_CELLS}']"
+
+
+def _escaped(cell: object) -> str:
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", str(cell))
 
 
 def _is_exact(number: float) -> bool:

@@ -53,7 +53,7 @@ def named_rows(
     has_prompts = wanted.is_among(names)
     if not has_prompts and wanted != PROMPT_COLUMNS:
         raise wanted.refusal(names)
-    types = schema.types
+    types = list(map(_without_views, schema.types))
     if names_classes and (classes := class_names(schema)):
         batches = (with_class_names(batch, classes) for batch in batches)
         types = [named_type(kind) if at in classes else kind for at, kind in enumerate(types)]
@@ -71,6 +71,29 @@ def named_rows(
             yield RawRow(f"row {number}", fields, tabular=True, arrow=arrow, formatted=formatted)
         else:
             raise wanted.refusal(names)
+
+
+def _without_views(kind: Any) -> Any:
+    """Polars writes text as views. Any slice of those holds on to the whole batch's bytes."""
+    import pyarrow
+    from pyarrow import types
+
+    def plain(field: Any) -> Any:
+        return field.with_type(_without_views(field.type))
+
+    if types.is_string_view(kind):
+        return pyarrow.large_string()
+    if types.is_binary_view(kind):
+        return pyarrow.large_binary()
+    if types.is_dictionary(kind):
+        return pyarrow.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if types.is_struct(kind):
+        return pyarrow.struct(map(plain, kind))
+    if types.is_large_list(kind):
+        return pyarrow.large_list(plain(kind.value_field))
+    if types.is_fixed_size_list(kind):
+        return pyarrow.list_(plain(kind.value_field), kind.list_size)
+    return pyarrow.list_(plain(kind.value_field)) if types.is_list(kind) else kind
 
 
 def _as_numbers(fields: dict[str, Any], decimals: list[Any]) -> dict[str, FormattedNumber]:
@@ -105,7 +128,7 @@ def _cell_lists(
 def _is_light(batch: Any) -> bool:
     """Most batches show by their bytes alone that no row is long."""
     return all(
-        (_weight(column) if "dictionary<" in str(column.type) else column.nbytes)
+        (_weight(column) if re.search("dictionary<|_view", str(column.type)) else column.nbytes)
         <= _ORDINARY_ROW_BYTES // batch.num_columns
         for column in batch.columns
     )
@@ -125,10 +148,23 @@ def _weight(array: Any) -> int:
         return _weight(array.flatten())
     if isinstance(array, pyarrow.StringArray | pyarrow.LargeStringArray):
         return int(compute.sum(compute.utf8_length(array)).as_py() or 0)
+    if isinstance(array, pyarrow.StringViewArray | pyarrow.BinaryViewArray):
+        return int(compute.sum(_lengths(array)).as_py() or 0)
     if isinstance(array, pyarrow.DictionaryArray) and re.search("string|binary", str(array.type)):
-        lengths = compute.binary_length(array.dictionary).take(array.indices)
-        return int(compute.sum(lengths).as_py() or 0)
+        return int(compute.sum(_lengths(array.dictionary).take(array.indices)).as_py() or 0)
     return int(array.nbytes)
+
+
+def _lengths(texts: Any) -> Any:
+    import numpy
+    import pyarrow
+    from pyarrow import compute
+
+    if not isinstance(texts, pyarrow.StringViewArray | pyarrow.BinaryViewArray):
+        return compute.binary_length(texts)
+    # Arrow has no function for these. A view is four numbers, of which the first is its length.
+    views = numpy.frombuffer(texts.buffers()[1] or b"", "int32", 4 * len(texts), 16 * texts.offset)
+    return pyarrow.array(views[::4], mask=texts.is_null().to_numpy(zero_copy_only=False))
 
 
 def _cells(column: Any) -> list[Any]:

@@ -37,6 +37,7 @@ _WORKBOOK = (".xlsx", ".xlsm")
 LATER_SUFFIXES = (*_ARROW, *_WORKBOOK)
 # The one that loses least comes first.
 SUFFIXES = (".parquet", ".pq", *_ARROW, *_JSON, *_TABLE, *_WORKBOOK, *_TEXT)
+_ZIP = b"PK\x03\x04"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old Excel workbook (.xls), one with a password, or a Word file",
     b"%PDF-": "a PDF",
@@ -65,11 +66,13 @@ def read_raw_rows(
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(_Gunzipped(stream), _HEAD_BYTES)
     head = stream.peek(8)[:8]
+    if settings.sheet is not None and not head.startswith(_ZIP):
+        note("It is no workbook, so it is read whatever --sheet says.")
     if head.startswith(b"PAR1"):
         return read_parquet(stream, wanted, names_classes)
     if head.startswith((ARROW_FILE, ARROW_STREAM)) or (head and suffix_of(name) in _ARROW):
         return read_arrow(stream, wanted)
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(_ZIP):
         from onnxmill.prompts.readers.workbook import read_workbook  # openpyxl is slow to import
 
         return read_workbook(stream, wanted, settings.sheet, note)

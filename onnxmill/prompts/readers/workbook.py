@@ -184,10 +184,11 @@ def _row(
 ) -> RawRow:
     if sum(len(str(cell.value)) for cell in cells.values()) > MAX_ROW_CHARACTERS:
         return too_long(f"row {number}")
+    # A column without a name counts only where it holds something.
+    names = {at: names.get(at) or f"column {at}" for at in sorted({*names, *cells})}
     fields, formatted, fault = dict.fromkeys(names.values()), {}, None
     for at, cell in cells.items():
-        name = names.get(at) or f"column {at}"  # which counts only where it holds something
-        key = column_key(name)
+        key = column_key(name := names[at])
         # A request takes only text for these, and a sheet makes a number of whatever it can.
         fields[name] = str(cell.value) if key in ("prompt", "system") else cell.value
         if cell.formatted:

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from openpyxl.cell.read_only import ReadOnlyCell
@@ -23,6 +23,8 @@ _LITERALS = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]')
 # As for an id or a postcode: 00000, 000-00-0000.
 _PADDED = re.compile(r"0(\\?[- ]?0)+")
 _PERCENT = re.compile(r"[#,0]*(?:\.(0*))?\s?%")
+# Built-in formats of Chinese, Japanese and Korean Excel, with the plain date or time for each.
+_EAST_ASIAN = dict.fromkeys([*range(27, 37), *range(50, 59)], 14) | {32: 20, 33: 21}
 
 
 class Cell(NamedTuple):
@@ -44,6 +46,10 @@ def open_sheets(file: IO[bytes]) -> list["Sheet"]:
     reader = _Reader(file, read_only=True, data_only=True, keep_links=False)
     with warnings.catch_warnings(action="ignore"):  # of what openpyxl could not write back
         reader.read()
+    for at, style in enumerate(reader.wb._cell_styles):
+        if style.numFmtId in _EAST_ASIAN:  # openpyxl would give the day's serial number
+            style.numFmtId = _EAST_ASIAN[style.numFmtId]
+            reader.wb._date_formats.add(at)
     # Programs that compute no formulas ask Excel to, and some store 0 for each until then.
     computed = b'fullCalcOnLoad="1"' not in reader.archive.read(reader.parser.workbook_part_name)
     return [Sheet(sheet, computed) for sheet in reader.wb.worksheets]
@@ -112,7 +118,8 @@ def _unescaped(text: str) -> str:
 def _number(stored: float, format: str) -> int | float | str:
     number = Decimal(stored if isinstance(stored, int) else f"{stored:.{EXCEL_DIGITS}g}")
     if percent := _PERCENT.fullmatch(format):
-        return f"{number * 100:.{len(percent[1] or '')}f}%"
+        with localcontext(rounding=ROUND_HALF_UP):
+            return f"{number * 100:.{len(percent[1] or '')}f}%"
     if not (number.is_finite() and number == number.to_integral() and abs(number) < 10**30):
         return float(number)
     if number >= 0 and _PADDED.fullmatch(format):
