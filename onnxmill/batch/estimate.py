@@ -51,10 +51,12 @@ class Estimate(BaseModel):
     seconds: float
 
     def text(self) -> str:
-        notes = [f"{self.errors:,} would be errors: `onnxmill check` lists them"] * bool(
-            self.errors
-        )
-        notes += [f"{self.done:,} are done already"] * bool(self.done)
+        rows = f"{self.rows:,}"
+        if self.errors:
+            rows += f"; {self.errors:,} would fail: `onnxmill check --model` says why"
+        if self.done:
+            rows += f"; {self.done:,} done already"
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
         answers = f"{self.completion_tokens:,} to write"
         if self.rows_tried:
             answers = (
@@ -63,11 +65,11 @@ class Estimate(BaseModel):
             )
         return "\n".join(
             [
-                f"Rows     {'; '.join([f'{self.rows:,}', *notes])}",
+                f"Rows     {rows}",
                 f"Tokens   {self.prompt_tokens:,} to read; {answers}",
                 f"Memory   about {format_size(self.memory_bytes)}",
                 f"Time     about {duration(self.seconds)} on this machine, with {self.model} on "
-                f"{self.threads} threads and {self.kernels} kernels",
+                f"{threads} and {self.kernels} kernels",
                 "This was a dry run: nothing was written.",
             ]
         )
