@@ -10,20 +10,19 @@ from onnxmill.batch.survey import Survey
 from onnxmill.batch.tables.arrow_cells import arrow_lines
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress
-from onnxmill.prompts.files import BadFileError, InputFile
-from onnxmill.prompts.rows import PromptRow, read_rows
+from onnxmill.prompts.files import BadFileError
+from onnxmill.prompts.rows import PromptRow
 
 
 def write_blocks(
-    folder: JobFolder, files: list[InputFile], identity: JobIdentity, progress: Progress
+    folder: JobFolder, rows: Iterable[PromptRow], identity: JobIdentity, progress: Progress
 ) -> Job:
     """The job that `identity` makes. It is not in force until the caller writes it."""
     parts, formatter, survey = folder.parts(identity), line_formatter(identity), Survey(identity)
     starts: list[int] = []
     count = unreadable = 0
     try:
-        rows = map(survey.observe, read_rows(files, identity.settings, identity.limit))
-        for block, entries in enumerate(_blocks(rows)):
+        for block, entries in enumerate(_blocks(map(survey.observe, rows))):
             errors = [
                 # From the line, as for any other row: JSON has no NaN.
                 formatter.error(index, PromptRow.model_validate_json(line), row.fault)

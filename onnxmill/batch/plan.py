@@ -24,8 +24,9 @@ from onnxmill.config.declarations import result_fields
 from onnxmill.config.job import JobParameters, with_line_breaks
 from onnxmill.errors import BadInputError
 from onnxmill.progress import Progress, silent
-from onnxmill.prompts.chat_check import check_chat_flags
+from onnxmill.prompts.chat_check import check_chat_flags, warning_of_tools
 from onnxmill.prompts.files import InputFile, full_uri, hash_input, is_on_hub
+from onnxmill.prompts.rows import read_rows
 from onnxmill.store.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,10 @@ def _plan_anew(
     if (stray := folder.summary()) and stray.job == identity.key and not folder.job_of_results():
         # A summary with no job.json has our key, and would make this job look complete.
         identity = identity.model_copy(update={"revision": identity.revision + 1})
-    job = write_blocks(folder, files, identity, progress)
+    rows = read_rows(files, identity.settings, identity.limit)
+    if not old:
+        rows = warning_of_tools(rows, identity.model.ref, params.store)
+    job = write_blocks(folder, rows, identity, progress)
     try:
         if old:
             job = _carry_over(folder, old, summary, job, keep_errors=not params.retry_errors)

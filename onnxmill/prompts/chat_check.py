@@ -1,7 +1,8 @@
-"""Whether a model's chat template can do what a job's flags ask. It needs no weights."""
+"""Whether a model's chat template can do what a job asks. It needs no weights."""
 
 import json
 import logging
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from onnxmill.config.job import JobSettings
 from onnxmill.engine.chat.dialect import Dialect
 from onnxmill.errors import BadInputError, RequestError
 from onnxmill.prompts.requests import RequestMaker
+from onnxmill.prompts.rows import PromptRow
 from onnxmill.source.chat_template import ChatTemplate, named_tokens
 from onnxmill.store import open_storage
 from onnxmill.store.cache import locate
@@ -47,6 +49,21 @@ def check_chat_flags(settings: JobSettings, model: str, store: str | None) -> No
             request.default_max_tokens,
             "--no-thinking" if dialect.switch else "--reasoning-effort low",
         )
+
+
+def warning_of_tools(
+    rows: Iterable[PromptRow], model: str, store: str | None
+) -> Iterator[PromptRow]:
+    """Passes the rows on. Those without tools can still be answered, so this refuses nothing."""
+    asked = False
+    for row in rows:
+        if not asked and row.request and row.request.uses_tools:
+            asked = True
+            try:
+                Dialect.of(_template_of(model, store)).require_calls()
+            except RequestError as error:
+                logger.warning("Every row with tools will fail, from %r on. %s", row.id, error)
+        yield row
 
 
 def _template_of(model: str, store: str | None) -> ChatTemplate | None:

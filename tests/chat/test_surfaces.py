@@ -137,6 +137,19 @@ def test_a_job_warns_of_unasked_thinking_and_of_unread_variables(tiny_thinker, c
     assert unread.endswith("does not read 'thinkng'.")
 
 
+def test_a_plan_warns_once_of_rows_with_tools_that_cannot_be_called(
+    tiny_int8, tiny_thinker, tmp_path, caplog
+):
+    rows = [
+        {"messages": QUESTION},
+        *({"id": n, "messages": QUESTION, "tools": TOOLS} for n in "ab"),
+    ]
+    source = write_rows(tmp_path / "in.jsonl", rows)
+    for index, model in enumerate((tiny_thinker, tiny_int8)):
+        plan_job(order_for(source, model, tmp_path / str(index)))
+        assert caplog.text.count("Every row with tools will fail, from 'a' on") == index
+
+
 def test_a_rows_data_is_not_taken_for_labels_or_thinking(read):
     data = {"prompt": "Hi", "labels": [3, 4], "thinking": "Let me see."}
     plain, guided = read(data, data | {"guided_choice": ["a", "b"]})

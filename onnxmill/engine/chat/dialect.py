@@ -66,11 +66,15 @@ class Dialect:
     def render(self, chat: Chat, now: datetime, disguise: Disguise | None = None) -> str:
         return self.template.render(chat, now, disguise, self._with_tools_placed)
 
-    def _chat(self, request: Request) -> Chat:
-        if self._calls is None and request.uses_tools:
+    def require_calls(self) -> None:
+        if self._calls is None:
             reads_tools = "tools" in self.template.variables
             problem = "has a form of tool calls that we cannot read" if reads_tools else _NO_TOOLS
             raise _unsupported("tools", problem, _TOOL_MODELS)
+
+    def _chat(self, request: Request) -> Chat:
+        if request.uses_tools:
+            self.require_calls()
         variables: dict[str, Any] = {}
         if request.thinking is not None and self.switch:
             variables[self.switch] = request.thinking
