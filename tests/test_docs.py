@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 
+import openpyxl
 import pytest
 import yaml
 
@@ -56,6 +57,26 @@ def test_the_server_answers_its_pages_client(variables, tmp_path):
             assert ask.using({"http://127.0.0.1:8000/v1": url}).run(tmp_path, variables).stdout
         finally:
             server.kill()
+
+
+def test_the_tickets_are_scored_and_labelled(tiny_fp32, tiny_int8, prefect_api, tmp_path):
+    for artifact, name in ((tiny_int8, "smollm2-360m"), (tiny_fp32, "smollm2-1.7b")):
+        publish(tmp_path / "store", artifact, name)
+    (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+    evaluate, generate = blocks_left_to(__file__, "tickets.md")
+    for block in (evaluate, generate):
+        block.run(tmp_path, {"ONNXMILL_STORE": str(tmp_path / "store")})
+
+    given, labelled = (
+        list(openpyxl.load_workbook(tmp_path / name).active.values)
+        for name in ("examples/tickets.xlsx", "labelled/results.xlsx")
+    )
+    assert [row[:4] for row in labelled] == given
+    assert labelled[0][3:6] == ("team", "answer", "confidence")
+    assert {row[4] for row in labelled[1:]} <= {"billing", "bug", "other"}
+    scores = json.loads((tmp_path / "scores/evaluation.json").read_text())
+    right = sum(row[3] == row[4] for row in labelled[1:])
+    assert (scores["rows"], scores["models"][1]["score"]) == (36, pytest.approx(right / 36))
 
 
 def test_the_demo_shows_progress_and_answers(variables, tmp_path):
