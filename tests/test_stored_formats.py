@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import onnxmill
-from onnxmill.batch import blocks, plan
+from onnxmill.batch import plan
 from onnxmill.batch.job import JobIdentity
 from onnxmill.batch.status import job_status
 from onnxmill.config.recipe import load_recipe
@@ -141,7 +141,7 @@ def test_answers_to_rows_that_format_1_misread_go_to_no_other_row(stored, tmp_pa
     input = write_rows(tmp_path / "a.jsonl", [{"id": id, "prompt": id} for id in "ab"])
     order = order_for(input, "tiny", tmp_path / "out", store=str(stored / "store"), limit=1)
     with monkeypatch.context() as patch:
-        patch.setattr(blocks, "read_rows", lambda *given: list(read_rows(*given[:2]))[1:])
+        patch.setattr(plan, "read_rows", lambda *given: list(read_rows(*given[:2]))[1:])
         begin_as_format_1(order, monkeypatch)
     run_job(order)
     with pytest.raises(BadInputError, match="the rows that this release reads"):

@@ -89,6 +89,8 @@ def _bar_options(activity: str, progress: Progress, on_start: Callable[[], None]
         return {}
 
     class Relay(tqdm):
+        monitor_interval = 0  # or each such class leaves a thread behind
+
         def __init__(self, **options: Any) -> None:
             on_start()
             options |= {"file": io.StringIO(), "disable": False}

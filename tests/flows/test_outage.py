@@ -84,14 +84,23 @@ def test_a_run_outlasts_an_outage_and_the_loss_of_its_lease(
     assert run_with_a_slot(inbox_module.inbox, "outage", model="tiny", **places).is_completed()
 
 
+work = []  # A deployed flow must stand at the top of its module.
+
+
 @flow
 def somebody_elses():
-    wait_until(lambda: False, "Prefect to cancel the run", timeout=120)
+    work.pop()()
 
 
 def test_other_flows_are_still_cancelled_as_prefect_has_it(renewals):
-    renewals.down = True
+    def lose_the_server():
+        # No sooner: cancelled while it logs its start, this thread could keep the log's lock.
+        renewals.down = True
+        wait_until(lambda: False, "Prefect to cancel the run", timeout=120)
+
+    work.append(lose_the_server)
     assert run_with_a_slot(somebody_elses, "outage").is_crashed()
+    assert renewals.down
 
 
 def test_work_does_not_wait_for_a_progress_bar_that_is_stuck(monkeypatch):
