@@ -83,18 +83,18 @@ class Api:
         self.url = url
 
     def get(self, path):
-        return self._request("GET", path)
+        return self.request("GET", path).json()
 
     def post(self, path, **body):
-        return self._request("POST", path, body)
+        return self.request("POST", path, body).json()
 
-    def _request(self, method, path, body=None):
+    def request(self, method, path, body=None):
         def answer():
             """503 says that SQLite is locked. Prefect's own client tries again too."""
             reply = httpx.request(method, f"{self.url}/{path}", json=body, timeout=300)
             return reply.status_code != 503 and reply
 
-        return wait_until(answer, "the database").raise_for_status().json()
+        return wait_until(answer, "the database").raise_for_status()
 
     def deployment(self, name):
         return self.get(f"deployments/name/{name}")

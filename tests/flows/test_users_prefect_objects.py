@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 
-import httpx
 import pytest
 from prefect.blocks.webhook import Webhook
 
@@ -20,7 +19,7 @@ def api(prefect_api):
     def clear():
         for kind in ("automations", "deployments"):
             for each in api.post(f"{kind}/filter"):
-                httpx.delete(f"{api.url}/{kind}/{each['id']}", timeout=300).raise_for_status()
+                api.request("DELETE", f"{kind}/{each['id']}")
 
     clear()
     yield api
@@ -36,8 +35,8 @@ def deploy(folder, **keys):
 
 
 def add_schedule(api, name, cron, **keys):
-    url = f"{api.url}/deployments/{api.deployment(name)['id']}/schedules"
-    httpx.post(url, json=[{"schedule": {"cron": cron}, **keys}], timeout=300).raise_for_status()
+    path = f"deployments/{api.deployment(name)['id']}/schedules"
+    api.request("POST", path, [{"schedule": {"cron": cron}, **keys}])
 
 
 def crons(api, name):
@@ -82,7 +81,7 @@ def test_an_automation_is_updated_until_somebody_edits_it(api, caplog):
 
     edited = {key: ours[key] for key in ("name", "description", "trigger", "actions")}
     edited["trigger"]["within"] = 600
-    httpx.put(f"{api.url}/automations/{ours['id']}", json=edited, timeout=300).raise_for_status()
+    api.request("PUT", f"automations/{ours['id']}", edited)
     automations.install(None)
     assert [each["trigger"]["within"] for each in api.post("automations/filter")] == [600]
     assert "stays as it is" in caplog.text

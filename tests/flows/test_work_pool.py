@@ -7,7 +7,6 @@ import subprocess
 from datetime import timedelta
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import yaml
 
@@ -89,7 +88,7 @@ def test_installing_the_automations_again_changes_only_what_differs(api, webhook
     assert installed() == first
 
     alert = first["onnxmill: alert on failure"]["id"]
-    httpx.patch(f"{api.url}/automations/{alert}", json={"enabled": False}).raise_for_status()
+    api.request("PATCH", f"automations/{alert}", {"enabled": False})
     automations.install(webhook.url)
     assert [each["enabled"] for each in installed().values()] == [True, True]
 
