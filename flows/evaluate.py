@@ -12,19 +12,12 @@ from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import never
 from onnxmill.batch.summary import Summary
 from onnxmill.config.evaluate import EvaluateParameters
-from onnxmill.config.files import validated
-from onnxmill.config.job import JobParameters, with_line_breaks
+from onnxmill.config.job import JobParameters
 from onnxmill.evaluation.result import Evaluation
 from onnxmill.evaluation.wording import as_text
+from onnxmill.flows.job_parameters import job_parameters
 from onnxmill.flows.parameters import with_parameters
-from onnxmill.prompts.system_file import with_system_text
-from onnxmill.system.paths import default_store
-from onnxmill.tasks.common import (
-    completed,
-    require_lasting_paths,
-    run_progress,
-    with_failure_states,
-)
+from onnxmill.tasks.common import completed, run_progress, with_failure_states
 from onnxmill.tasks.evaluate import answer_with_source, load, plan_all, score
 from onnxmill.tasks.generate import answer, merge
 from onnxmill.tasks.generate_workers import Workers
@@ -35,14 +28,9 @@ logger = logging.getLogger(__name__)
 @flow(name="evaluate")
 @with_failure_states
 @with_parameters(EvaluateParameters, positional=("input", "model", "expected", "output", "store"))
-def evaluate(store: str | None, stop: list[str] | str | None, **given: Any) -> Evaluation:
+def evaluate(**given: Any) -> Evaluation:
     """Score models on a file with expected answers. Run it again with the same output to resume."""
-    places = {name: given[name] for name in ("input", "output", "system_file") if given[name]}
-    require_lasting_paths(store, **places)
-    stop = with_line_breaks(stop) if isinstance(stop, str) else stop
-    given |= {"store": store or default_store(), "stop": stop}
-    params = with_system_text(validated(EvaluateParameters, given, "evaluate"))
-
+    params = job_parameters(EvaluateParameters, given, "evaluate")
     plan = plan_all(params)
     with closing(Workers()) as workers:
         summaries = [_run(entry.job, job, workers) for entry, job in plan.jobs.values()]

@@ -10,17 +10,11 @@ from onnxmill.batch.preflight import require_shared
 from onnxmill.batch.runs import working_on
 from onnxmill.batch.shards import never
 from onnxmill.batch.summary import Summary
-from onnxmill.config.files import validated
-from onnxmill.config.job import DryRun, JobParameters, with_line_breaks
+from onnxmill.config.job import DryRun, JobParameters
+from onnxmill.flows.job_parameters import job_parameters
 from onnxmill.flows.parameters import with_parameters
-from onnxmill.prompts.system_file import with_system_text
 from onnxmill.system.paths import default_store
-from onnxmill.tasks.common import (
-    completed,
-    require_lasting_paths,
-    run_progress,
-    with_failure_states,
-)
+from onnxmill.tasks.common import completed, run_progress, with_failure_states
 from onnxmill.tasks.generate import answer, estimate, merge, plan
 from onnxmill.tasks.generate_workers import Workers
 
@@ -28,18 +22,11 @@ from onnxmill.tasks.generate_workers import Workers
 @flow(name="generate")
 @with_failure_states
 @with_parameters(JobParameters, DryRun, positional=("input", "model", "output", "store"))
-def generate(
-    store: str | None, stop: list[str] | str | None, dry_run: bool, **given: Any
-) -> Summary | Estimate:
+def generate(dry_run: bool, **given: Any) -> Summary | Estimate:
     """Answer a file or a folder of prompts. Run it again with the same output to resume."""
-    places = {name: given[name] for name in ("input", "output")}
-    message = {"system_file": given["system_file"]} if given["system_file"] else {}
-    require_lasting_paths(store, **places, **message)
-    store = store or default_store()
-    stop = with_line_breaks(stop) if isinstance(stop, str) else stop  # as in -p stop='\n'
-    params = validated(JobParameters, given | {"store": store, "stop": stop}, "generate")
-    params = with_system_text(params)
-    require_shared(params, **places, store=store)
+    params = job_parameters(JobParameters, given, "generate")
+    store = params.store or default_store()
+    require_shared(params, input=params.input, output=params.output, store=store)
     if dry_run:
         estimated = estimate(params)
         return completed(estimated, estimated.text())

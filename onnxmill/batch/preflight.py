@@ -42,10 +42,10 @@ def check_job(params: JobParameters) -> None:
 def _check_parameters(params: JobParameters) -> None:
     """The mistakes that show without reading anything."""
     RequestMaker(params.settings)
-    refuse_output_in_input(params.input, params.output, params.format)
+    _refuse_output_in_input(params.input, params.output, params.format)
 
 
-def refuse_output_in_input(input: str, output: str, format: Format = "jsonl") -> None:
+def _refuse_output_in_input(input: str, output: str, format: Format) -> None:
     if is_on_hub(input):
         return
     folder, pattern = split_pattern(input)

@@ -24,6 +24,11 @@ class GateTask(JobSettings):
     limit: int | None = Field(None, ge=1, description="Score only the first N rows.")
     temperature: float = Field(0.0, description="0 is greedy. From 0 to 2.")
 
+    @property
+    def judged_by(self) -> dict[str, Any]:
+        """The keys that its result repeats."""
+        return self.model_dump(include={"name", "metric", "min_score", "max_drop"})
+
     @model_validator(mode="before")
     @classmethod
     def _named_after_its_file(cls, keys: Any) -> Any:

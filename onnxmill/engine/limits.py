@@ -177,8 +177,12 @@ def context_bytes(spec: ModelSpec) -> int:
 
 
 def cached_bytes(spec: ModelSpec) -> int:
-    values = 2 * sum(heads * size for heads, size in spec.kv_shapes.values())
-    return max(values, 1) * np.dtype(spec.kv_type).itemsize
+    return cached_values(spec) * np.dtype(spec.kv_type).itemsize
+
+
+def cached_values(spec: ModelSpec) -> int:
+    """A token's keys and values in all layers. At least 1, since callers divide by it."""
+    return max(2 * sum(heads * size for heads, size in spec.kv_shapes.values()), 1)
 
 
 def _state_bytes(spec: ModelSpec, page_bytes: int | None) -> int:

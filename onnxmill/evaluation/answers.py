@@ -38,14 +38,10 @@ class Answer:
         return cls(attempts, confidence=probabilities.get(attempts[0].text))
 
     @classmethod
-    def of_completion(cls, completion: Completion) -> Self:
-        return cls.of_body(completion.body("", "", 0))
-
-    @classmethod
     def of_outcome(cls, outcome: Completion | RequestError) -> Self:
         if isinstance(outcome, RequestError):
             return cls(error=str(outcome))
-        return cls.of_completion(outcome)
+        return cls.of_body(outcome.body("", "", 0))
 
     @property
     def text(self) -> str:

@@ -91,7 +91,7 @@ def _result(task: ReadTask, ours: list[Answer], theirs: list[Answer]) -> TaskRes
         missed.sort(key=gains.__getitem__)  # What the export has lost comes first.
     errors = [f"{q.where}: {a.error}" for q, a in zip(questions, ours, strict=True) if a.error]
     return TaskResult(
-        **task.keys.model_dump(include={"name", "metric", "min_score", "max_drop"}),
+        **task.keys.judged_by,
         rows=len(scores),
         score=fmean(scores),
         interval=interval(scores),

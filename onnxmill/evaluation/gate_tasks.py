@@ -32,8 +32,9 @@ class ReadTask:
 
     def identity(self) -> dict[str, object]:
         """All that decides its result: the rows themselves, and not the place of their file."""
-        judged_by = self.keys.model_dump(include={"name", "metric", "min_score", "max_drop"})
-        return judged_by | {"rows": [repr((one.request, one.cell)) for one in self.questions]}
+        return self.keys.judged_by | {
+            "rows": [repr((one.request, one.cell)) for one in self.questions]
+        }
 
 
 def read_tasks(settings: GateSettings) -> list[ReadTask]:

@@ -26,10 +26,9 @@ from onnxmill.evaluation.folder import EvaluationFolder
 from onnxmill.evaluation.result import Contestant
 from onnxmill.kernels.library import KernelsUnavailable
 from onnxmill.progress import Progress
-from onnxmill.prompts.files import InputFile
 from onnxmill.store import Storage, open_storage
 from onnxmill.store.cache import identify_model, manifest_of
-from onnxmill.store.manifest import Manifest
+from onnxmill.store.manifest import FileDigest, Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +124,7 @@ def read_answers(summary: Summary) -> Iterator[Answer]:
 
 
 def _lines(storage: Storage, name: str, sha256: str) -> Iterator[bytes]:
-    if InputFile(storage, name).hashed().sha256 != sha256:
+    if FileDigest.of(storage, name).sha256 != sha256:
         raise BadInputError(
             f"{storage.uri(name)} was edited, so it is no longer the model's answers. "
             "Move its folder away, and the model will answer again."

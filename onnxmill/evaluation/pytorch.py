@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onnxmill.artifact import ModelSpec
 from onnxmill.engine.generation import Generation, Outcome
-from onnxmill.engine.limits import BatchLimits
+from onnxmill.engine.limits import BatchLimits, cached_values
 from onnxmill.engine.request import Request
 from onnxmill.engine.scheduler import Scheduler
 from onnxmill.engine.tokens.tokenizer import Tokenizer
@@ -69,12 +69,12 @@ def _answer(
 
 
 def _limits(spec: ModelSpec, cache_bytes: int) -> BatchLimits:
-    token_floats = 2 * sum(heads * size for heads, size in spec.kv_shapes.values())
+    token_floats = cached_values(spec)
     state_floats = sum(map(math.prod, spec.state_shapes.values()))
     return BatchLimits(
         max_slots=_SLOTS,
-        cache_tokens=cache_bytes // (4 * max(token_floats, 1)),
+        cache_tokens=cache_bytes // (4 * token_floats),
         chunk_size=_PROMPT_TOKENS,
         rope_switch=spec.rope_switch,
-        state_tokens=state_floats // max(token_floats, 1),
+        state_tokens=state_floats // token_floats,
     )

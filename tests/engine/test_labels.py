@@ -14,7 +14,7 @@ from onnxmill.engine.prompt import encode_prompts
 from onnxmill.engine.request import RequestError, parse_request
 from onnxmill.engine.runners.paged import PagedRunner
 from tests.support.jobs import order_for, outcomes, run_job, write_rows
-from tests.support.models import EOS, ROPE_SWITCH, build, tiny_model
+from tests.support.models import EOS, ROPE_SWITCH, tiny_model
 
 # Some share a start, and some are the start of others.
 LABELS = ["bug", "bug report", "bug fix", "billing", "b", "other", "ünïcode"]
@@ -28,21 +28,6 @@ PROMPTS += [random.Random(n).choices(range(20, 200), k=ROPE_SWITCH + n) for n in
 )
 def source(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("labels") / "source", request.param)
-
-
-@pytest.fixture(scope="module")
-def fp32(source):
-    return build(source, source.with_name("fp32"), "fp32")
-
-
-@pytest.fixture(scope="module")
-def int8(source):
-    return build(source, source.with_name("int8"), "int8")
-
-
-@pytest.fixture(params=["onnxmill", "stock"])
-def kernels(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from onnxmill.engine.request import parse_request
 from onnxmill.engine.runners.stateful import StatefulRunner
 from tests.engine.test_determinism import record
 from tests.support.jobs import order_for, outcomes, run_job, write_rows
-from tests.support.models import build, tiny_model
+from tests.support.models import tiny_model
 
 SYSTEM = random.Random(0).choices(range(20, 200), k=300)
 
@@ -23,22 +23,6 @@ SYSTEM = random.Random(0).choices(range(20, 200), k=300)
 @pytest.fixture(scope="module", params=["Qwen3.5-27B", "LFM2-1.2B"])
 def source(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("states") / "source", request.param)
-
-
-@pytest.fixture(scope="module")
-def int8(source):
-    """At int8, a value that was computed another way soon changes the text."""
-    return build(source, source.with_name("int8"), "int8")
-
-
-@pytest.fixture(scope="module")
-def fp32(source):
-    return build(source, source.with_name("fp32"), "fp32")
-
-
-@pytest.fixture(params=["onnxmill", "stock"])
-def kernels(request):
-    return request.param
 
 
 @pytest.fixture
