@@ -8,6 +8,9 @@ A piece takes only the inputs that it reads, of these:
     routed                         the weighted sum of each token's experts
 """
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -24,6 +27,8 @@ from onnxmill.graph.tape import Tape
 _INT64 = ir.DataType.INT64
 NEXT = "next_"  # starts the name of each output
 
+MakeProducts: TypeAlias = Callable[[Tape], Products]
+
 
 def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
     """`input_ids` to `hidden` and `x`."""
@@ -32,12 +37,14 @@ def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Mode
     return piece.model(hidden=stream.hidden, x=stream.x)
 
 
-def step_graph(architecture: Architecture, weights: WeightIndex, step: LayerStep) -> ir.Model:
+def step_graph(
+    architecture: Architecture, weights: WeightIndex, products: MakeProducts, step: LayerStep
+) -> ir.Model:
     """To `hidden`, `x` and whatever else the step leaves for later ones, each under its name.
 
     The experts' step starts from `routed`, so that no graph needs all of their weights.
     """
-    piece = _Piece(architecture, weights)
+    piece = _Piece(architecture, weights, products)
     decoder, first = piece.decoder, piece.stream()
     if step.role == "experts":
         stream = decoder.after_experts(step.layer, first, piece.input("routed"))
@@ -59,13 +66,17 @@ def routing_graph(architecture: Architecture, weights: WeightIndex, layer: int) 
 
 
 def expert_graph(
-    architecture: Architecture, weights: WeightIndex, layer: int, whole: bool
+    architecture: Architecture,
+    weights: WeightIndex,
+    products: MakeProducts,
+    layer: int,
+    whole: bool,
 ) -> ir.Model:
     """`x` through one expert, whose matrices and biases have the names of the stacks.
 
     Unless `whole`, it stops at what `down` multiplies.
     """
-    piece = _Piece(architecture, weights)
+    piece = _Piece(architecture, weights, products)
     decoder, name = piece.decoder, f"layers.{layer}.experts"
     gate, up = (decoder.linear(f"{name}.{role}", piece.input("x")) for role in ("gate", "up"))
     x = decoder.gated(ExpertBranch(decoder, layer).experts.each, gate, up)
@@ -89,9 +100,11 @@ def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
 
 
 class _Piece:
-    def __init__(self, architecture: Architecture, weights: WeightIndex) -> None:
+    def __init__(
+        self, architecture: Architecture, weights: WeightIndex, products: MakeProducts = Products
+    ) -> None:
         tape = Tape()
-        self.decoder = Decoder(tape, architecture, weights, Products(tape), self._attend)
+        self.decoder = Decoder(tape, architecture, weights, products(tape), self._attend)
         self.seen: dict[str, ir.Value] = {}  # what attention was given
         self._inputs: dict[str, ir.Value] = {}
 

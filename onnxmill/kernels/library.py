@@ -43,6 +43,14 @@ def load_library(target: str | None = None) -> Library:
     return Library(LIBRARY, functions, targets, target)
 
 
+def usable_library() -> Library | None:
+    """For work that only goes faster with it."""
+    try:
+        return load_library()
+    except KernelsUnavailable:
+        return None
+
+
 @cache
 def _open(path: Path) -> tuple[ctypes.CDLL, dict[str, int]]:
     number, pointer = ctypes.c_int64, ctypes.c_void_p

@@ -1,13 +1,14 @@
 """Asymmetric rounding in short blocks along each row, packed as `MatMulNBits` reads it."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxmill.quantize.rotation import Floats, rotate
 
-_LARGEST_SCALE = 255
+LARGEST_SCALE = 255
 _SMALLEST_UNIT = 1e-30  # keeps a row of zeros from dividing by zero
 
 
@@ -31,6 +32,11 @@ class Blocks(NamedTuple):
     zeros: NDArray[np.uint8]  # [outputs, blocks]
     scales: NDArray[np.uint8]  # [outputs, blocks]
     units: Floats  # [outputs, 1]
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        """One part's outputs after another's."""
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def values(self) -> Floats:
         """The rotated weights, [outputs, inputs]."""
@@ -58,12 +64,12 @@ def span(blocks: Floats, axis: int) -> tuple[Floats, Floats]:
 
 
 def unit_for(widest_step: Floats) -> Floats:
-    return np.maximum(widest_step / _LARGEST_SCALE, _SMALLEST_UNIT).astype(np.float32)
+    return np.maximum(widest_step / LARGEST_SCALE, _SMALLEST_UNIT).astype(np.float32)
 
 
 def scales_for(steps: Floats, units: Floats) -> Floats:
     """Whole numbers. Rounding down would clip a block's extremes."""
-    scales: Floats = np.clip(np.ceil(steps / units), 1, _LARGEST_SCALE)
+    scales: Floats = np.clip(np.ceil(steps / units), 1, LARGEST_SCALE)
     return scales
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from onnxmill.quantize.blocks import Blocks, BlockScheme, scales_for, span, unit_for
+from onnxmill.quantize.refinement import refine
 from onnxmill.quantize.rotation import Floats, hadamard, rotate
 
 # Other text has other correlations between the inputs, so the measured ones are discounted.
@@ -63,27 +64,34 @@ def factor(moments: Floats) -> Factor:
     raise ValueError("these are not the second moments of any inputs")
 
 
-def quantize_gptq(weight: Floats, inputs: Factor, scheme: BlockScheme) -> Blocks:
-    """Rotate and round [outputs, inputs]. Each block keeps the best of several steps."""
-    # How many levels the block's span is stretched over. Past the top, its extremes are clipped.
-    least, count = (-2.6, _CANDIDATES_IF_SHORT) if scheme.block_size < 32 else (-1.5, _CANDIDATES)
-    levels = scheme.top + np.linspace(least, 2.1, count, dtype=np.float32)[:, None]
-    parts = [
-        _round_outputs(np.ascontiguousarray(rows[:, inputs.order].T), inputs.upper, scheme, levels)
+def quantize_gptq(
+    weight: Floats, inputs: Factor, scheme: BlockScheme, draft: bool = False
+) -> Blocks:
+    """Rotate and round [outputs, inputs]. Each block keeps the best of several steps, and a second
+    sweep refines them. A `draft` does neither, and with 8 bits neither would be noticed."""
+    draft = draft or scheme.bits == 8
+    codes, zeros, scales, units = Blocks.joined(
+        _round_outputs(rows.T[inputs.order], inputs.upper, scheme, draft)
         for rows in map(rotate, np.array_split(weight, -(-len(weight) // _OUTPUTS_AT_ONCE)))
-    ]
-    codes, zeros, scales, units = map(np.concatenate, zip(*parts, strict=True))
+    )
     home = np.argsort(inputs.order[:: scheme.block_size])
     return Blocks(codes[:, home], zeros[:, home], scales[:, home], units)
 
 
-def _round_outputs(weights: Floats, upper: Floats, scheme: BlockScheme, levels: Floats) -> Blocks:
+def _candidate_levels(scheme: BlockScheme) -> Floats:
+    """How many levels a block's span may be stretched over. Past the top, it is clipped."""
+    least, count = (-2.6, _CANDIDATES_IF_SHORT) if scheme.block_size < 32 else (-1.5, _CANDIDATES)
+    return scheme.top + np.linspace(least, 2.1, count, dtype=np.float32)[:, None]
+
+
+def _round_outputs(weights: Floats, upper: Floats, scheme: BlockScheme, draft: bool) -> Blocks:
+    levels = np.full((1, 1), scheme.top, np.float32) if draft else _candidate_levels(scheme)
     (width, outputs), size = weights.shape, scheme.block_size
     low, high = span(weights.reshape(-1, size, outputs), axis=1)
     units = unit_for(_STEP_HEADROOM * (high - low).max(axis=0) / scheme.top)
     codes = np.empty((width // size, size, outputs), np.uint8)
     zeros, scales = np.empty((2, width // size, outputs), np.uint8)
-    errors = np.empty_like(weights)
+    errors, misses = np.empty((2, width, outputs), np.float32)  # e, and Rᵀ e
 
     for number, start in enumerate(range(0, width, size)):
         block, panel = slice(start, start + size), start - start % _PANEL
@@ -98,7 +106,11 @@ def _round_outputs(weights: Floats, upper: Floats, scheme: BlockScheme, levels: 
         )
         codes[number] = centred + zeros[number]
         errors[block] = weights[block] - centred * (scales[number] * units)
-    return Blocks(codes.transpose(2, 0, 1), zeros.T, scales.T, units[:, None])
+        misses[block] = pushed + upper[block, block].T @ errors[block]
+    blocks = Blocks(codes.transpose(2, 0, 1), zeros.T, scales.T, units[:, None])
+    if not draft:
+        refine(blocks, misses, upper, scheme.top)
+    return blocks
 
 
 def _round_block(

@@ -37,7 +37,9 @@ def score_moments(query: Floats, key: Floats, frequencies: Sequence[float]) -> F
     return np.concatenate([np.repeat(keys, group, axis=0), by_group])
 
 
-def quantize_heads(weight: Floats, inputs: Factor, scheme: BlockScheme, moments: Floats) -> Blocks:
+def quantize_heads(
+    weight: Floats, inputs: Factor, scheme: BlockScheme, moments: Floats, draft: bool = False
+) -> Blocks:
     """As `quantize_gptq`. The first outputs are the heads that `moments` describes."""
     heads, size, _ = moments.shape
     # The rows that matter most go first, with the most left to help them.
@@ -46,17 +48,17 @@ def quantize_heads(weight: Floats, inputs: Factor, scheme: BlockScheme, moments:
     rows = order + size * np.arange(heads)[:, None]  # of `weight`
 
     errors = np.empty((heads, size, weight.shape[1]), np.float32)
-    parts, places = [quantize_gptq(weight[rows.size :], inputs, scheme)], []
+    parts, places = [quantize_gptq(weight[rows.size :], inputs, scheme, draft)], []
     for start in range(0, size, count := -(-size // _ROUNDS)):
         now = slice(start, start + count)
         shares = upper[:, :start, now] @ np.linalg.inv(upper[:, now, now])
         exact = weight[rows[:, now]]
         wanted = exact + shares.mT @ errors[:, :start]
-        parts.append(quantize_gptq(np.concatenate(wanted), inputs, scheme))
+        parts.append(quantize_gptq(np.concatenate(wanted), inputs, scheme, draft))
         errors[:, now] = exact - rotate(parts[-1].values()).reshape(exact.shape)
         places.append(rows[:, now].ravel())
     home = np.argsort(np.concatenate([np.arange(rows.size, len(weight)), *places]))
-    return Blocks._make(np.concatenate(arrays)[home] for arrays in zip(*parts, strict=True))
+    return Blocks._make(array[home] for array in Blocks.joined(parts))
 
 
 def _upper(moments: Floats) -> Floats:

@@ -5,6 +5,7 @@ import onnxruntime as ort
 
 import onnxmill
 from onnxmill.artifact import GENAI_GRAPH, LOGITS_GRAPH, ModelSpec
+from onnxmill.quantize.rotation import rotate
 from tests.support.models import tiny_model
 from tests.support.patching import apply_patches
 from tests.support.remote_model import patched_remote_model
@@ -88,3 +89,9 @@ def cached_logits(artifact, rows, decoded=3):
             start = end
 
     return [np.concatenate(list(run(row))) for row in rows]
+
+
+def matrix_of(rounded):
+    """The weights that a calibrated matrix stands for."""
+    rows = rotate(rounded.blocks.values())
+    return rows if rounded.balance is None else rows * rounded.balance

@@ -26,7 +26,7 @@ from onnxmill.exporting.native.calibration import int4, workbench
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.fitting import fit_head, fit_step
 from onnxmill.exporting.native.calibration.int4 import Int4Build
-from onnxmill.exporting.native.calibration.sensitivity import measure_losses
+from onnxmill.exporting.native.calibration.sensitivity import capped_mean, measure_losses
 from onnxmill.exporting.native.calibration.text import starting_prompts, write_text
 from onnxmill.exporting.native.schemes import finer_schemes
 from onnxmill.exporting.plan import read_prompts
@@ -42,6 +42,7 @@ from onnxmill.system.resources import parse_size
 from tests.export.running import (
     cached_logits,
     engine_logits,
+    matrix_of,
     mean_kl,
     padded_logits,
     random_rows,
@@ -161,7 +162,7 @@ def test_an_attention_sinks_drift_does_not_spoil_a_matrix_for_other_tokens(tiny_
         streams = ([workbench.Batch(one, x, {})] for one in (ours, exact))
         schemes = int4.layer_schemes(exported)
         rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), *streams)[name]
-        return np.linalg.norm(np.concatenate([*rounded.rows()]) - weight)
+        return np.linalg.norm(matrix_of(rounded) - weight)
 
     assert error(sink_size=600) < 1.05 * error(sink_size=1)
 
@@ -179,7 +180,7 @@ def test_a_few_tokens_with_a_large_drift_do_not_spoil_a_matrix(tiny_source, tmp_
         streams = ([workbench.Batch(one, x, {})] for one in (hidden + drift, np.ones_like(drift)))
         schemes = int4.layer_schemes(exported)
         rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), *streams)[name]
-        return np.linalg.norm(np.concatenate([*rounded.rows()]) - weight)
+        return np.linalg.norm(matrix_of(rounded) - weight)
 
     assert error(times=100) < 1.05 * error(times=0)
 
@@ -221,7 +222,7 @@ def test_the_head_is_rounded_for_what_it_multiplies(tiny_source, tmp_path):
     plain = fitted._replace(blocks=quantize_blocks(table, BlockScheme(8, 32)))
 
     def error(rounded):
-        return np.mean((unseen @ (np.concatenate([*rounded.rows()]) - table).T) ** 2)
+        return np.mean((unseen @ (matrix_of(rounded) - table).T) ** 2)
 
     assert error(fitted) < error(plain) / 3
 
@@ -257,7 +258,7 @@ def test_an_interrupted_measure_of_sensitivity_resumes(tmp_path, method):
         if activity == "Measuring sensitivity" and done >= 2:
             raise KeyboardInterrupt
 
-    source = tiny_model(tmp_path / "source", num_hidden_layers=3)
+    source = tiny_model(tmp_path / "source", num_hidden_layers=5)  # It stops within a span.
     chosen, seen = plan(source, method=method, tokens=1), []
     chosen = replace(chosen, max_size=smallest_size(chosen) + 30_000)
     with pytest.raises(KeyboardInterrupt):
@@ -271,12 +272,37 @@ def test_an_interrupted_measure_of_sensitivity_resumes(tmp_path, method):
     assert (resumed / WEIGHTS).read_bytes() == (whole / WEIGHTS).read_bytes()
 
 
-def test_calibration_text_owes_nothing_to_the_kernel_library(tiny_int8, caplog):
-    prompts = starting_prompts(CalibrationSettings(), [])
-    text = write_text(tiny_int8, prompts, 512, 0, silent)
+def test_calibration_is_as_good_without_the_kernel_library(
+    tiny_source, tiny_fp32, tmp_path, caplog
+):
     with without_library():
-        assert write_text(tiny_int8, prompts, 512, 0, silent) == text
+        stock = made(plan(tiny_source), tmp_path / "stock")
     assert "stock operators" not in caplog.text
+    exact, artifacts = (
+        padded_logits(tiny_fp32, ROWS, "right"),
+        (stock, made(plan(tiny_source), tmp_path)),
+    )
+    without, usual = (mean_kl(exact, padded_logits(one, ROWS, "right")) for one in artifacts)
+    assert without == pytest.approx(usual, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5-0.5B", "gpt-oss-20b"])
+def test_quick_steps_are_far_closer_to_the_plain_ones_than_4_bits_are_to_floats(tmp_path, name):
+    exported = native.export(tiny_model(tmp_path / "source", name))
+    schemes = int4.layer_schemes(exported)
+    with workbench.open_workbench(exported, tmp_path) as bench:
+        batches = bench.embed(np.array(ROWS[:1]))
+
+        def after(step, roundings, quick):
+            bench.advance(step, moved := list(batches), roundings, quick)
+            return moved[0].x
+
+        for step in layer_steps(exported.architecture):
+            exact, rounded = after(step, {}, False), after(step, schemes, False)
+            room = np.linalg.norm(rounded - exact) / 4
+            assert 0 < np.linalg.norm(after(step, {}, True) - exact) < room
+            assert 0 < np.linalg.norm(after(step, schemes, True) - rounded) < room
+            bench.advance(step, batches)
 
 
 def smallest_size(chosen):
@@ -312,9 +338,12 @@ def test_a_budget_covers_experts_and_the_matrices_that_stay_in_float(tmp_path):
     assert mean_kl(exact, budgeted) < 0.5 * mean_kl(exact, plain)
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "gemma-2-2b-it"])
-def test_each_loss_is_near_the_kl_of_rounding_that_matrix_alone(tmp_path, name):
-    exported = native.export(tiny_model(tmp_path / "source", name, num_hidden_layers=2))
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("SmolLM2-135M-Instruct", 2), ("SmolLM2-135M-Instruct", 5), ("gemma-2-2b-it", 2)],
+)
+def test_each_loss_is_near_the_kl_of_rounding_that_matrix_alone(tmp_path, name, layers):
+    exported = native.export(tiny_model(tmp_path / "source", name, num_hidden_layers=layers))
     rows, schemes = np.array(random_rows(*[128] * 8)), int4.layer_schemes(exported)
     with workbench.open_workbench(exported, tmp_path) as bench:
 
@@ -330,6 +359,11 @@ def test_each_loss_is_near_the_kl_of_rounding_that_matrix_alone(tmp_path, name):
 
     assert max(alone.values()) > 4 * min(alone.values())
     assert losses == pytest.approx(alone, rel=0.4)
+
+
+def test_one_wild_token_does_not_decide_a_loss():
+    usual = np.random.default_rng(0).exponential(0.003, 255)
+    assert capped_mean(np.append(usual, 1.4)) == pytest.approx(usual.mean(), rel=0.15)
 
 
 def test_no_bytes_go_to_a_layer_that_changes_nothing(tmp_path):

@@ -27,6 +27,7 @@ from onnxmill.graph.steps import LayerStep
 from onnxmill.graph.tape import Tape
 from onnxmill.quantize.blocks import quantize_blocks
 from onnxmill.quantize.rotation import rotate
+from tests.export.running import matrix_of
 from tests.export.test_quantize import correlated_inputs
 from tests.support.models import build, tiny_model
 
@@ -149,11 +150,11 @@ def test_experts_that_the_text_seldom_or_never_reaches_are_rounded_well(tmp_path
 
     def errors(expert, rounded):
         """Of each matrix's outputs, as a share of those that plain rounding has."""
-        [inner] = bench.through_expert(STEP, expert, [unseen], {}, in_int8=False, whole=False)
+        [inner] = bench.through_expert(STEP, expert, [unseen], {}, quick=False, whole=False)
         for name, x in ((gate, unseen), (up, unseen), (down, inner)):
             weight = exported.experts(name)[expert].read()
             plain = rotate(quantize_blocks(weight, schemes[name]).values())
-            ours = np.concatenate(list(rounded[name].rows()))
+            ours = matrix_of(rounded[name])
             yield np.mean((x @ (ours - weight).T) ** 2) / np.mean((x @ (plain - weight).T) ** 2)
 
     def fitted():

@@ -1,5 +1,7 @@
 """Properties of the rotation and of rounding."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from onnxmill.quantize.blocks import BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.heads import quantize_heads, score_moments
 from onnxmill.quantize.int8 import quantize_int8
+from onnxmill.quantize.refinement import refine
 from onnxmill.quantize.rotation import rotate, turned
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -91,6 +94,38 @@ def test_gptq_stays_in_range_and_close_with_too_few_inputs_or_none(weight, bits,
     assert max(blocks.codes.max(), blocks.zeros.max()) < 2**bits
     assert not blocks.values()[0].any()
     assert np.linalg.norm(blocks.values() - rotate(weight)) < 4 / 2**bits * np.linalg.norm(weight)
+
+
+@settings(seeded, max_examples=12)
+@given(st.integers(0, 2**32), st.sampled_from([48, 96, 320]), st.sampled_from([16, 32]))
+def test_refining_lowers_the_error_and_raises_no_outputs(seed, width, block_size):
+    random, scheme = np.random.default_rng(seed), BlockScheme(4, math.gcd(width, block_size))
+    weight = random.normal(size=(64, width)).astype(np.float32)
+    x = correlated_inputs(random, width)
+    upper, blocks = factor(x.T @ x).upper, quantize_blocks(weight, scheme)
+
+    def misses():
+        return upper.T @ (rotate(weight) - blocks.values()).T
+
+    before = np.square(misses()).sum(axis=0)
+    refine(blocks, misses(), upper, scheme.top)
+    after = np.square(misses()).sum(axis=0)
+    assert (after <= before * 1.0001).all() and after.sum() < 0.9 * before.sum()
+    assert blocks.codes.max() <= scheme.top and blocks.scales.min() >= 1
+
+
+def test_gptq_gains_by_its_search_and_again_by_its_second_sweep(monkeypatch):
+    random = np.random.default_rng(0)
+    weight, x = random.normal(size=(256, 320)).astype(np.float32), correlated_inputs(random, 320)
+    inputs = factor(x.T @ x)
+
+    def error(draft=False):
+        blocks = quantize_gptq(weight, inputs, BlockScheme(4, 32), draft)
+        return np.square((rotate(weight) - blocks.values())[:, inputs.order] @ inputs.upper).sum()
+
+    refined = error()
+    monkeypatch.setattr("onnxmill.quantize.gptq.refine", lambda *_: None)
+    assert refined < 0.99 * error() < 0.9 * error(draft=True)
 
 
 def test_solving_undoes_the_damped_moments():

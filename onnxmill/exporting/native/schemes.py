@@ -53,8 +53,12 @@ def block_scheme(name: str, width: int) -> BlockScheme:
         )
     # An error in a token table reaches the logits undiluted.
     if is_token_table(name):
-        return BlockScheme(bits=8, block_size=math.gcd(width, 64))
+        return widest_scheme(width)
     return BlockScheme(bits=4, block_size=math.gcd(width, 32))
+
+
+def widest_scheme(width: int) -> BlockScheme:
+    return BlockScheme(bits=8, block_size=math.gcd(width, max(BLOCK_SIZES)))
 
 
 def finer_schemes(architecture: Architecture, shapes: Shapes) -> dict[str, BlockScheme]:
@@ -67,7 +71,7 @@ def finer_schemes(architecture: Architecture, shapes: Shapes) -> dict[str, Block
     ends = (0, *range(len(layers) - len(layers) // 8, last))
     short = {f"layers.{number}.down": BlockScheme(4, min(BLOCK_SIZES)) for number in ends}
     wide = (f"layers.{last}.up", f"layers.{last}.down")
-    return short | {name: BlockScheme(8, math.gcd(shapes[name][1], 64)) for name in wide}
+    return short | {name: widest_scheme(shapes[name][1]) for name in wide}
 
 
 def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:

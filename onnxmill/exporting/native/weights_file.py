@@ -1,6 +1,6 @@
 """Streams encoded weights into `weights.data`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from io import BytesIO
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -24,10 +24,8 @@ from onnxmill.graph.index import (
 )
 from onnxmill.quantize.blocks import Blocks, BlockScheme, pack, quantize_blocks
 from onnxmill.quantize.int8 import Carries, quantize_int8
-from onnxmill.quantize.rotation import rotate
 
 ALIGNMENT = 64  # kernels read the mapped file with vector loads
-_ROWS_AT_ONCE = 256
 
 
 class Rounded(NamedTuple):
@@ -36,13 +34,6 @@ class Rounded(NamedTuple):
     blocks: Blocks
     bits: int
     balance: NDArray[np.float32] | None  # [inputs], each value exact in float16
-
-    def rows(self) -> Iterator[NDArray[np.float32]]:
-        """The matrix that this stands for, some outputs at a time."""
-        for start in range(0, len(self.blocks.codes), _ROWS_AT_ONCE):
-            part = Blocks._make(array[start : start + _ROWS_AT_ONCE] for array in self.blocks)
-            rows = rotate(part.values())
-            yield rows if self.balance is None else rows * self.balance
 
 
 # How to round a matrix, or the matrix as calibration rounded it
@@ -67,9 +58,9 @@ class WeightsWriter:
             parts = [quantize_blocks(rows, scheme) for rows in weight.blocks()]
             return self._blocks(name, parts, scheme.bits)
         if isinstance(scheme, Carries):
-            return self.int8_matrix(name, weight.shape, weight.blocks(), scheme)
+            return self._int8(name, weight, scheme)
         if scheme == "int8":
-            return self.int8_matrix(name, weight.shape, weight.blocks())
+            return self._int8(name, weight)
         return FloatMatrix(self.floats(name, weight.blocks(), half=scheme == "fp16"))
 
     def experts(
@@ -94,18 +85,12 @@ class WeightsWriter:
     def floats(self, name: str, blocks: Iterable[NDArray[np.float32]], half: bool) -> StoredTensor:
         return self._write(name, (_halve(name, block) if half else block for block in blocks))
 
-    def int8_matrix(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        blocks: Iterable[NDArray[np.float32]],
-        carries: Carries | None = None,
-    ) -> Int8Matrix:
+    def _int8(self, name: str, weight: Weight, carries: Carries | None = None) -> Int8Matrix:
         # The kernel wants [inputs, outputs], so the codes gather in memory, at a byte each.
-        outputs, inputs = shape
+        outputs, inputs = weight.shape
         codes, scales = np.empty((inputs, outputs), np.int8), np.empty(outputs, np.float32)
         done = 0
-        for block in blocks:
+        for block in weight.blocks():
             rows = slice(done, done + len(block))
             codes[:, rows], scales[rows] = quantize_int8(block, carries)
             done = rows.stop

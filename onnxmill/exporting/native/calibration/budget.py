@@ -17,6 +17,7 @@ from onnxmill.exporting.native.schemes import (
     is_stack,
     is_token_table,
     stored_bytes,
+    widest_scheme,
 )
 from onnxmill.exporting.native.weights_file import ALIGNMENT
 from onnxmill.families.architecture import Architecture
@@ -87,7 +88,7 @@ class Budget:
 def _sizes(shape: tuple[int, ...]) -> dict[BlockScheme, int]:
     """A matrix's bytes in each scheme that it can have."""
     blocks = [size for size in BLOCK_SIZES if shape[1] % size == 0]
-    schemes = [*(BlockScheme(4, size) for size in blocks), BlockScheme(8, max(blocks))]
+    schemes = [*(BlockScheme(4, size) for size in blocks), widest_scheme(shape[1])]
     return {scheme: stored_bytes(shape, scheme) for scheme in schemes}
 
 

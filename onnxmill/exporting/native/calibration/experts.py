@@ -28,6 +28,7 @@ def fit_experts(
     step: LayerStep,
     schemes: Mapping[str, BlockScheme],
     inputs: list[Batch],
+    draft: bool = False,
 ) -> Iterator[dict[str, Rounded]]:
     """Each expert's matrices, by the names of their stacks."""
     gate, up, down = step.matrices
@@ -50,14 +51,14 @@ def fit_experts(
     def fit(name: str, expert: int, moments: Factor, balance: Floats | None) -> Rounded:
         weight, scheme = stacks[name][expert].read(), schemes[name]
         balanced = weight if balance is None else weight / balance
-        return Rounded(quantize_gptq(balanced, moments, scheme), scheme.bits, balance)
+        return Rounded(quantize_gptq(balanced, moments, scheme, draft), scheme.bits, balance)
 
     for expert in range(len(stacks[gate])):
         tokens, weights = routes.to(expert)
         moments = blend(x[tokens] * balance * weights, pooled)
         rounded = {name: fit(name, expert, moments, balance) for name in (gate, up)}
         seen = [x[np.concatenate([tokens, sample])]]
-        [inner] = bench.through_expert(step, expert, seen, rounded, in_int8=True, whole=False)
+        [inner] = bench.through_expert(step, expert, seen, rounded, quick=True, whole=False)
         moments = blend(inner[: len(tokens)] * weights, _mean_moments(inner[len(tokens) :]))
         yield rounded | {down: fit(down, expert, moments, None)}
 

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import blas
 
 from onnxmill.exporting.native.calibration.checkpoints import Checkpoints
 from onnxmill.exporting.native.calibration.experts import fit_experts
@@ -43,10 +44,12 @@ def fit_step(
     """Saves the step's matrices, and gives them.
 
     `inputs` come through the quantized steps before it, and `exact` through the float ones.
+    Without `exact`, it is only a draft, which shows how far the matrices' rounding goes wrong.
     """
     if step.role == "experts":
         # They are not corrected: each has too few tokens to tell a shortfall from chance.
-        for expert, rounded in enumerate(fit_experts(exported, bench, step, schemes, inputs)):
+        experts = fit_experts(exported, bench, step, schemes, inputs, draft=not exact)
+        for expert, rounded in enumerate(experts):
             for name, matrix in rounded.items():
                 checkpoints.save_matrix(name, matrix, expert)
     else:
@@ -65,10 +68,7 @@ def _fit_matrices(
     weights = {name: exported.weights[name].read() for name in step.matrices}
     balance = balance_for(weights.values())
     counts = [_token_counts(batch.x) for batch in inputs]
-    moments = np.zeros((len(balance), len(balance)), np.float32)
-    for batch, count in zip(inputs, counts, strict=True):
-        x = batch.x * np.sqrt(count)
-        moments += x.T @ x
+    moments = _moments(inputs, counts)
     moments *= balance
     moments *= balance[:, None]
     factored = factor(moments)
@@ -91,11 +91,21 @@ def _fit_matrices(
         weight += corrections.pop(name, 0)
         scheme = schemes[name]
         if name in heads:
-            blocks = quantize_heads(weight, factored, scheme, heads[name])
+            blocks = quantize_heads(weight, factored, scheme, heads[name], draft=not exact)
         else:
-            blocks = quantize_gptq(weight, factored, scheme)
+            blocks = quantize_gptq(weight, factored, scheme, draft=not exact)
         rounded[name] = Rounded(blocks, scheme.bits, balance)
     return rounded
+
+
+def _moments(inputs: list[Batch], counts: list[Floats]) -> Floats:
+    """[inputs, inputs]. Only one triangle is summed, in place."""
+    width = inputs[0].x.shape[1]
+    total: Floats = np.zeros((width, width), np.float32, order="F")
+    for batch, count in zip(inputs, counts, strict=True):
+        total = blas.ssyrk(1, (batch.x * np.sqrt(count)).T, 1, total, overwrite_c=True)
+    total += np.triu(total, 1).T
+    return total.T
 
 
 def _head_moments(
@@ -190,7 +200,7 @@ def fit_head(exported: Exported, checkpoints: Checkpoints) -> Rounded:
     factored = factor(reduce(np.add, (one.x.T @ one.x for one in batches[len(batches) // 2 :])))
     scheme = block_scheme(name, table.shape[1])
     parts = (quantize_gptq(rows, factored, scheme) for rows in table.blocks())
-    return Rounded(Blocks._make(map(np.concatenate, zip(*parts, strict=True))), scheme.bits, None)
+    return Rounded(Blocks.joined(parts), scheme.bits, None)
 
 
 def calibrate_layers(
@@ -210,16 +220,12 @@ def calibrate_layers(
     quantized = saved[len(saved) // 2 :] or list(exact)
     del saved
 
-    # Beside a budget's 8-bit matrices, the streams' own rounding would no longer be small. Those
-    # of the last layer feed no other.
-    last = f"layers.{total - 1}."
-    in_int8 = all(one.bits < 8 or name.startswith(last) for name, one in schemes.items())
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
         for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
             rounded = fit_step(exported, bench, step, schemes, checkpoints, quantized, exact)
-            bench.advance(step, quantized, rounded, in_int8)
-            bench.advance(step, exact, in_int8=in_int8)
+            bench.advance(step, quantized, rounded, quick=True)
+            bench.advance(step, exact, quick=True)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
         progress("Calibrating layers", done, total)

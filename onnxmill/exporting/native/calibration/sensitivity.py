@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,10 @@ from onnxmill.quantize.rotation import Floats
 
 _PROBE_ROWS, _PROBE_LENGTH = 4, 128
 PROBE_TOKENS = _PROBE_ROWS * _PROBE_LENGTH
+_FITTED_EVERY = 4  # Those rows show well enough what calibration will make of a matrix.
+_SPAN = 3  # Layers in the middle count much like their neighbours, so this many share a branch.
+_CAP = 0.9  # a quantile of the tokens' errors
+_MENDED = 0.4  # Calibration's later layers make up for an error: by this much, if all come later.
 _SCORED_EVERY = 2  # The head costs as much as several layers.
 
 logger = logging.getLogger(__name__)
@@ -53,12 +58,12 @@ def _measure(
     checkpoints: Checkpoints,
     progress: Progress,
 ) -> dict[str, float]:
-    """At each layer, a copy of the probe branches off through all of its rounded matrices, and goes
-    on through the exact layers to the logits. The matrices share that KL by their drifts.
+    """At each span of layers, a copy of the probe branches off through all of its rounded matrices,
+    and goes on through the exact layers to the logits. The matrices share that KL by their drifts.
     """
     probed = np.linspace(0, len(rows) - 1, min(_PROBE_ROWS, len(rows) // 2), dtype=int)
-    # Half of the other rows show well enough what calibration will make of a matrix.
-    fitted = bench.embed(np.delete(rows, probed, axis=0)[::2]) if method == "gptq" else []
+    others = np.delete(rows, probed, axis=0)[::_FITTED_EVERY]
+    fitted = bench.embed(others) if method == "gptq" else []
     probes = bench.embed(rows[probed, :_PROBE_LENGTH])  # one batch, and then its branches
 
     total = len(exported.architecture.layers)
@@ -72,22 +77,35 @@ def _measure(
         if not fitted:
             return schemes
         roundings = fit_step(exported, bench, step, schemes, checkpoints, fitted)
-        bench.advance(step, fitted, in_int8=True)  # Only their second moments count.
+        bench.advance(step, fitted, quick=True)
         return roundings
 
+    spans = _spans(total)
     for layer in range(first, total):
         progress("Measuring sensitivity", layer, total)
         steps = [step for step in layer_steps(exported.architecture) if step.layer == layer]
+        if any(span.start == layer for span in spans):
+            probes.append(probes[0])
         checkpoints.remember(f"drifts.{layer}", _cross_layer(bench, steps, rounded, probes))
         checkpoints.save_streams(layer + 1, fitted + probes)
 
     losses: dict[str, float] = {}
-    for layer, divergence in enumerate(_divergences(exported, bench, probes)):
-        drifts: dict[str, float] = checkpoints.recall(f"drifts.{layer}")
+    for span, divergence in zip(spans, _divergences(exported, bench, probes), strict=True):
+        drifts: dict[str, float] = {}
+        for layer in span:
+            drifts |= checkpoints.recall(f"drifts.{layer}")
         whole = sum(drifts.values()) or 1
+        if fitted:
+            divergence *= 1 - _MENDED * (total - span.stop) / total
         losses |= {name: divergence * drift / whole for name, drift in drifts.items()}
     progress("Measuring sensitivity", total, total)
     return losses
+
+
+def _spans(layers: int) -> list[range]:
+    """The first layer and the last two are unlike the others, and stand alone."""
+    starts = {0, *range(1, layers - 2, _SPAN), max(layers - 2, 0), layers - 1, layers}
+    return [range(*ends) for ends in pairwise(sorted(starts))]
 
 
 def _cross_layer(
@@ -96,9 +114,9 @@ def _cross_layer(
     rounded: Callable[[LayerStep], Mapping[str, StackRounding]],
     probes: list[Batch],
 ) -> dict[str, float]:
-    """Takes the probes through the layer, adds its branch to them, and gives each matrix's drift:
-    how far its rounding alone moves the layer's output."""
-    together, names = probes[:1], [name for step in steps for name in step.matrices]
+    """Takes the probes through the layer, and the last of them through its rounded matrices. Gives
+    each matrix's drift: how far its rounding alone moves the layer's output."""
+    together, names = [probes.pop()], [name for step in steps for name in step.matrices]
     for step in steps:
         roundings, alone = rounded(step), []
         for name in step.matrices:
@@ -120,13 +138,15 @@ def _drift(moved: Floats, exact: Floats) -> float:
 
 
 def _divergences(exported: Exported, bench: Workbench, probes: list[Batch]) -> list[float]:
-    """The mean KL from the first probe to each of the others."""
+    """The mean capped KL from the first probe to each of the others."""
     scored = [probe._replace(x=probe.x[1::_SCORED_EVERY].copy()) for probe in probes]
     masked = exported.architecture.masked_token_ids
     logs = (log_softmax(np.delete(one, masked, axis=1), axis=1) for one in bench.logits(scored))
     exact = next(logs)
     chances = np.exp(exact)
-    return [
-        max(float(np.sum(chances * (exact - moved), dtype=np.float64)) / len(exact), 0)
-        for moved in logs
-    ]
+    return [capped_mean(np.sum(chances * (exact - one), axis=1, dtype=np.float64)) for one in logs]
+
+
+def capped_mean(by_token: NDArray[np.float64]) -> float:
+    """Among a probe's few tokens, a single one can otherwise make up half of the sum."""
+    return max(float(np.minimum(by_token, np.quantile(by_token, _CAP)).mean()), 0)

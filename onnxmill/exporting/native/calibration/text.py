@@ -17,6 +17,7 @@ from onnxmill.engine.model import Model
 from onnxmill.engine.request import Request, RequestError, parse_request
 from onnxmill.engine.tokens.tokenizer import Tokenizer
 from onnxmill.errors import BadInputError
+from onnxmill.kernels.library import usable_library
 from onnxmill.progress import Progress
 from onnxmill.prompts.recipe_files import read_prompt_file
 
@@ -61,8 +62,8 @@ def write_text(
 ) -> list[int]:
     """`count` token ids: prompts with their answers, laid end to end as in pre-training."""
     weights = (artifact / WEIGHTS).stat().st_size
-    # The text decides the artifact's bytes, so it comes from operators that every machine has.
-    model = Model(artifact, memory=weights + max(_SPARE_MEMORY, weights // 3), kernels="stock")
+    memory = weights + max(_SPARE_MEMORY, weights // 3)
+    model = Model(artifact, memory=memory, kernels="onnxmill" if usable_library() else "stock")
     longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
     longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
     starts = cycle(

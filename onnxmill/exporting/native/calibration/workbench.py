@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
@@ -13,25 +14,24 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnxmill.artifact import WEIGHTS, Precision
-from onnxmill.engine.runners.session import session_options
+from onnxmill.engine.runners.session import register_library, session_options
 from onnxmill.exporting.native.exporter import Exported, write_small_tensors
-from onnxmill.exporting.native.schemes import choose_scheme
-from onnxmill.exporting.native.weights_file import (
-    Rounded,
-    Rounding,
-    StackRounding,
-    WeightsWriter,
-    rounding_of,
-)
+from onnxmill.exporting.native.schemes import Scheme, choose_scheme, widest_scheme
+from onnxmill.exporting.native.weights_file import StackRounding, WeightsWriter, rounding_of
+from onnxmill.families.architecture import Architecture
 from onnxmill.families.weights import Weight
 from onnxmill.graph import pieces
 from onnxmill.graph.index import StoredMatrix, WeightIndex
+from onnxmill.graph.linear import Products
 from onnxmill.graph.steps import LayerStep, layer_steps
+from onnxmill.kernels.library import usable_library
+from onnxmill.kernels.products import PackedMatrices
 from onnxmill.quantize.rotation import Floats
 
 _BATCH_TOKENS = 1024
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]  # by their names in `graph.pieces`
+_Run: TypeAlias = Callable[[Arrays], dict[str, NDArray[Any]]]
 
 
 class Batch(NamedTuple):
@@ -84,6 +84,9 @@ class Workbench:
         self._options = session_options(None, None)
         # NumPy's threads need the cores between calls.
         self._options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._library = usable_library()
+        if self._library:
+            register_library(self._options, self._library.path)
 
     def embed(self, rows: NDArray[np.int64]) -> list[Batch]:
         run = self._load(pieces.embedding_graph(self._architecture, self._index))
@@ -99,19 +102,20 @@ class Workbench:
         step: LayerStep,
         batches: list[Batch],
         roundings: Mapping[str, StackRounding] = {},
-        in_int8: bool = False,
+        quick: bool = False,
     ) -> None:
         """Take the batches through the step, in place. A matrix with no rounding is exact.
 
-        `in_int8` rounds the products again, for speed, with a tenth of the error that 4 bits have.
+        If `quick`, the products are our kernels', where those run. They round their inputs, and a
+        matrix with no rounding gets 8 bits. The error is a tenth of what 4 bits have.
         """
         if step.role == "experts":
-            sums = self._routed(step, batches, roundings, in_int8)
-            index, extras = self._index, [{"routed": routed} for routed in sums]
+            matrices = {}
+            extras = [{"routed": sums} for sums in self._routed(step, batches, roundings, quick)]
         else:
             weights = {name: self._exported.weights[name] for name in step.matrices}
-            index, extras = self._store(weights, roundings, 0, in_int8), [{}] * len(batches)
-        run = self._load(pieces.step_graph(self._architecture, index, step))
+            matrices, extras = self._store(weights, roundings, 0, quick), [{}] * len(batches)
+        run = self._load_with(matrices, self._index, partial(pieces.step_graph, step=step), quick)
         for number, (batch, extra) in enumerate(zip(batches, extras, strict=True)):
             batches[number] = Batch.of(batch.arrays | run(batch.arrays | extra))
 
@@ -125,21 +129,21 @@ class Workbench:
         expert: int,
         inputs: Iterable[Floats],
         roundings: Mapping[str, StackRounding],
-        in_int8: bool,
+        quick: bool,
         whole: bool = True,
     ) -> list[Floats]:
         """Its outputs, or unless `whole`, what its `down` multiplies."""
         names = step.matrices if whole else step.matrices[:-1]
         stacks = {name: self._exported.experts(name) for name in names}
         weights = {name: stack[expert] for name, stack in stacks.items()}
-        index = self._store(weights, roundings, expert, in_int8)
+        matrices = self._store(weights, roundings, expert, quick)
         biases = {
             bias.name: bias.share(expert, len(stack))
             for name, stack in stacks.items()
-            if (bias := index.tensors.get(f"{name}.bias"))
+            if (bias := self._index.tensors.get(f"{name}.bias"))
         }
-        index = replace(index, tensors=biases)
-        run = self._load(pieces.expert_graph(self._architecture, index, step.layer, whole))
+        piece = partial(pieces.expert_graph, layer=step.layer, whole=whole)
+        run = self._load_with(matrices, replace(self._index, tensors=biases), piece, quick)
         return [run({"x": x})["x"] for x in inputs]
 
     def logits(self, batches: list[Batch]) -> Iterator[Floats]:
@@ -151,7 +155,7 @@ class Workbench:
         step: LayerStep,
         batches: list[Batch],
         roundings: Mapping[str, StackRounding],
-        in_int8: bool,
+        quick: bool,
     ) -> list[Floats]:
         """The weighted sum of each token's experts."""
         routes, sums = self.routes(step, batches), [np.zeros_like(one.hidden) for one in batches]
@@ -163,7 +167,7 @@ class Workbench:
                 if len(tokens)
             ]
             inputs = (x[tokens] for x, _, tokens, _ in shares)
-            outputs = self.through_expert(step, expert, inputs, roundings, in_int8)
+            outputs = self.through_expert(step, expert, inputs, roundings, quick)
             for (_, total, tokens, weights), output in zip(shares, outputs, strict=True):
                 total[tokens] += weights * output
         return sums
@@ -173,25 +177,38 @@ class Workbench:
         weights: Mapping[str, Weight],
         roundings: Mapping[str, StackRounding],
         expert: int,
-        in_int8: bool,
-    ) -> WeightIndex:
+        quick: bool,
+    ) -> dict[str, StoredMatrix]:
         """These matrices take the place of the last ones."""
         self._file.truncate(self._file.seek(self._lasting_bytes))
-        writer = WeightsWriter(self._file)
+        writer, matrices = WeightsWriter(self._file), {}
+        for name, weight in weights.items():
+            unrounded: Scheme = (
+                widest_scheme(weight.shape[1]) if quick and self._library else "fp32"
+            )
+            rounding = rounding_of(expert, roundings.get(name, unrounded))
+            matrices[name] = writer.matrix(name, weight, rounding)
+        self._file.flush()
+        return matrices
 
-        def store(name: str, weight: Weight, rounding: Rounding) -> StoredMatrix:
-            if not in_int8:
-                return writer.matrix(name, weight, rounding)
-            rows = rounding.rows() if isinstance(rounding, Rounded) else weight.blocks()
-            return writer.int8_matrix(name, weight.shape, rows)
+    def _load_with(
+        self,
+        matrices: dict[str, StoredMatrix],
+        index: WeightIndex,
+        piece: Callable[[Architecture, WeightIndex, pieces.MakeProducts], ir.Model],
+        quick: bool,
+    ) -> _Run:
+        index = replace(index, matrices=index.matrices | matrices)
+        if not (quick and self._library and matrices):
+            return self._load(piece(self._architecture, index, Products))
+        threads = self._options.intra_op_num_threads
+        packed = PackedMatrices(self._library, self._folder / WEIGHTS, matrices, threads)
+        graph = piece(self._architecture, index, packed.products)
+        graph.graph.inputs.extend(packed.inputs)
+        run = self._load(graph)
+        return lambda arrays: run({**arrays, **packed.feeds})
 
-        matrices = {
-            name: store(name, weight, rounding_of(expert, roundings.get(name, "fp32")))
-            for name, weight in weights.items()
-        }
-        return replace(self._index, matrices=self._index.matrices | matrices)
-
-    def _load(self, graph: ir.Model) -> Callable[[Arrays], dict[str, NDArray[Any]]]:
+    def _load(self, graph: ir.Model) -> _Run:
         self._file.flush()
         path = self._folder / "piece.onnx"
         ir.save(graph, path)
