@@ -85,7 +85,8 @@ def _calibration_prompts(recipe: Recipe, gate: list[GatePrompt]) -> list[Request
 
 def _rounding_method(recipe: Recipe) -> int | None:
     """None for a build that is rounded as in release 0.2.0."""
-    if recipe.exporter != "native" or (recipe.method == "rtn" and not recipe.max_size):
+    plain_int4 = recipe.precision == "int4" and recipe.method == "rtn" and not recipe.max_size
+    if recipe.exporter != "native" or plain_int4:
         return None
     return _ROUNDING_METHODS.get(recipe.precision)
 

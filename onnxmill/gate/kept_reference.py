@@ -120,7 +120,7 @@ class KeptReference:
         return [
             f"The answers that were scored are those of an earlier {self._found[1].answered_at} "
             "build of this source, so PyTorch's results for them could be used again. To score "
-            "this artifact's own, and count how they end, export with --force."
+            "this artifact's own, and count how they end, build it again with --force."
         ]
 
     def _restore(

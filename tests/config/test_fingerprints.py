@@ -123,6 +123,15 @@ def test_a_recipe_keeps_its_released_fingerprints_unless_its_rounding_is_newer(
     assert now.provenance.is_rebuild_of(released.provenance) is is_newer
 
 
+@pytest.mark.parametrize("kv_cache", ["auto", "float32"])
+def test_int8_is_rounded_anew_whatever_the_recipes_method_for_int4(planned, tmp_path, kv_cache):
+    file = tmp_path / "bot.yaml"
+    file.write_text(f"{{source: org/bot, precision: int4, method: rtn, kv_cache: {kv_cache}}}")
+    recipe = resolve_recipe(str(file), precision="int8")
+    assert planned(recipe).provenance.libraries["rounding method"] == "2"
+    assert plan.read_prompts(recipe).calibration
+
+
 @pytest.mark.parametrize(("settings", "key"), RELEASED_JOB_KEYS)
 def test_a_job_keeps_its_released_key(settings, key):
     assert job_key(JobSettings(**settings)) == key

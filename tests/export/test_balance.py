@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from onnxmill.config.recipe import resolve_recipe
 from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native import steps
+from onnxmill.exporting.native.calibration.int8 import fit_int8
 from onnxmill.exporting.native.folds import folded, head_fold, step_fold
 from onnxmill.exporting.plan import read_prompts
 from onnxmill.graph.steps import layer_steps
@@ -106,3 +107,10 @@ def test_carried_errors_keep_out_of_what_all_inputs_share(width):
         return np.mean((unseen @ (rotate(codes.T * scales[:, None]) - weight).T) ** 2)
 
     assert error(carries_for(seen)) < error(None) / 4
+
+
+def test_an_export_carries_the_errors_of_its_head_alone(tiny_source, tmp_path):
+    prompts = read_prompts(resolve_recipe(str(tiny_source))).calibration
+    _, encoding = fit_int8(native.export(tiny_source), prompts, tmp_path, silent)
+    assert np.tril(encoding("embedding").shares, -1).any()
+    assert encoding("layers.0.down") == "int8"

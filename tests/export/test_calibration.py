@@ -36,6 +36,7 @@ from onnxmill.families.weights import weight_shapes
 from onnxmill.gate.prompts import shipped_prompts
 from onnxmill.graph.read_back import read_back
 from onnxmill.graph.steps import LayerStep, layer_steps
+from onnxmill.kernels.weights import read_tensor
 from onnxmill.progress import silent
 from onnxmill.quantize.blocks import BlockScheme, quantize_blocks
 from onnxmill.system.resources import parse_size
@@ -227,6 +228,55 @@ def test_the_head_is_rounded_for_what_it_multiplies(tiny_source, tmp_path):
     assert error(fitted) < error(plain) / 3
 
 
+def test_a_budgets_head_is_the_fitted_one(tiny_source, tmp_path):
+    chosen = plan(tiny_source, tokens=1, max_size=10**9)
+    artifact = made(chosen, with_random_text(tmp_path))
+    _, index = read_back(artifact, ModelSpec.read(artifact))
+    stored = read_tensor(artifact / WEIGHTS, index.matrices["embedding"].codes)
+    fitted = fit_head(chosen.exported, Checkpoints(tmp_path / "checkpoints"))
+    np.testing.assert_array_equal(stored, fitted.blocks.codes)
+
+
+def test_a_step_rounds_keys_for_what_the_queries_bias_makes_of_them(tmp_path):
+    source, step = tiny_model(tmp_path / "source", "Qwen2.5-0.5B"), LayerStep(0, "qkv")
+    weights = load_file(source / "model.safetensors")
+    bias = weights["model.layers.0.self_attn.q_proj.bias"]
+    mixer = native.export(source).architecture.attentions[0]
+    # All queries point one way, among the dimensions that RoPE hardly turns.
+    way = (np.arange(mixer.head_size) % (mixer.head_size // 2) >= mixer.head_size // 4).astype("f")
+    bias[:] = 100 * np.tile(way, mixer.heads)
+    save_file(weights, source / "model.safetensors")
+    exported, [name] = native.export(source), step.matrices
+    weight = exported.weights[name].read()
+    x = np.random.default_rng(0).standard_normal((1024, weight.shape[1]), np.float32)
+    batches, schemes = [workbench.Batch(x, x, {})], int4.layer_schemes(exported)
+    rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), batches, batches)
+    _, keys, values = np.split(matrix_of(rounded[name]) - weight, np.cumsum(mixer.qkv_sizes[:2]))
+
+    def share_along_queries(errors):
+        by_head = errors.reshape(mixer.kv_heads, mixer.head_size, -1)
+        return np.square(way @ by_head).sum() / np.square(errors).sum()
+
+    assert share_along_queries(keys) < share_along_queries(values) / 2
+
+
+def test_a_few_loud_tokens_do_not_decide_a_fit(tiny_source, tmp_path):
+    exported, step = native.export(tiny_source), LayerStep(0, "down")
+    [name], random = step.matrices, np.random.default_rng(0)
+    weight, schemes = exported.weights[name].read(), int4.layer_schemes(exported)
+    width = weight.shape[1]
+    mixing = random.standard_normal((width // 8, width), np.float32)
+    usual = random.standard_normal((2048, width // 8), np.float32) @ mixing
+
+    def error(loudness):
+        loud = loudness * usual.std() * random.standard_normal((64, width), np.float32)
+        batches = [workbench.Batch(None, np.concatenate([usual, loud]), {})]
+        rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), batches)[name]
+        return np.mean(np.square(usual @ (matrix_of(rounded) - weight).T))
+
+    assert error(4) < 1.5 * error(0)
+
+
 def test_a_gpu_artifact_is_calibrated_too(tiny_source, tiny_fp32, tmp_path):
     exact = padded_logits(tiny_fp32, ROWS, "right")
     plain = cached_logits(build(tiny_source, tmp_path / "rtn", "int4", "cuda"), ROWS)
@@ -359,6 +409,20 @@ def test_each_loss_is_near_the_kl_of_rounding_that_matrix_alone(tmp_path, name, 
 
     assert max(alone.values()) > 4 * min(alone.values())
     assert losses == pytest.approx(alone, rel=0.4)
+
+
+def test_an_early_loss_counts_less_if_calibration_will_mend_it(tiny_source, tmp_path, monkeypatch):
+    exported, rows = native.export(tiny_source), np.array(random_rows(*[128] * 4))
+
+    def losses(folder):
+        schemes, saved = int4.layer_schemes(exported), Checkpoints(tmp_path / folder)
+        with workbench.open_workbench(exported, tmp_path) as bench:
+            found = measure_losses(exported, bench, rows, schemes, "gptq", saved, silent)
+        return found["layers.0.down"], found["layers.1.down"]
+
+    early, late = losses("mended")
+    monkeypatch.setattr("onnxmill.exporting.native.calibration.sensitivity._MENDED", 0)
+    assert losses("alone") == pytest.approx((early / 0.8, late))
 
 
 def test_one_wild_token_does_not_decide_a_loss():

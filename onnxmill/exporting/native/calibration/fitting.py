@@ -195,9 +195,9 @@ def _residual_drift(ours: Floats, exact: Floats) -> Floats:
 
 def fit_head(exported: Exported, checkpoints: Checkpoints) -> Rounded:
     """From the streams that `calibrate_layers` left. A look-up could not undo a balance."""
-    name, (_, batches) = head_name(exported.architecture), checkpoints.streams()
+    name, (_, _, quantized) = head_name(exported.architecture), _saved_streams(checkpoints)
     table = exported.weights[name]
-    factored = factor(reduce(np.add, (one.x.T @ one.x for one in batches[len(batches) // 2 :])))
+    factored = factor(reduce(np.add, (one.x.T @ one.x for one in quantized)))
     scheme = block_scheme(name, table.shape[1])
     parts = (quantize_gptq(rows, factored, scheme) for rows in table.blocks())
     return Rounded(Blocks.joined(parts), scheme.bits, None)
@@ -213,19 +213,29 @@ def calibrate_layers(
 ) -> None:
     """Fits each layer to what the quantized ones before it give, into `checkpoints`."""
     total = len(exported.architecture.layers)
-    first, saved = checkpoints.streams()
+    first, exact, quantized = _saved_streams(checkpoints)
     if first:
         logger.info("Resuming calibration after layer %d of %d.", first, total)
-    exact = saved[: len(saved) // 2] or bench.embed(rows)
-    quantized = saved[len(saved) // 2 :] or list(exact)
-    del saved
+    else:
+        exact = bench.embed(rows)
+        quantized = list(exact)
 
+    # Beside a budget's 8-bit matrices, the float stream's own rounding would no longer be small.
+    # Those of the last layer feed no other.
+    last = f"layers.{total - 1}."
+    all_narrow = all(one.bits < 8 or name.startswith(last) for name, one in schemes.items())
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
         for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
             rounded = fit_step(exported, bench, step, schemes, checkpoints, quantized, exact)
             bench.advance(step, quantized, rounded, quick=True)
-            bench.advance(step, exact, quick=True)
+            bench.advance(step, exact, quick=all_narrow)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
         progress("Calibrating layers", done, total)
+
+
+def _saved_streams(checkpoints: Checkpoints) -> tuple[int, list[Batch], list[Batch]]:
+    """How many layers are finished, and the float and quantized streams after them."""
+    layers, both = checkpoints.streams()
+    return layers, both[: len(both) // 2], both[len(both) // 2 :]
