@@ -220,16 +220,12 @@ def calibrate_layers(
         exact = bench.embed(rows)
         quantized = list(exact)
 
-    # Beside a budget's 8-bit matrices, the float stream's own rounding would no longer be small.
-    # Those of the last layer feed no other.
-    last = f"layers.{total - 1}."
-    all_narrow = all(one.bits < 8 or name.startswith(last) for name, one in schemes.items())
     progress("Calibrating layers", first, total)
     for layer in range(first, total):
         for step in (s for s in layer_steps(exported.architecture) if s.layer == layer):
             rounded = fit_step(exported, bench, step, schemes, checkpoints, quantized, exact)
             bench.advance(step, quantized, rounded, quick=True)
-            bench.advance(step, exact, quick=all_narrow)
+            bench.advance(step, exact, quick=True)
         done = layer + 1
         checkpoints.save_streams(done, exact + quantized)
         progress("Calibrating layers", done, total)

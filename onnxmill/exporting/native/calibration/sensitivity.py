@@ -20,11 +20,11 @@ from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import BlockScheme
 from onnxmill.quantize.rotation import Floats
 
-_PROBE_ROWS, _PROBE_LENGTH = 8, 96  # Layers count differently in each kind of text.
+_PROBE_ROWS, _PROBE_LENGTH = 4, 128
 PROBE_TOKENS = _PROBE_ROWS * _PROBE_LENGTH
-_FITTED_EVERY = 3  # Those rows show well enough what calibration will make of a matrix.
+_FITTED_EVERY = 4  # Those rows show well enough what calibration will make of a matrix.
 _SPAN = 3  # Layers in the middle count much like their neighbours, so this many share a branch.
-_CAP = 0.9  # a quantile of the tokens' errors
+_CAP = 0.9  # a quantile of the tokens' KL
 _MENDED = 0.4  # Calibration's later layers make up for an error: by this much, if all come later.
 _SCORED_EVERY = 2  # The head costs as much as several layers.
 
