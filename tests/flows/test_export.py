@@ -161,6 +161,7 @@ def test_a_run_that_died_before_its_tag_is_completed(team):
     assert (result.work, team.registry.tags("bot")) == ("nothing", {"latest": result.version})
 
 
+@pytest.mark.thorough
 def test_a_chained_job_keeps_its_version_through_an_upgrade(team, monkeypatch):
     def chain(**keys):
         recipe, places = team.recipe(**keys), {"output": output, "store": team.store}
@@ -258,6 +259,7 @@ main()
 """
 
 
+@pytest.mark.thorough
 def test_max_size_is_refused_or_kept_and_a_killed_run_resumes(tmp_path):
     team = Team(tmp_path)
     tiny_model(team.model)

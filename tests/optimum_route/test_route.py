@@ -144,13 +144,14 @@ def test_an_architecture_that_optimum_lacks_is_refused(tmp_path):
         export(folder, tmp_path / "out")
 
 
+@pytest.mark.thorough
 @pytest.mark.hub
 @pytest.mark.usefixtures("prefect_api")
 @pytest.mark.parametrize(
     ("source", "precision"),
     [
         ("distilbert/distilgpt2", "fp32"),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", "int8", marks=pytest.mark.thorough),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "int8"),
     ],
 )
 def test_a_real_model_goes_through_the_gate_to_answers(tmp_path, source, precision):
