@@ -99,10 +99,14 @@ class Recipe(StrictKeys):
         return {"precision": usual, **keys}
 
     @property
+    def fits_weights(self) -> bool:
+        """Whether int4's weights, or their schemes, are chosen by calibration text."""
+        return self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
+
+    @property
     def calibrates(self) -> bool:
         """Whether building needs the recipe's calibration prompts."""
-        fits_weights = self.precision == "int4" and (self.method == "gptq" or bool(self.max_size))
-        return fits_weights or self.kv_cache == "int8"
+        return self.fits_weights or self.kv_cache == "int8"
 
     @property
     def fits_cache(self) -> bool:

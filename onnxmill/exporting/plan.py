@@ -85,8 +85,7 @@ def _calibration_prompts(recipe: Recipe, gate: list[GatePrompt]) -> list[Request
 
 def _rounding_method(recipe: Recipe) -> int | None:
     """None for a build that is rounded as in release 0.2.0."""
-    plain_int4 = recipe.precision == "int4" and recipe.method == "rtn" and not recipe.max_size
-    if recipe.exporter != "native" or plain_int4:
+    if recipe.exporter != "native" or (recipe.precision == "int4" and not recipe.fits_weights):
         return None
     return _ROUNDING_METHODS.get(recipe.precision)
 

@@ -70,7 +70,7 @@ def check_room(recipe: Recipe, model: Path, work_dir: Path) -> None:
         memory=stored + 4 * largest_matrix(architecture, shapes) + _GATE_BASE_MEMORY,
         remedy="a smaller --precision",
     )
-    if recipe.precision == "int4" and (recipe.method == "gptq" or recipe.max_size):
+    if recipe.fits_weights:
         from onnxmill.exporting.native.calibration.needs import check_calibration_room
 
         has_budget = bool(recipe.max_size)
