@@ -1,7 +1,7 @@
 // The integer dot products, and the tiles that fit the registers: all that differs between targets.
 //
-//   dot_bytes     adds four weights times four activations to each lane. A weight is stored as its
-//                 value plus WEIGHT_BIAS, since VNNI wants one side unsigned.
+//   dot_bytes     adds four weights times four activations, which all lanes share, to each lane. A
+//                 weight is stored as its value plus WEIGHT_BIAS: VNNI wants one side unsigned.
 //   dot_nibbles   the same for weights from 0 to 15, at most eight times before `nibble_sums`.
 //   dot_shorts    adds two 16-bit products to each lane.
 //   dot_pairs     the same, for the int8 pairs of `load_pairs`, with one word for all lanes.
@@ -9,17 +9,26 @@
 
 #include "vector.h"
 
+#define REGISTERS \
+    union { \
+        Ints whole; \
+        Register part[sizeof(Ints) / sizeof(Register)]; \
+    }
+
 // Applies `function` to each register's worth of three vectors.
 #define BY_REGISTER(function, first, second, third) \
     ({ \
-        union { \
-            Ints whole; \
-            Register part[sizeof(Ints) / sizeof(Register)]; \
-        } a = {first}, b = {second}, c = {third}; \
+        REGISTERS a = {first}, b = {second}, c = {third}; \
         UNROLLED_FOR (size_t i = 0; i < sizeof(Ints) / sizeof(Register); i++) \
             a.part[i] = function(a.part[i], b.part[i], c.part[i]); \
         a.whole; \
     })
+
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__AVXVNNI__)
+#define ONLY_AVX2 1
+#else
+#define ONLY_AVX2 0
+#endif
 
 #if defined(__aarch64__)
 
@@ -85,14 +94,27 @@ INLINE Register shorts(Register sums, Register w, Register x) {
     return X86(add_epi32)(sums, X86(madd_epi16)(w, x));
 }
 // With the weight's sign moved to the activation, two products cannot saturate 16 bits.
-INLINE Register bytes(Register sums, Register w, Register x) {
-#if defined(__AVX512F__)
-    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+#if ONLY_AVX2
+// The two registers take turns. The order that the compiler finds is 5% slower on Zen 3.
+INLINE Ints dot_bytes(Ints sums, Ints weights, Ints codes) {
+    REGISTERS s = {sums}, w = {weights}, x = {codes};
+    Register low, high = x.part[0];
+    __asm__ volatile(
+        "vpsignb    %[w0], %[high], %[low];  vpsignb    %[w1], %[high], %[high];"
+        "vpmaddubsw %[low], %[size0], %[low]; vpmaddubsw %[high], %[size1], %[high];"
+        "vpmaddwd   %[ones], %[low], %[low]; vpmaddwd   %[ones], %[high], %[high];"
+        "vpaddd     %[low], %[s0], %[s0];    vpaddd     %[high], %[s1], %[s1];"
+        : [low] "=&x"(low), [high] "+&x"(high), [s0] "+x"(s.part[0]), [s1] "+x"(s.part[1])
+        : [w0] "x"(w.part[0]), [w1] "x"(w.part[1]), [size0] "x"(X86(abs_epi8)(w.part[0])),
+          [size1] "x"(X86(abs_epi8)(w.part[1])), [ones] "x"(X86(set1_epi16)(1)));
+    return s.whole;
+}
 #else
-    x = _mm256_sign_epi8(x, w);
-#endif
+INLINE Register bytes(Register sums, Register w, Register x) {
+    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
     return shorts(sums, X86(maddubs_epi16)(X86(abs_epi8)(w), x), X86(set1_epi16)(1));
 }
+#endif
 INLINE Register nibbles(Register sums, Register w, Register x) {
     sums = X86(add_epi16)(sums, X86(maddubs_epi16)(w, x));
     __asm__("" : "+v"(sums)); // Or the compiler regroups the chain, and runs out of registers.
@@ -116,7 +138,9 @@ INLINE Ints dot_pairs(Ints sums, Ints pairs, const void *word) {
 
 #endif
 
+#if !ONLY_AVX2
 INLINE Ints dot_bytes(Ints sums, Ints w, Ints x) { return BY_REGISTER(bytes, sums, w, x); }
+#endif
 INLINE Ints dot_nibbles(Ints sums, Ints w, Ints x) { return BY_REGISTER(nibbles, sums, w, x); }
 
 // Gives `function` its first argument as a constant, so that its tile lives in registers.

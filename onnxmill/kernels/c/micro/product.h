@@ -54,8 +54,12 @@ INLINE void add_block(int rows, Encoding encoding, int64_t block, const uint8_t 
     if (WEIGHT_BIAS != 0 && !has_zeros(encoding))
         EACH_CELL (r, v, STRIP_VECTORS) sums[r][v] = splat_word(&facts[r].correction);
     __builtin_assume(w < scales);
-    ROLLED_FOR (; w < scales; w += piece_bytes, x += LANES * TILE_ROWS)
-        add_piece(rows, encoding, w, x, sums);
+    if (ONLY_AVX2 && encoding == INT8) // That saves another 2% on Zen 3.
+        UNROLLED_FOR (int i = 0; i < GROUP_VECTORS; i++)
+            add_piece(rows, encoding, w + i * piece_bytes, x + i * LANES * TILE_ROWS, sums);
+    else
+        ROLLED_FOR (; w < scales; w += piece_bytes, x += LANES * TILE_ROWS)
+            add_piece(rows, encoding, w, x, sums);
 
     EACH_VECTOR (v) {
         Floats scale = has_zeros(encoding) ? floats(unsigned_bytes(scales + v * LANES)) : splat(1);
