@@ -15,11 +15,15 @@ from onnxmill.progress import Progress
 _PROGRESS_EVERY = 32
 
 
-def _load(artifact: Path, rows: int, kernels: KernelPath, target: Device | None = None) -> Model:
+def _crowded(rows: int) -> int:
+    """Fewer slots than rows, so that some start in a cache that another has used."""
+    return max(rows * 3 // 4, 1)
+
+
+def _load(artifact: Path, slots: int, kernels: KernelPath, target: Device | None = None) -> Model:
     runtime = RuntimeSettings(device=target.number if target else None)
     try:
-        # With fewer slots than rows, some rows start in a cache that another has used.
-        return Model(artifact, max_slots=max(rows * 3 // 4, 1), kernels=kernels, runtime=runtime)
+        return Model(artifact, max_slots=slots, kernels=kernels, runtime=runtime)
     except TooLittleMemoryError:  # which does not count against the artifact
         raise OnnxmillError(
             "Too little memory is free for the weights. Free some, or use a smaller precision."
@@ -33,10 +37,11 @@ def run_engine(
     progress: Progress,
     kernels: KernelPath = "stock",
     target: Device | None = None,
+    slots: int | None = None,
 ) -> list[Trace]:
     decoded = {index: case for index, case in enumerate(cases) if case.kind != TEXT}
     generated = {index: case for index, case in decoded.items() if case.script is None}
-    model = _load(artifact, len(decoded), kernels, target)
+    model = _load(artifact, slots or _crowded(len(decoded)), kernels, target)
     requests = {
         index: Request(
             prompts=(tuple(case.prompt),),
@@ -81,7 +86,7 @@ def follow(
     artifact: Path, generated: list[Trace], kernels: KernelPath, out: Path, progress: Progress
 ) -> list[Trace]:
     """Decodes the tokens that another run chose, so that PyTorch's logits serve both."""
-    model = _load(artifact, len(generated), kernels)
+    model = _load(artifact, _crowded(len(generated)), kernels)
     traces = [replace(trace, file=out / f"{i}.f32") for i, trace in enumerate(generated)]
     _decode(model, traces, "Checking onnxmill's kernels", progress)
     return traces

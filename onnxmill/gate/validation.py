@@ -15,6 +15,7 @@ from typing import Protocol
 
 from onnxmill.artifact import ENGINE_GRAPH, GENAI_GRAPH, LOGITS_GRAPH, OPTIMUM_GRAPH, ModelSpec
 from onnxmill.config.gate import GateLimits, GateSettings
+from onnxmill.config.runtime import KernelPath
 from onnxmill.engine.devices.finding import Device
 from onnxmill.engine.limits import choose_limits
 from onnxmill.engine.tokens.tokenizer import Tokenizer
@@ -274,11 +275,13 @@ def _generate(
 ) -> list[Trace]:
     """On our kernels if they `ran`, which load sooner and are faster on a few rows."""
     (out := scratch / "samples").mkdir()
-    if target:
-        return run_isolated(run_engine, artifact, cases, out, progress=progress, target=target)
-    if OUR_KERNELS in ran:
-        return run_isolated(run_engine, artifact, cases, out, progress=progress, kernels="onnxmill")
-    return run_isolated(_GRAPH_CHECKS[ran[0]], artifact, cases, out, progress=progress)
+    if ran[0] == GENAI_GRAPH:
+        return run_isolated(run_genai_graph, artifact, cases, out, progress=progress)
+    kernels: KernelPath = "onnxmill" if OUR_KERNELS in ran and not target else "stock"
+    arguments = (artifact, cases, out)
+    return run_isolated(
+        run_engine, *arguments, progress=progress, kernels=kernels, target=target, slots=len(cases)
+    )
 
 
 def _why_not_our_kernels(artifact: Path, spec: ModelSpec) -> list[str]:

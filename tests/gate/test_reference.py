@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from onnxmill.errors import BadInputError
-from onnxmill.gate.reference import blocks, packing, reference_logits
+from onnxmill.gate.reference import blocks, layerwise, lockstep, packing, reference_logits
 from onnxmill.gate.reference.loading import load_reference
 from onnxmill.gate.reference.whole import WholeModel
 from tests.support.models import tiny_model
@@ -26,6 +26,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_FLOATS", 12_000)
     monkeypatch.setattr(blocks, "_MLP_POSITIONS", 64)
     monkeypatch.setattr(packing, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(layerwise, "_POOLED_TOKENS", 159)  # The first two rows share products.
 
 
 def assert_equals_whole_model(folder, remote=False):
@@ -119,3 +120,16 @@ def test_other_architectures_are_run_whole(tmp_path):
 
     expected = model(torch.tensor(ROWS[:1])).logits[0].detach()
     np.testing.assert_allclose(reference_logits(tmp_path, ROWS[:1])[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("capability", ["AVX512", "AVX2", "DEFAULT"])
+def test_rows_share_products_whether_or_not_matrices_are_packed(tmp_path, monkeypatch, capability):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    tokens, by_token = set(), lockstep._wait
+
+    def watched(place, forward, *inputs):
+        return by_token(place, lambda x: tokens.add(len(x)) or forward(x), *inputs)
+
+    monkeypatch.setattr(lockstep, "_wait", watched)
+    assert_equals_whole_model(tiny_model(tmp_path / "model"))
+    assert max(tokens) == len(ROWS[0]) + len(ROWS[1])

@@ -32,13 +32,16 @@ def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
 
 @contextmanager
 def standing_in(modules: Collection[Any], forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = {module: vars(module).get("forward") for module in modules}
     for module in modules:
         module.forward = forward
     try:
         yield
     finally:
-        for module in modules:
+        for module, stand_in in earlier.items():
             del module.forward
+            if stand_in:
+                module.forward = stand_in
 
 
 def _attend_in_blocks(

@@ -20,12 +20,15 @@ from numpy.typing import NDArray
 
 from onnxmill.gate.reference import blocks
 from onnxmill.gate.reference.experts import find_experts, run_together, stream_experts
+from onnxmill.gate.reference.lockstep import in_lockstep, pooled
 from onnxmill.gate.reference.packing import packed
 from onnxmill.gate.reference.parameters import StoredParameters
 from onnxmill.gate.reference.routing import Routing
 from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_code import check_weights
+
+_POOLED_TOKENS = 1024  # Rows share products up to this many. One of the gate's alone is too short.
 
 
 @dataclass
@@ -38,8 +41,11 @@ class _RowState:
 
     def run(self, index: int, layer: Any) -> Any:
         args, kwargs = self.calls[index]
+        return layer(self.hidden, *args, **kwargs)
+
+    def run_routed(self, index: int, layer: Any) -> Any:
         with self.routing.in_layer(index) if self.routing else nullcontext():
-            return layer(self.hidden, *args, **kwargs)
+            return self.run(index, layer)
 
 
 class _LayersRecordedError(Exception):
@@ -107,10 +113,9 @@ class LayerwiseModel:
         self._stored.fill_buffers(self.module)
 
     def _advance(self, states: list[_RowState], index: int, layer: Any) -> None:
-        runs = [partial(state.run, index, layer) for state in states]
-        experts = find_experts(layer)
-        with self._loaded(layer), packed(layer):
-            outputs = (run() for run in runs) if experts is None else run_together(experts, runs)
+        routes = any(hasattr(part, "experts") for part in layer.modules())
+        with self._loaded(layer), packed(layer, rows_are_pooled=not routes):
+            outputs = (_routed_outputs if routes else _pooled_outputs)(states, index, layer)
             for state, output in zip(states, outputs, strict=True):
                 state.hidden = output[0] if isinstance(output, tuple) else output
 
@@ -154,13 +159,8 @@ class LayerwiseModel:
     def _finish(self, hidden: list[torch.Tensor]) -> Iterator[NDArray[np.float32]]:
         """What follows the layers treats positions alike, so rows share a pass over the head."""
         room = 2 * blocks.BLOCK_FLOATS // self._head.out_features
-        group: list[torch.Tensor] = []
-        for row in hidden:
-            if group and sum(map(len, group)) + len(row) > room:
-                yield from self._run_head(group)
-                group = []
-            group.append(row)
-        yield from self._run_head(group)
+        for group in _groups([len(row) for row in hidden], room):
+            yield from self._run_head(hidden[group])
 
     def _run_head(self, group: list[torch.Tensor]) -> list[NDArray[np.float32]]:
         joined = torch.cat(group)[None]
@@ -187,6 +187,29 @@ class LayerwiseModel:
 
     def _load(self, part: Any, name: str) -> None:
         setattr(part, name, blocks.frozen(self._stored.read(f"{self._paths[part]}.{name}")))
+
+
+def _routed_outputs(states: list[_RowState], index: int, layer: Any) -> Iterator[Any]:
+    """Rows take turns, since only one `Routing` can watch at a time."""
+    runs, experts = [partial(one.run_routed, index, layer) for one in states], find_experts(layer)
+    return (run() for run in runs) if experts is None else run_together(experts, runs)
+
+
+def _pooled_outputs(states: list[_RowState], index: int, layer: Any) -> Iterator[Any]:
+    groups = _groups([one.hidden.shape[1] for one in states], _POOLED_TOKENS)
+    runs = [partial(one.run, index, layer) for one in states]
+    with pooled(layer):
+        for group in groups:
+            yield from in_lockstep(runs[group])
+
+
+def _groups(lengths: list[int], room: int) -> Iterator[slice]:
+    """Neighbours whose lengths fit the room together, or else one alone."""
+    start = 0
+    for end in range(1, len(lengths) + 1):
+        if end == len(lengths) or sum(lengths[start : end + 1]) > room:
+            yield slice(start, end)
+            start = end
 
 
 def _drop(part: Any, name: str) -> None:

@@ -4,13 +4,15 @@ Each call has one row, with its own cache and no padding, and runs in a greenlet
 module it waits for the others. The module then takes the tokens of all of them at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
+from onnxmill.gate.reference.blocks import standing_in
 from onnxmill.gate.reference.experts import find_experts
 
 Result = TypeVar("Result")
@@ -24,13 +26,27 @@ class _Pause(NamedTuple):
 
 def pool_products(model: Any) -> None:
     """From now on the model runs only under `in_lockstep`."""
+    for part, forward in _pooled_forwards(model):
+        part.forward = forward
+
+
+@contextmanager
+def pooled(layer: Any) -> Iterator[None]:
+    """The same, for a while."""
+    with ExitStack() as stack:
+        for part, forward in _pooled_forwards(layer):
+            stack.enter_context(standing_in([part], forward))
+        yield
+
+
+def _pooled_forwards(model: Any) -> Iterator[tuple[Any, Callable[..., torch.Tensor]]]:
     experts = {find_experts(part) for part in model.modules() if hasattr(part, "experts")}
     for place, part in enumerate(model.modules()):
         wait = partial(_wait, place, part.forward)
         if part in experts:
-            part.forward = wait
+            yield part, wait
         elif type(part) is torch.nn.Linear:
-            part.forward = partial(_by_token, wait)
+            yield part, partial(_by_token, wait)
 
 
 def in_lockstep(calls: Sequence[Callable[[], Result]]) -> list[Result]:

@@ -1,6 +1,6 @@
 """Lays a layer's matrices out for the CPU once, where PyTorch would do so again for every row.
 
-The gate's rows are about a hundred tokens long, and for those that work is a large part of a
+A row of the gate's is about a hundred tokens long, and for that the work is a large part of a
 product. The products are still PyTorch's, in float32: these are the operators of its compiler.
 """
 
@@ -19,11 +19,13 @@ _FEWEST_WEIGHTS = 1 << 18
 
 
 @contextmanager
-def packed(layer: Any) -> Iterator[None]:
+def packed(layer: Any, rows_are_pooled: bool) -> Iterator[None]:
     """Model code may read a weight by itself, so the originals stay in memory too."""
-    on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    # With AVX2 alone, the plain product is the faster one on a thousand tokens.
+    gaining = ("AVX512",) if rows_are_pooled else ("AVX2", "AVX512")
+    gains = torch.backends.cpu.get_cpu_capability() in gaining
     with ExitStack() as stack:
-        for part in layer.modules() if on_x86 and torch.backends.mkldnn.is_available() else ():
+        for part in layer.modules() if gains and torch.backends.mkldnn.is_available() else ():
             if type(part) is torch.nn.Linear and part.weight.numel() >= _FEWEST_WEIGHTS:
                 weight = torch.ops.mkldnn._reorder_linear_weight(part.weight, _USUAL_TOKENS)
                 stack.enter_context(standing_in([part], partial(_product, weight, part.bias)))
