@@ -42,7 +42,7 @@ _GATE_KEYS_OF_0_2_0 = {
 }
 _REPAIRS = "tokenizer repairs:"
 # Raise one when the same recipe comes to give other weights. Release 0.2.0's were all 1.
-_ROUNDING_METHODS = {"int8": 2, "int4": 3}
+_ROUNDING_METHODS = {"int8": 2, "int4": 4}
 _ROUNDING = "rounding method"
 _SHORTEST_PIN = 7
 

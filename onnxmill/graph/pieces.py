@@ -8,10 +8,11 @@ A piece takes only the inputs that it reads, of these:
     routed                         the weighted sum of each token's experts
 """
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Collection
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxmill.families.architecture import Architecture, Attention
@@ -27,7 +28,27 @@ from onnxmill.graph.tape import Tape
 _INT64 = ir.DataType.INT64
 NEXT = "next_"  # starts the name of each output
 
-MakeProducts: TypeAlias = Callable[[Tape], Products]
+
+class Operators:
+    """What a piece multiplies and attends with. These are the stock ones."""
+
+    @property
+    def inputs(self) -> Collection[ir.Value]:
+        """Those that it has added to the piece."""
+        return ()
+
+    def products(self, tape: Tape) -> Products:
+        return Products(tape)
+
+    def attention(self, tape: Tape, layer: int, qkv: ir.Value) -> ir.Value | None:
+        """For a layer that makes its own keys and values. None leaves it to `PlainAttention`."""
+        return None
+
+    def feeds(self, mask: NDArray[Any] | None) -> dict[str, NDArray[Any]]:
+        return {}
+
+
+STOCK = Operators()
 
 
 def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
@@ -38,22 +59,23 @@ def embedding_graph(architecture: Architecture, weights: WeightIndex) -> ir.Mode
 
 
 def step_graph(
-    architecture: Architecture, weights: WeightIndex, products: MakeProducts, step: LayerStep
+    architecture: Architecture, weights: WeightIndex, operators: Operators, step: LayerStep
 ) -> ir.Model:
-    """To `hidden`, `x` and whatever else the step leaves for later ones, each under its name.
+    """To whatever the step changes of the stream, or leaves for later ones, each under its name.
 
     The experts' step starts from `routed`, so that no graph needs all of their weights.
     """
-    piece = _Piece(architecture, weights, products)
+    piece = _Piece(architecture, weights, operators)
     decoder, first = piece.decoder, piece.stream()
     if step.role == "experts":
         stream = decoder.after_experts(step.layer, first, piece.input("routed"))
     else:
         stream = decoder.advance(step, first)
-    left = {"aside": stream.aside} if stream.aside not in (None, first.aside) else {}
+    pairs = zip(Stream._fields, stream, first, strict=True)
+    left = {name: new for name, new, old in pairs if new not in (None, old)}
     if any(mixer.reads_layer == step.layer for mixer in architecture.attentions.values()):
         left |= piece.seen
-    return piece.model(hidden=stream.hidden, x=stream.x, **left)
+    return piece.model(**left)
 
 
 def routing_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
@@ -68,7 +90,7 @@ def routing_graph(architecture: Architecture, weights: WeightIndex, layer: int) 
 def expert_graph(
     architecture: Architecture,
     weights: WeightIndex,
-    products: MakeProducts,
+    operators: Operators,
     layer: int,
     whole: bool,
 ) -> ir.Model:
@@ -76,11 +98,19 @@ def expert_graph(
 
     Unless `whole`, it stops at what `down` multiplies.
     """
-    piece = _Piece(architecture, weights, products)
+    piece = _Piece(architecture, weights, operators)
     decoder, name = piece.decoder, f"layers.{layer}.experts"
     gate, up = (decoder.linear(f"{name}.{role}", piece.input("x")) for role in ("gate", "up"))
     x = decoder.gated(ExpertBranch(decoder, layer).experts.each, gate, up)
     return piece.model(x=decoder.linear(f"{name}.down", x) if whole else x)
+
+
+def product_graph(
+    architecture: Architecture, weights: WeightIndex, operators: Operators, matrix: str
+) -> ir.Model:
+    """`x` times one matrix, without its bias."""
+    piece = _Piece(architecture, weights, operators)
+    return piece.model(x=piece.decoder.products(piece.input("x"), weights.matrices[matrix]))
 
 
 def layer_graph(architecture: Architecture, weights: WeightIndex, layer: int) -> ir.Model:
@@ -101,10 +131,11 @@ def head_graph(architecture: Architecture, weights: WeightIndex) -> ir.Model:
 
 class _Piece:
     def __init__(
-        self, architecture: Architecture, weights: WeightIndex, products: MakeProducts = Products
+        self, architecture: Architecture, weights: WeightIndex, operators: Operators = STOCK
     ) -> None:
         tape = Tape()
-        self.decoder = Decoder(tape, architecture, weights, products(tape), self._attend)
+        self.decoder = Decoder(tape, architecture, weights, operators.products(tape), self._attend)
+        self._operators = operators
         self.seen: dict[str, ir.Value] = {}  # what attention was given
         self._inputs: dict[str, ir.Value] = {}
 
@@ -127,6 +158,7 @@ class _Piece:
             copy.name = NEXT + name
         model = RemoveUnusedNodesPass()(tape.model([], copies)).model
         model.graph.inputs.extend(value for value in self._inputs.values() if value.uses())
+        model.graph.inputs.extend(self._operators.inputs)
         return model
 
     def _attend(self, layer: int, x: ir.Value) -> ir.Value:
@@ -135,8 +167,10 @@ class _Piece:
         mixer = decoder.architecture.layers[layer].mixer
         if not isinstance(mixer, Attention):
             return PlainStates(*arguments)(layer, x)
+        self.seen[f"qkv_{layer}"] = x
+        if mixer.reads_layer is None and (own := self._operators.attention(decoder.tape, layer, x)):
+            return own
         attention = PlainAttention(*arguments)
         if mixer.reads_layer is not None:
             attention.keep(mixer.reads_layer, self.input(f"qkv_{mixer.reads_layer}"))
-        self.seen[f"qkv_{layer}"] = x
         return attention(layer, x)

@@ -27,7 +27,7 @@ class Mixers:
         with self.nodes.tape.scope(f"layers.{number}.attention"):
             match mixer := self.architecture.layers[number].mixer:
                 case Attention():
-                    return self._attend(number, mixer, qkv, chunks)
+                    return self.attend(number, mixer, qkv, chunks)
                 case Convolution():
                     return self._convolve(number, qkv, chunks, gated=1)
                 case DeltaRule():
@@ -45,7 +45,7 @@ class Mixers:
         gate = self.nodes.linear(f"layers.{number}.mixer_gate", hidden, norm, activation=activation)
         return self.nodes.tape.op("Mul", mixed, gate)
 
-    def _attend(self, number: int, mixer: Attention, qkv: ir.Value, chunks: ir.Value) -> ir.Value:
+    def attend(self, number: int, mixer: Attention, qkv: ir.Value, chunks: ir.Value) -> ir.Value:
         nodes, name, growth = self.nodes, f"layers.{number}", mixer.query_growth
         norms = (f"{name}.query_norm", f"{name}.key_norm")
         if mixer.joint_norms:

@@ -23,6 +23,7 @@ _CANDIDATES_IF_SHORT = 20  # in blocks of 16, where a lucky step saves more
 _SMALLEST_MOMENT = 1e-20  # for inputs that are all zero
 _PANEL = 256  # inputs that take all earlier errors in one large product
 _OUTPUTS_AT_ONCE = 1024  # keeps a block's candidates in the CPU's cache
+_DRAFTS_AT_ONCE = 4  # times as many, since they have one candidate
 _STEP_HEADROOM = 1.5  # errors that are pushed forward widen the later blocks
 
 
@@ -40,7 +41,7 @@ class Factor(NamedTuple):
         return rotate(columns.T[:, np.argsort(self.order)])
 
 
-def factor(moments: Floats) -> Factor:
+def factor(moments: Floats, shrinkage: float = _SHRINKAGE) -> Factor:
     """From H, [inputs, inputs]. The liveliest inputs go first, with the most left to help them.
 
     Rotation evens out each of its blocks, so those move whole, and keep their rounding blocks.
@@ -51,7 +52,7 @@ def factor(moments: Floats) -> Factor:
     mean = max(moments.diagonal().mean(), _SMALLEST_MOMENT)
     for damping in _DAMPINGS:
         damped = moments.copy()
-        damped[np.diag_indices(width)] += _SHRINKAGE * moments.diagonal() + damping * mean
+        damped[np.diag_indices(width)] += shrinkage * moments.diagonal() + damping * mean
         damped = rotate(damped)
         damped = rotate(damped.T)
         # Reversed, so that Cholesky's lower triangle is our upper one.
@@ -70,9 +71,10 @@ def quantize_gptq(
     """Rotate and round [outputs, inputs]. Each block keeps the best of several steps, and a second
     sweep refines them. A `draft` does neither, and with 8 bits neither would be noticed."""
     draft = draft or scheme.bits == 8
+    at_once = _OUTPUTS_AT_ONCE * (_DRAFTS_AT_ONCE if draft else 1)
     codes, zeros, scales, units = Blocks.joined(
         _round_outputs(rows.T[inputs.order], inputs.upper, scheme, draft)
-        for rows in map(rotate, np.array_split(weight, -(-len(weight) // _OUTPUTS_AT_ONCE)))
+        for rows in map(rotate, np.array_split(weight, -(-len(weight) // at_once)))
     )
     home = np.argsort(inputs.order[:: scheme.block_size])
     return Blocks(codes[:, home], zeros[:, home], scales[:, home], units)
@@ -106,7 +108,8 @@ def _round_outputs(weights: Floats, upper: Floats, scheme: BlockScheme, draft: b
         )
         codes[number] = centred + zeros[number]
         errors[block] = weights[block] - centred * (scales[number] * units)
-        misses[block] = pushed + upper[block, block].T @ errors[block]
+        if not draft:
+            misses[block] = pushed + upper[block, block].T @ errors[block]
     blocks = Blocks(codes.transpose(2, 0, 1), zeros.T, scales.T, units[:, None])
     if not draft:
         refine(blocks, misses, upper, scheme.top)

@@ -15,6 +15,7 @@ import onnxmill
 from onnxmill.artifact import ENGINE_GRAPH, WEIGHTS, ModelSpec
 from onnxmill.config.calibration import CalibrationSettings
 from onnxmill.config.recipe import resolve_recipe
+from onnxmill.engine.model import Model
 from onnxmill.engine.request import parse_request
 from onnxmill.engine.tokens import tokenizer
 from onnxmill.errors import BadInputError, OnnxmillError
@@ -336,25 +337,6 @@ def test_calibration_is_as_good_without_the_kernel_library(
     assert without == pytest.approx(usual, rel=0.2)
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-0.5B", "gpt-oss-20b"])
-def test_quick_steps_are_far_closer_to_the_plain_ones_than_4_bits_are_to_floats(tmp_path, name):
-    exported = native.export(tiny_model(tmp_path / "source", name))
-    schemes = int4.layer_schemes(exported)
-    with workbench.open_workbench(exported, tmp_path) as bench:
-        batches = bench.embed(np.array(ROWS[:1]))
-
-        def after(step, roundings, quick):
-            bench.advance(step, moved := list(batches), roundings, quick)
-            return moved[0].x
-
-        for step in layer_steps(exported.architecture):
-            exact, rounded = after(step, {}, False), after(step, schemes, False)
-            room = np.linalg.norm(rounded - exact) / 4
-            assert 0 < np.linalg.norm(after(step, {}, True) - exact) < room
-            assert 0 < np.linalg.norm(after(step, schemes, True) - rounded) < room
-            bench.advance(step, batches)
-
-
 def smallest_size(chosen):
     with pytest.raises(BadInputError, match="smallest possible") as refusal:
         replace(chosen, max_size=1000).check()
@@ -473,6 +455,31 @@ def test_the_text_starts_from_the_users_prompts_less_the_gates(tiny_int8, tmp_pa
 def prompt_file(path, *bodies):
     path.write_text("".join(json.dumps({"body": body}) + "\n" for body in bodies))
     return str(path)
+
+
+def test_the_text_strays_from_our_prompts_but_not_from_the_users(
+    tiny_source, tmp_path, monkeypatch
+):
+    def starts(folder, **settings):
+        seen, run = [], Model.run
+
+        def watched(model, requests, **options):
+            requests = list(requests)
+            seen.extend(request.prompts[0] for _, request in requests)
+            return run(model, requests, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Model, "run", watched)
+            made(plan(tiny_source, tokens=1024, **settings), folder)
+        return seen
+
+    own = prompt_file(tmp_path / "own.jsonl", {"prompt": [5, 6, 7]})
+    assert set(starts(tmp_path / "own", prompts=own)) == {(5, 6, 7)}
+    ours, words = starts(tmp_path / "ours"), tokenizer.Tokenizer(tmp_path / "ours/artifact")
+    strays = [start for number, start in enumerate(ours) if number % 3]
+    assert words.decode(ours[0]).startswith("Margaret")
+    assert len(set(strays)) == len(strays) > 4
+    assert all(len(start) == 2 and words.special_ids.isdisjoint(start) for start in strays)
 
 
 def test_no_form_of_a_scored_prompt_is_calibrated_on(tmp_path):

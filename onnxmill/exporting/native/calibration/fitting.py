@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
+from itertools import starmap
+from operator import iadd
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +27,7 @@ from onnxmill.quantize.rotation import Floats, balance_for
 # The least-squares correction also fits the text's chance. In full, it gains nothing.
 _CORRECTION_SHARE = 0.75
 _RESIDUAL_SHARE = 0.5  # The residual holds all earlier errors, and so much more of chance.
+_SHRINKAGE = 0.5  # of the correlations between a layer's inputs, which other text will not share
 _MOST_EVENING = 4  # of what tokens count for
 _TINY = 1e-20
 _SAMPLED_TOKENS = 1024  # enough for the moments of a head
@@ -53,13 +56,14 @@ def fit_step(
             for name, matrix in rounded.items():
                 checkpoints.save_matrix(name, matrix, expert)
     else:
-        for name, matrix in _fit_matrices(exported, step, schemes, inputs, exact).items():
+        for name, matrix in _fit_matrices(exported, bench, step, schemes, inputs, exact).items():
             checkpoints.save_matrix(name, matrix)
     return {name: checkpoints.rounding(name) for name in step.matrices}
 
 
 def _fit_matrices(
     exported: Exported,
+    bench: Workbench,
     step: LayerStep,
     schemes: Mapping[str, BlockScheme],
     inputs: list[Batch],
@@ -71,7 +75,7 @@ def _fit_matrices(
     moments = _moments(inputs, counts)
     moments *= balance
     moments *= balance[:, None]
-    factored = factor(moments)
+    factored = factor(moments, _SHRINKAGE)
     del moments
     heads = _head_moments(exported, step, weights, inputs)
 
@@ -82,9 +86,11 @@ def _fit_matrices(
     corrections = {}
     if exact:
         streams = zip(inputs, exact, counts, strict=True)
-        corrections = _corrections(
-            weights, streams, _mends_residual(exported.architecture, step), solve
-        )
+        if _mends_residual(exported.architecture, step):
+            [name] = weights
+            corrections = {name: solve(_residual_shortfall(bench.multiplier(name), streams))}
+        else:
+            corrections = _corrections(weights, streams, solve)
     rounded = {}
     for name, weight in weights.items():
         weight /= balance
@@ -104,7 +110,8 @@ def _moments(inputs: list[Batch], counts: list[Floats]) -> Floats:
     total: Floats = np.zeros((width, width), np.float32, order="F")
     for batch, count in zip(inputs, counts, strict=True):
         total = blas.ssyrk(1, (batch.x * np.sqrt(count)).T, 1, total, overwrite_c=True)
-    total += np.triu(total, 1).T
+    total += total.T
+    total[np.diag_indices(width)] /= 2
     return total.T
 
 
@@ -134,10 +141,21 @@ def _mends_residual(architecture: Architecture, step: LayerStep) -> bool:
     return step.adds_to_residual and not (architecture.branch_norms or own_norm)
 
 
+def _residual_shortfall(
+    multiply: Callable[[Floats], Floats], streams: Iterable[tuple[Batch, Batch, Floats]]
+) -> Floats:
+    """[outputs, inputs]: how what the residual lacks after this matrix goes with each input."""
+
+    def of_batch(ours: Batch, theirs: Batch, count: Floats) -> Floats:
+        lack = multiply(theirs.x - ours.x) + _residual_drift(ours.hidden, theirs.hidden)
+        return _capped(lack, count).T @ ours.x
+
+    return reduce(iadd, starmap(of_batch, streams))
+
+
 def _corrections(
     weights: Mapping[str, Floats],
     streams: Iterable[tuple[Batch, Batch, Floats]],
-    with_residual: bool,
     solve: Callable[[Floats], Floats],
 ) -> dict[str, Floats]:
     """[outputs, inputs]: what brings each matrix's outputs toward the float model's.
@@ -145,13 +163,6 @@ def _corrections(
     `streams` has each batch in both forms, and what its tokens count for. `solve` takes how each
     output's lack goes with each input.
     """
-    if with_residual:
-        [(name, weight)] = weights.items()
-        shortfall = np.zeros_like(weight)
-        for ours, theirs, count in streams:
-            lack = (theirs.x - ours.x) @ weight.T + _residual_drift(ours.hidden, theirs.hidden)
-            shortfall += _capped(lack, count).T @ ours.x
-        return {name: solve(shortfall)}
     # The matrices can wait until the sum is taken, which is cheaper.
     width = next(iter(weights.values())).shape[1]
     drift = np.zeros((width, width), np.float32)

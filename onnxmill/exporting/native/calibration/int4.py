@@ -80,7 +80,8 @@ class Int4Build:
                 int8 = Path(folder)
                 native.write_artifact(self.exported, int8, "int8", progress=progress)
                 # In a child, which gives all of the model's memory back.
-                return run_isolated(write_text, int8, self.prompts, count, seed, progress=progress)
+                arguments, stray = (int8, self.prompts, count, seed), not self.settings.prompts
+                return run_isolated(write_text, *arguments, progress=progress, stray=stray)
 
         scratch.mkdir(parents=True, exist_ok=True)
         return np.array(saved.remembered("text", write), np.int64).reshape(self._text_shape)

@@ -33,9 +33,9 @@ def check_calibration_room(
     widths = _input_widths(architecture, shapes)
     hidden, widest = architecture.hidden_size, max(widths)
     tokens = math.prod(text_shape(architecture, shapes, settings))
-    # Sensitivity holds under half of the text, and at most a probe a layer and a matrix of one.
+    # Sensitivity holds under a quarter of the text, and at most a probe a layer and a matrix of one.
     layers = len(architecture.layers)
-    probed = tokens // 2 + PROBE_TOKENS * (2 + layers + len(widths) // layers) if has_budget else 0
+    probed = tokens // 4 + PROBE_TOKENS * (2 + layers + len(widths) // layers) if has_budget else 0
     # In float32: two streams, the moments in three forms, and a step's matrices in three.
     streams = max(2 * tokens, probed) * (hidden + widest)
     layer = 4 * (streams + 3 * widest**2 + 6 * hidden * widest)

@@ -22,8 +22,9 @@ from onnxmill.quantize.rotation import Floats
 
 _PROBE_ROWS, _PROBE_LENGTH = 4, 128
 PROBE_TOKENS = _PROBE_ROWS * _PROBE_LENGTH
-_FITTED_EVERY = 4  # Those rows show well enough what calibration will make of a matrix.
-_SPAN = 3  # Layers in the middle count much like their neighbours, so this many share a branch.
+_DRIFTING_ROWS = 2  # A drift varies far less between tokens than a KL does.
+_FITTED_EVERY = 7  # Those rows show well enough what calibration will make of a matrix.
+_SPAN = 4  # Layers in the middle count much like their neighbours, so this many share a branch.
 _CAP = 0.9  # a quantile of the tokens' KL
 _MENDED = 0.4  # Calibration's later layers make up for an error: by this much, if all come later.
 _SCORED_EVERY = 2  # The head costs as much as several layers.
@@ -120,15 +121,15 @@ def _cross_layer(
     for step in steps:
         roundings, alone = rounded(step), []
         for name in step.matrices:
-            bench.advance(step, branch := probes[:1], {name: roundings[name]})
+            branch = [probes[0].first_rows(_DRIFTING_ROWS)]
+            bench.advance(step, branch, {name: roundings[name]})
             alone += branch
         bench.advance(step, together, roundings)
         bench.advance(step, probes)
         probes += alone
-    moved = zip(names, probes[-len(names) :], strict=True)
-    drifts = {name: _drift(branch.hidden, probes[0].hidden) for name, branch in moved}
+    moved, exact = probes[-len(names) :], probes[0].first_rows(_DRIFTING_ROWS).hidden
     probes[-len(names) :] = together
-    return drifts
+    return {name: _drift(one.hidden, exact) for name, one in zip(names, moved, strict=True)}
 
 
 def _drift(moved: Floats, exact: Floats) -> float:

@@ -1,11 +1,12 @@
 """The calibration text: starting prompts, and what the model itself makes of them.
 
-Sampled at temperature 1, it is text that the model expects, so no data set is needed.
+Sampled at temperature 1, it is text that the model expects, so no data set is needed. Unless the
+prompts are the user's, it also strays from them: many short passages teach more than a few long.
 """
 
 import json
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from importlib.resources import files
 from itertools import cycle
@@ -22,7 +23,9 @@ from onnxmill.progress import Progress
 from onnxmill.prompts.recipe_files import read_prompt_file
 
 _LONGEST_PROMPT = 1024
-_LONGEST_ANSWER = 192
+_LONGEST_ANSWER, _LONGEST_IF_STRAYING = 192, 64
+_STRAYS, _STRAY_TOKENS = 2, 2  # After each prompt, so many passages start from so many random ones.
+_COMMON_TOKENS = 50_000  # A vocabulary has its rarer tokens last.
 # Beside the weights. A larger cache would be quicker, and would set the peak of the whole export.
 _SPARE_MEMORY = 1_500_000_000
 # Some chat templates state the date, and the same seed must give the same text on any day.
@@ -58,18 +61,25 @@ def check_token_ids(prompts: list[Request], vocab_size: int) -> None:
 
 
 def write_text(
-    artifact: Path, prompts: list[Request], count: int, seed: int, progress: Progress
+    artifact: Path,
+    prompts: list[Request],
+    count: int,
+    seed: int,
+    progress: Progress,
+    stray: bool = False,
 ) -> list[int]:
     """`count` token ids: prompts with their answers, laid end to end as in pre-training."""
     weights = (artifact / WEIGHTS).stat().st_size
     memory = weights + max(_SPARE_MEMORY, weights // 3)
     model = Model(artifact, memory=memory, kernels="onnxmill" if usable_library() else "stock")
-    longest_answer = min(_LONGEST_ANSWER, model.spec.context_length // 2)
-    longest_prompt = min(_LONGEST_PROMPT, model.spec.context_length // 2)
-    starts = cycle(
-        _shortened(encode_prompt(prompt, model.tokenizer), longest_prompt) for prompt in prompts
+    half_context, seeds = model.spec.context_length // 2, random.Random(seed)
+    longest_answer = min(_LONGEST_IF_STRAYING if stray else _LONGEST_ANSWER, half_context)
+    encoded = (encode_prompt(prompt, model.tokenizer) for prompt in prompts)
+    starts: Iterator[list[int]] = cycle(
+        _shortened(tokens, min(_LONGEST_PROMPT, half_context)) for tokens in encoded
     )
-    seeds = random.Random(seed)
+    if stray:
+        starts = _with_strays(starts, model, seeds)
     text: list[int] = []
     written = 0
 
@@ -80,7 +90,7 @@ def write_text(
 
     while len(text) < count:
         # Answers that end early leave a shortfall, which the next round makes up.
-        requests, room = [], 1.1 * (count - len(text))
+        requests, room = [], count - len(text)
         for start in starts:
             requests.append(
                 Request(
@@ -96,6 +106,17 @@ def write_text(
             text += [*map(int, request.prompts[0]), *answer.token_ids]
         written = len(text)
     return text[:count]
+
+
+def _with_strays(
+    starts: Iterator[list[int]], model: Model, chance: random.Random
+) -> Iterator[list[int]]:
+    tokenizer, common = model.tokenizer, range(min(model.spec.vocab_size, _COMMON_TOKENS))
+    words = [one for one in common if one not in tokenizer.special_ids and tokenizer.decode([one])]
+    opening = tokenizer.encode("")  # its BOS, if it has one
+    for start in starts:
+        yield start
+        yield from (opening + chance.choices(words, k=_STRAY_TOKENS) for _ in range(_STRAYS))
 
 
 def encode_prompt(prompt: Request, tokenizer: Tokenizer) -> list[int]:

@@ -21,11 +21,10 @@ from onnxmill.exporting.native.weights_file import StackRounding, WeightsWriter,
 from onnxmill.families.architecture import Architecture
 from onnxmill.families.weights import Weight
 from onnxmill.graph import pieces
-from onnxmill.graph.index import StoredMatrix, WeightIndex
-from onnxmill.graph.linear import Products
+from onnxmill.graph.index import WeightIndex
 from onnxmill.graph.steps import LayerStep, layer_steps
 from onnxmill.kernels.library import usable_library
-from onnxmill.kernels.products import PackedMatrices
+from onnxmill.kernels.pieces import KernelOperators
 from onnxmill.quantize.rotation import Floats
 
 _BATCH_TOKENS = 1024
@@ -49,6 +48,12 @@ class Batch(NamedTuple):
     @property
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {"hidden": self.hidden, "x": self.x, **self.others}
+
+    def first_rows(self, count: int) -> Self:
+        mask = self.others["mask"][:count]  # All else has a row for each token.
+        return self.of(
+            {name: one[: mask.size] for name, one in self.arrays.items()} | {"mask": mask}
+        )
 
 
 class Routes(NamedTuple):
@@ -106,18 +111,26 @@ class Workbench:
     ) -> None:
         """Take the batches through the step, in place. A matrix with no rounding is exact.
 
-        If `quick`, the products are our kernels', where those run. They round their inputs, and a
-        matrix with no rounding gets 8 bits. The error is a tenth of what 4 bits have.
+        If `quick`, our kernels multiply and attend, where they run. They round a product's input,
+        and a matrix with no rounding gets 8 bits. The error is a tenth of what 4 bits have.
         """
         if step.role == "experts":
-            matrices = {}
+            weights = {}
             extras = [{"routed": sums} for sums in self._routed(step, batches, roundings, quick)]
         else:
             weights = {name: self._exported.weights[name] for name in step.matrices}
-            matrices, extras = self._store(weights, roundings, 0, quick), [{}] * len(batches)
-        run = self._load_with(matrices, self._index, partial(pieces.step_graph, step=step), quick)
+            extras = [{}] * len(batches)
+        piece = partial(pieces.step_graph, step=step)
+        run = self._load_with(weights, roundings, 0, self._index, piece, quick)
         for number, (batch, extra) in enumerate(zip(batches, extras, strict=True)):
             batches[number] = Batch.of(batch.arrays | run(batch.arrays | extra))
+
+    def multiplier(self, name: str) -> Callable[[Floats], Floats]:
+        """By that matrix, as quickly as `advance` can. It lasts until other matrices are used."""
+        weights = {name: self._exported.weights[name]}
+        piece = partial(pieces.product_graph, matrix=name)
+        run = self._load_with(weights, {}, 0, self._index, piece, quick=True)
+        return lambda x: run({"x": x})["x"]
 
     def routes(self, step: LayerStep, batches: list[Batch]) -> list[Routes]:
         run = self._load(pieces.routing_graph(self._architecture, self._index, step.layer))
@@ -136,14 +149,14 @@ class Workbench:
         names = step.matrices if whole else step.matrices[:-1]
         stacks = {name: self._exported.experts(name) for name in names}
         weights = {name: stack[expert] for name, stack in stacks.items()}
-        matrices = self._store(weights, roundings, expert, quick)
         biases = {
             bias.name: bias.share(expert, len(stack))
             for name, stack in stacks.items()
             if (bias := self._index.tensors.get(f"{name}.bias"))
         }
         piece = partial(pieces.expert_graph, layer=step.layer, whole=whole)
-        run = self._load_with(matrices, replace(self._index, tensors=biases), piece, quick)
+        index = replace(self._index, tensors=biases)
+        run = self._load_with(weights, roundings, expert, index, piece, quick)
         return [run({"x": x})["x"] for x in inputs]
 
     def logits(self, batches: list[Batch]) -> Iterator[Floats]:
@@ -172,41 +185,31 @@ class Workbench:
                 total[tokens] += weights * output
         return sums
 
-    def _store(
+    def _load_with(
         self,
         weights: Mapping[str, Weight],
         roundings: Mapping[str, StackRounding],
         expert: int,
+        index: WeightIndex,
+        piece: Callable[[Architecture, WeightIndex, pieces.Operators], ir.Model],
         quick: bool,
-    ) -> dict[str, StoredMatrix]:
-        """These matrices take the place of the last ones."""
+    ) -> _Run:
+        """These matrices take the place of the last ones in the file."""
+        library = self._library if quick and weights else None
         self._file.truncate(self._file.seek(self._lasting_bytes))
-        writer, matrices = WeightsWriter(self._file), {}
+        writer, matrices = WeightsWriter(self._file), dict(index.matrices)
         for name, weight in weights.items():
-            unrounded: Scheme = (
-                widest_scheme(weight.shape[1]) if quick and self._library else "fp32"
-            )
+            unrounded: Scheme = widest_scheme(weight.shape[1]) if library else "fp32"
             rounding = rounding_of(expert, roundings.get(name, unrounded))
             matrices[name] = writer.matrix(name, weight, rounding)
         self._file.flush()
-        return matrices
 
-    def _load_with(
-        self,
-        matrices: dict[str, StoredMatrix],
-        index: WeightIndex,
-        piece: Callable[[Architecture, WeightIndex, pieces.MakeProducts], ir.Model],
-        quick: bool,
-    ) -> _Run:
-        index = replace(index, matrices=index.matrices | matrices)
-        if not (quick and self._library and matrices):
-            return self._load(piece(self._architecture, index, Products))
-        threads = self._options.intra_op_num_threads
-        packed = PackedMatrices(self._library, self._folder / WEIGHTS, matrices, threads)
-        graph = piece(self._architecture, index, packed.products)
-        graph.graph.inputs.extend(packed.inputs)
-        run = self._load(graph)
-        return lambda arrays: run({**arrays, **packed.feeds})
+        index, operators = replace(index, matrices=matrices), pieces.STOCK
+        if library:
+            file, threads = self._folder / WEIGHTS, self._options.intra_op_num_threads
+            operators = KernelOperators(library, file, self._architecture, index, weights, threads)
+        run = self._load(piece(self._architecture, index, operators))
+        return lambda arrays: run({**arrays, **operators.feeds(arrays.get("mask"))})
 
     def _load(self, graph: ir.Model) -> _Run:
         self._file.flush()
