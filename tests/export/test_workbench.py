@@ -9,8 +9,8 @@ from onnxmill.exporting.native import exporter as native
 from onnxmill.exporting.native.calibration.int4 import layer_schemes
 from onnxmill.exporting.native.calibration.workbench import open_workbench
 from onnxmill.graph.steps import layer_steps
-from tests.export.running import random_rows
-from tests.support.models import ROPE_SWITCH, tiny_model
+from tests.export.running import random_rows, source_model
+from tests.support.models import ROPE_SWITCH
 
 # Between them: biases, sinks, windows, a soft cap, sparse blocks, LongRoPE, each norm on heads,
 # shared keys, growing queries, layers without RoPE, and a state.
@@ -30,7 +30,7 @@ KINDS = [
 
 @contextmanager
 def bench_of(folder, name="SmolLM2-135M-Instruct"):
-    exported = native.export(tiny_model(folder / "source", name))
+    exported = native.export(source_model(folder, name))
     with open_workbench(exported, folder) as bench:
         yield exported, bench
 
@@ -51,7 +51,8 @@ def test_quick_steps_are_far_closer_to_the_plain_ones_than_4_bits_are_to_floats(
 
         def after(step, roundings, quick):
             bench.advance(step, moved := list(batches), roundings, quick)
-            return np.hstack([moved[0].x, moved[0].others.get("aside", moved[0].x)])
+            made = moved[0].arrays
+            return np.hstack([made[part] for part in ("x", "hidden", "aside") if part in made])
 
         for step in layer_steps(exported.architecture):
             exact, rounded = after(step, {}, False), after(step, schemes, False)

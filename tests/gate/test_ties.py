@@ -55,7 +55,11 @@ def judge(tmp_path, in_process):
     return validate
 
 
-@pytest.mark.parametrize("name", ROUTERS)
+# In transformers 4.57, Granite's layers have no module named `experts`.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(one, marks=[pytest.mark.compat] if "granite" in one else []) for one in ROUTERS],
+)
 def test_a_near_tie_may_fall_the_other_way(judge, name):
     report = judge(name, margin=3e-5)
 

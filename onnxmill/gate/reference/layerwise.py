@@ -28,6 +28,7 @@ from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_code import check_weights
 
+_ROUTING_PARTS = ("experts", "router")  # In transformers 4.57, Granite has only the second.
 _POOLED_TOKENS = 1024  # Rows share products up to this many. One of the gate's alone is too short.
 
 
@@ -113,7 +114,7 @@ class LayerwiseModel:
         self._stored.fill_buffers(self.module)
 
     def _advance(self, states: list[_RowState], index: int, layer: Any) -> None:
-        routes = any(hasattr(part, "experts") for part in layer.modules())
+        routes = any(hasattr(part, name) for part in layer.modules() for name in _ROUTING_PARTS)
         with self._loaded(layer), packed(layer, rows_are_pooled=not routes):
             outputs = (_routed_outputs if routes else _pooled_outputs)(states, index, layer)
             for state, output in zip(states, outputs, strict=True):

@@ -33,7 +33,7 @@ def check_calibration_room(
     widths = _input_widths(architecture, shapes)
     hidden, widest = architecture.hidden_size, max(widths)
     tokens = math.prod(text_shape(architecture, shapes, settings))
-    # Sensitivity holds under a quarter of the text, and at most a probe a layer and a matrix of one.
+    # Sensitivity holds at most a quarter of the text, a probe a layer, and one for each matrix.
     layers = len(architecture.layers)
     probed = tokens // 4 + PROBE_TOKENS * (2 + layers + len(widths) // layers) if has_budget else 0
     # In float32: two streams, the moments in three forms, and a step's matrices in three.
