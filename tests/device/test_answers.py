@@ -117,7 +117,8 @@ def test_prompts_share_a_call_or_a_prefix(artifact, traffic):
     assert max(tokens for tokens, _ in traffic) == 4 * 20 + 6
 
     traffic.clear()
-    model.generate([{"prompt": [9] * 100 + [10 + n] * 5, "max_tokens": 3} for n in range(9)])
+    prompts = ([9] * 100 + [10 + n] * 5 for n in range(9))
+    model.generate([{"prompt": one, "max_tokens": 3, "ignore_eos": True} for one in prompts])
     prefilled = sum(tokens for tokens, _ in traffic) - 9 * 2
     assert prefilled == (100 + 9 * 5 if model.capabilities.shares_prefixes else 9 * 105)
 

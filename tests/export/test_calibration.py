@@ -163,8 +163,9 @@ def test_an_attention_sinks_drift_does_not_spoil_a_matrix_for_other_tokens(tiny_
         ours[::512] *= 1.05
         streams = ([workbench.Batch(one, x, {})] for one in (ours, exact))
         schemes = int4.layer_schemes(exported)
-        rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), *streams)[name]
-        return np.linalg.norm(matrix_of(rounded) - weight)
+        with workbench.open_workbench(exported, tmp_path) as bench:
+            rounded = fit_step(exported, bench, step, schemes, Checkpoints(tmp_path), *streams)
+        return np.linalg.norm(matrix_of(rounded[name]) - weight)
 
     assert error(sink_size=600) < 1.05 * error(sink_size=1)
 
@@ -181,8 +182,9 @@ def test_a_few_tokens_with_a_large_drift_do_not_spoil_a_matrix(tiny_source, tmp_
         hidden[::50] += times * drift[::50]
         streams = ([workbench.Batch(one, x, {})] for one in (hidden + drift, np.ones_like(drift)))
         schemes = int4.layer_schemes(exported)
-        rounded = fit_step(exported, None, step, schemes, Checkpoints(tmp_path), *streams)[name]
-        return np.linalg.norm(matrix_of(rounded) - weight)
+        with workbench.open_workbench(exported, tmp_path) as bench:
+            rounded = fit_step(exported, bench, step, schemes, Checkpoints(tmp_path), *streams)
+        return np.linalg.norm(matrix_of(rounded[name]) - weight)
 
     assert error(times=100) < 1.05 * error(times=0)
 
