@@ -1,7 +1,7 @@
 """Stand-ins that compute what a part of the model does, a block at a time."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -24,6 +24,15 @@ _GAP_FLOATS = 1 << 18
 def spans(length: int, step: int) -> Iterator[slice]:
     step = max(step, 1)
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def groups(lengths: Sequence[int], room: int) -> Iterator[slice]:
+    """Neighbours whose lengths fit the room together, or else one alone."""
+    start = 0
+    for end in range(1, len(lengths) + 1):
+        if end == len(lengths) or sum(lengths[start : end + 1]) > room:
+            yield slice(start, end)
+            start = end
 
 
 def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:

@@ -65,20 +65,13 @@ class DecodingModel:
 
     def logits(self, steps: Sequence[Step]) -> list[NDArray[np.float32]]:
         """[scored, vocab] for each step. A cache is used where it holds a start of the tokens."""
-        groups: list[list[Step]] = []
-        room = 0
         for step in steps:
             if not self._goes_on(step):
                 step.context.tokens, step.context.cache = [], None
-            new = len(step.tokens) - len(step.context.tokens)
-            if new > room:
-                groups.append([])
-                room = _TOKENS_TOGETHER
-            groups[-1].append(step)
-            room -= new
+        runs = [partial(self._run, *step) for step in steps]
+        new = [len(step.tokens) - len(step.context.tokens) for step in steps]
         with torch.no_grad():
-            results = [in_lockstep([partial(self._run, *one) for one in g]) for g in groups]
-        return [logits.numpy() for group in results for logits in group]
+            return [logits.numpy() for logits in in_lockstep(runs, new, _TOKENS_TOGETHER)]
 
     def _goes_on(self, step: Step) -> bool:
         (context, tokens, scored), switch = step, self._rope_switch

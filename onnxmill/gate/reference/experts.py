@@ -29,6 +29,11 @@ class _ExpertsReachedError(Exception):
     """Leaves a layer's `forward` once it has routed its tokens."""
 
 
+def has_router(layer: Any) -> bool:
+    # In transformers 4.57, Granite's layer has no part that is named `experts`.
+    return any(hasattr(part, name) for part in layer.modules() for name in ("experts", "router"))
+
+
 def find_experts(layer: Any) -> Any:
     """The module that holds the stacks, if any. Before transformers 5 there is no common one."""
     found = (part for path, part in layer.named_modules() if path.split(".")[-1] == "experts")

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from onnxmill.gate.reference import blocks
-from onnxmill.gate.reference.experts import find_experts, run_together, stream_experts
+from onnxmill.gate.reference.experts import find_experts, has_router, run_together, stream_experts
 from onnxmill.gate.reference.lockstep import in_lockstep, pooled
 from onnxmill.gate.reference.packing import packed
 from onnxmill.gate.reference.parameters import StoredParameters
@@ -28,7 +28,6 @@ from onnxmill.gate.reference.weights import WeightFiles
 from onnxmill.progress import Progress, silent
 from onnxmill.source.remote_code import check_weights
 
-_ROUTING_PARTS = ("experts", "router")  # In transformers 4.57, Granite has only the second.
 _POOLED_TOKENS = 1024  # Rows share products up to this many. One of the gate's alone is too short.
 
 
@@ -114,7 +113,7 @@ class LayerwiseModel:
         self._stored.fill_buffers(self.module)
 
     def _advance(self, states: list[_RowState], index: int, layer: Any) -> None:
-        routes = any(hasattr(part, name) for part in layer.modules() for name in _ROUTING_PARTS)
+        routes = has_router(layer)
         with self._loaded(layer), packed(layer, rows_are_pooled=not routes):
             outputs = (_routed_outputs if routes else _pooled_outputs)(states, index, layer)
             for state, output in zip(states, outputs, strict=True):
@@ -160,7 +159,7 @@ class LayerwiseModel:
     def _finish(self, hidden: list[torch.Tensor]) -> Iterator[NDArray[np.float32]]:
         """What follows the layers treats positions alike, so rows share a pass over the head."""
         room = 2 * blocks.BLOCK_FLOATS // self._head.out_features
-        for group in _groups([len(row) for row in hidden], room):
+        for group in blocks.groups([len(row) for row in hidden], room):
             yield from self._run_head(hidden[group])
 
     def _run_head(self, group: list[torch.Tensor]) -> list[NDArray[np.float32]]:
@@ -197,20 +196,9 @@ def _routed_outputs(states: list[_RowState], index: int, layer: Any) -> Iterator
 
 
 def _pooled_outputs(states: list[_RowState], index: int, layer: Any) -> Iterator[Any]:
-    groups = _groups([one.hidden.shape[1] for one in states], _POOLED_TOKENS)
     runs = [partial(one.run, index, layer) for one in states]
     with pooled(layer):
-        for group in groups:
-            yield from in_lockstep(runs[group])
-
-
-def _groups(lengths: list[int], room: int) -> Iterator[slice]:
-    """Neighbours whose lengths fit the room together, or else one alone."""
-    start = 0
-    for end in range(1, len(lengths) + 1):
-        if end == len(lengths) or sum(lengths[start : end + 1]) > room:
-            yield slice(start, end)
-            start = end
+        yield from in_lockstep(runs, [one.hidden.shape[1] for one in states], _POOLED_TOKENS)
 
 
 def _drop(part: Any, name: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
-from onnxmill.gate.reference.blocks import standing_in
+from onnxmill.gate.reference.blocks import groups, standing_in
 from onnxmill.gate.reference.experts import find_experts
 
 Result = TypeVar("Result")
@@ -49,7 +49,15 @@ def _pooled_forwards(model: Any) -> Iterator[tuple[Any, Callable[..., torch.Tens
             yield part, partial(_by_token, wait)
 
 
-def in_lockstep(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+def in_lockstep(
+    calls: Sequence[Callable[[], Result]], tokens: Sequence[int], room: int
+) -> Iterator[Result]:
+    """Each call's result. Neighbours go together while their `tokens` fit the room."""
+    for group in groups(tokens, room):
+        yield from _together(calls[group])
+
+
+def _together(calls: Sequence[Callable[[], Result]]) -> list[Result]:
     latest = {runner: runner.switch() for runner in map(greenlet, calls)}
     while pauses := {runner: pause for runner, pause in latest.items() if not runner.dead}:
         # Those that are furthest behind go first, and so catch up with the rest.
