@@ -13,7 +13,7 @@ from scipy import linalg
 
 from onnxmill.quantize.blocks import Blocks, BlockScheme, scales_for, span, unit_for
 from onnxmill.quantize.refinement import refine
-from onnxmill.quantize.rotation import Floats, hadamard, rotate
+from onnxmill.quantize.rotation import Floats, hadamard, rotate, transposed
 
 # Other text has other correlations between the inputs, so the measured ones are discounted.
 _SHRINKAGE = 0.3
@@ -36,8 +36,8 @@ class Factor(NamedTuple):
     def solve(self, rows: Floats) -> Floats:
         """`rows` times the inverse of the damped H. Both are [outputs, inputs], unrotated."""
         columns: NDArray[Any] = rotate(rows)[:, self.order].T
-        for transposed in ("N", "T"):
-            columns = linalg.solve_triangular(self.upper, columns, transposed, check_finite=False)
+        for way in ("N", "T"):
+            columns = linalg.solve_triangular(self.upper, columns, way, check_finite=False)
         return rotate(columns.T[:, np.argsort(self.order)])
 
 
@@ -54,14 +54,15 @@ def factor(moments: Floats, shrinkage: float = _SHRINKAGE) -> Factor:
         damped = moments.copy()
         damped[np.diag_indices(width)] += shrinkage * moments.diagonal() + damping * mean
         damped = rotate(damped)
-        damped = rotate(damped.T)
+        damped = transposed(damped)
+        damped = rotate(damped)
         # Reversed, so that Cholesky's lower triangle is our upper one.
         damped = damped[np.ix_(order[::-1], order[::-1])]
         try:
             lower = linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
         except linalg.LinAlgError:
             continue
-        return Factor(order, np.ascontiguousarray(lower[::-1, ::-1]))
+        return Factor(order, transposed(lower.T[::-1, ::-1]))
     raise ValueError("these are not the second moments of any inputs")
 
 

@@ -16,6 +16,7 @@ Floats: TypeAlias = NDArray[np.float32]
 
 _LARGEST_BLOCK = 64
 _MOST_IMBALANCE = 4
+_STRIP = 32
 
 
 @cache
@@ -32,6 +33,14 @@ def hadamard(width: int) -> Floats:
 def rotate(rows: Floats) -> Floats:
     block = hadamard(rows.shape[-1])
     return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)
+
+
+def transposed(matrix: Floats) -> Floats:
+    """A copy in row order. By strips, which stay in the CPU's cache, it is several times faster."""
+    result = np.empty(matrix.shape[::-1], np.float32)
+    for start in range(0, len(matrix), _STRIP):
+        result[:, start : start + _STRIP] = matrix[start : start + _STRIP].T
+    return result
 
 
 def turned(heads: Floats, angles: NDArray[np.floating]) -> Floats:

@@ -13,7 +13,7 @@ from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.heads import quantize_heads, score_moments
 from onnxmill.quantize.int8 import quantize_int8
 from onnxmill.quantize.refinement import refine
-from onnxmill.quantize.rotation import rotate, turned
+from onnxmill.quantize.rotation import rotate, transposed, turned
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -35,6 +35,14 @@ def test_rotating_both_sides_keeps_the_product_and_twice_undoes_it(weight):
     np.testing.assert_allclose(rotate(rotate(weight)), weight, atol=1e-5 * size)
     turned = rotate(weight)
     np.testing.assert_allclose(turned @ turned.T, weight @ weight.T, atol=1e-3 * size**2)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (32, 32), (70, 33)])
+def test_transposing_by_strips_moves_every_value(shape):
+    matrix = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)[::-1]
+    result = transposed(matrix)
+    assert result.flags.c_contiguous
+    np.testing.assert_array_equal(result, matrix.T)
 
 
 def test_rotation_spreads_an_outlier_over_its_block():

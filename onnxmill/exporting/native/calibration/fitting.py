@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from itertools import starmap
-from operator import iadd
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +20,12 @@ from onnxmill.progress import Progress
 from onnxmill.quantize.blocks import Blocks, BlockScheme
 from onnxmill.quantize.gptq import factor, quantize_gptq
 from onnxmill.quantize.heads import quantize_heads, score_moments
-from onnxmill.quantize.rotation import Floats, balance_for
+from onnxmill.quantize.rotation import Floats, balance_for, transposed
 
 # The least-squares correction also fits the text's chance. In full, it gains nothing.
 _CORRECTION_SHARE = 0.75
 _RESIDUAL_SHARE = 0.5  # The residual holds all earlier errors, and so much more of chance.
-_SHRINKAGE = 0.5  # of the correlations between a layer's inputs, which other text will not share
+_DENSE_SHRINKAGE = 0.5  # More than `factor`'s own: a correction leans on the correlations too.
 _MOST_EVENING = 4  # of what tokens count for
 _TINY = 1e-20
 _SAMPLED_TOKENS = 1024  # enough for the moments of a head
@@ -75,7 +73,7 @@ def _fit_matrices(
     moments = _moments(inputs, counts)
     moments *= balance
     moments *= balance[:, None]
-    factored = factor(moments, _SHRINKAGE)
+    factored = factor(moments, _DENSE_SHRINKAGE)
     del moments
     heads = _head_moments(exported, step, weights, inputs)
 
@@ -87,8 +85,9 @@ def _fit_matrices(
     if exact:
         streams = zip(inputs, exact, counts, strict=True)
         if _mends_residual(exported.architecture, step):
-            [name] = weights
-            corrections = {name: solve(_residual_shortfall(bench.multiplier(name), streams))}
+            [(name, weight)] = weights.items()
+            multiply = bench.multiplier(name)
+            corrections = {name: solve(_residual_shortfall(weight.shape, multiply, streams))}
         else:
             corrections = _corrections(weights, streams, solve)
     rounded = {}
@@ -110,9 +109,10 @@ def _moments(inputs: list[Batch], counts: list[Floats]) -> Floats:
     total: Floats = np.zeros((width, width), np.float32, order="F")
     for batch, count in zip(inputs, counts, strict=True):
         total = blas.ssyrk(1, (batch.x * np.sqrt(count)).T, 1, total, overwrite_c=True)
-    total += total.T
+    total = total.T  # in row order
+    total += transposed(total)
     total[np.diag_indices(width)] /= 2
-    return total.T
+    return total
 
 
 def _head_moments(
@@ -142,15 +142,16 @@ def _mends_residual(architecture: Architecture, step: LayerStep) -> bool:
 
 
 def _residual_shortfall(
-    multiply: Callable[[Floats], Floats], streams: Iterable[tuple[Batch, Batch, Floats]]
+    shape: tuple[int, ...],
+    multiply: Callable[[Floats], Floats],
+    streams: Iterable[tuple[Batch, Batch, Floats]],
 ) -> Floats:
     """[outputs, inputs]: how what the residual lacks after this matrix goes with each input."""
-
-    def of_batch(ours: Batch, theirs: Batch, count: Floats) -> Floats:
+    total = np.zeros(shape, np.float32)
+    for ours, theirs, count in streams:
         lack = multiply(theirs.x - ours.x) + _residual_drift(ours.hidden, theirs.hidden)
-        return _capped(lack, count).T @ ours.x
-
-    return reduce(iadd, starmap(of_batch, streams))
+        total += _capped(lack, count).T @ ours.x
+    return total
 
 
 def _corrections(

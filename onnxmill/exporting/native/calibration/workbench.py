@@ -85,6 +85,7 @@ class Workbench:
             if len(weight.shape) == 2 and name not in fitted
         }
         self._index = WeightIndex(matrices, write_small_tensors(exported, writer, half=False))
+        file.flush()
         self._lasting_bytes = file.tell()
         self._options = session_options(None, None)
         # NumPy's threads need the cores between calls.
@@ -212,7 +213,6 @@ class Workbench:
         return lambda arrays: run({**arrays, **operators.feeds(arrays.get("mask"))})
 
     def _load(self, graph: ir.Model) -> _Run:
-        self._file.flush()
         path = self._folder / "piece.onnx"
         ir.save(graph, path)
         session = ort.InferenceSession(path, self._options, ["CPUExecutionProvider"])
