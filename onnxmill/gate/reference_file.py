@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Self
 from zipfile import ZipFile
 
+from pydantic import ConfigDict
+
 from onnxmill.artifact import Precision
 from onnxmill.gate.passes import Pass, Tie
 from onnxmill.store.cache import cache_size
@@ -37,6 +39,8 @@ class KeptPass(Frozen):
 
 
 class ReferenceIndex(Versioned):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # A peak may be infinite.
+
     # For each prompt and probe, the tokens that an artifact of that precision fed back.
     answers: list[list[int]]
     answered_at: Precision

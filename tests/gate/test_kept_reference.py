@@ -244,3 +244,12 @@ def test_a_file_of_format_1_is_read(tmp_path):
     assert index.passes[0].serves(one) and index.passes[0].ties == [Tie(0, 2, 0.0005, (1, 3))]
     np.testing.assert_array_equal(read_logits(one.file, 2), [[0, 1, 2], [3, 4, 5]])
     np.testing.assert_array_equal(read_logits(one.stream_file, 2), [[0, 1], [2, 3]])
+
+
+def test_an_infinite_peak_is_read_back(cache):
+    index = ReferenceIndex(
+        answers=[], answered_at="int8", passes=[], description="", peak_activation=(np.inf, "mlp")
+    )
+    reference_file.write(cache / "peak.zip", index, [], spare_disk=0)
+    with ZipFile(cache / "peak.zip") as archive:
+        assert ReferenceIndex.read(archive) == index
