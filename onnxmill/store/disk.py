@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from onnxmill.errors import BadInputError, OnnxmillError
 from onnxmill.store.storage import AccessError, OnBytes
@@ -42,7 +42,7 @@ def atomic_file(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
     """
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     with explained(path):
-        file = _create(partial)
+        file = open_with_folder(partial, "xb")
     try:
         with explained(path), file:
             yield file
@@ -68,15 +68,15 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _create(path: Path, attempts: int = 5) -> BinaryIO:
+def open_with_folder(path: Path, mode: Literal["xb", "a+b"], attempts: int = 5) -> BinaryIO:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("xb")
+        return path.open(mode)
     except (FileNotFoundError, FileExistsError):
         # Another process may have removed the folder, on finding it empty.
         if attempts == 1:
             raise
-        return _create(path, attempts - 1)
+        return open_with_folder(path, mode, attempts - 1)
 
 
 def _place_if_absent(partial: Path, path: Path) -> bool:

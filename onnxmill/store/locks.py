@@ -9,20 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onnxmill.store.disk import explained
+from onnxmill.store.disk import explained, open_with_folder
 
 
 @contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
     """Hold the lock on the file `path`. Without `wait`, yields False if another holds it.
 
-    An exclusive holder may delete the file, so locks do not pile up.
+    An exclusive holder may delete the file and its folder, so locks do not pile up.
     """
     mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         with explained(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = path.open("a+b")
+            file = open_with_folder(path, "a+b")
         with file:
             with explained(path):
                 got = _take(file.fileno(), mode)

@@ -1,5 +1,6 @@
 """A pull changes a folder only once the version has arrived, and loses nothing of the user's."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -119,6 +120,26 @@ def test_a_manifest_that_cannot_be_read_is_kept_too(folder_registry, pulled):
     pull_latest(folder_registry, pulled)
     assert weights_in(pulled) == b"weights"
     assert (pulled / f"{MANIFEST}.kept-1").read_text() == '{"name": "a web app"}'
+
+
+@pytest.mark.parametrize("moment", ["while making it", "after making it"])
+def test_a_pull_goes_on_if_another_has_just_cleared_the_staging_folder(
+    folder_registry, pulled, monkeypatch, moment
+):
+    manifest, make = publish(folder_registry, b"weights"), os.mkdir
+
+    def make_and_lose_once(path, *args):
+        make(path, *args)
+        if path == pulled / ".onnxmill-pull":
+            monkeypatch.setattr(os, "mkdir", make)
+            path.rmdir()
+            if moment == "while making it":
+                raise FileExistsError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(os, "mkdir", make_and_lose_once)
+    pull_latest(folder_registry, pulled)
+    assert os.mkdir is make
+    assert {key for key, data in contents(pulled).items() if data} == {*manifest.objects, MANIFEST}
 
 
 def test_pulls_into_one_folder_take_turns(folder_registry, pulled):
